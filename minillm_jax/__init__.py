@@ -1,0 +1,36 @@
+"""A Llama-style decoder in JAX that computes what its PyTorch originals compute.
+
+Only the names in `__all__` are public.
+"""
+
+from typing import TYPE_CHECKING
+
+from minillm_jax._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from minillm_jax._errors import CheckFailed, InputError
+    from minillm_jax._generate import generate
+    from minillm_jax._model.config import ModelConfig, RopeScaling
+    from minillm_jax._model.decoder import Decoder
+    from minillm_jax._train.launch import train
+
+__all__ = [
+    "CheckFailed",
+    "Decoder",
+    "InputError",
+    "ModelConfig",
+    "RopeScaling",
+    "generate",
+    "train",
+]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "_errors": ["CheckFailed", "InputError"],
+        "_generate": ["generate"],
+        "_model.config": ["ModelConfig", "RopeScaling"],
+        "_model.decoder": ["Decoder"],
+        "_train.launch": ["train"],
+    },
+)

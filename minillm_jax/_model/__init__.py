@@ -1,0 +1,1 @@
+"""The decoder: its settings, weights, layers, attention kernels, KV cache and loss."""

@@ -1,0 +1,62 @@
+"""How a forward pass is carried out, as opposed to which function it computes."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from minillm_jax._errors import require
+from minillm_jax._model.config import Precision, Remat
+from minillm_jax._sharding import sharding
+
+Kernel = Literal["xla", "cudnn", "splash"]
+
+
+@dataclass(frozen=True)
+class Execution:
+    precision: Precision = "float32"
+    kernel: Kernel = "xla"
+    mesh: Mesh | None = None
+    remat: Remat = "none"
+    """How much of each layer the backward pass computes again instead of keeping."""
+    scan: bool = False
+    """Compile one layer and loop over it, instead of compiling each."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.precision in get_args(Precision),
+            f"precision is {self.precision!r}; choose float32, mixed or bfloat16.",
+        )
+
+    @property
+    def matmul_dtype(self) -> DTypeLike:
+        return jnp.float32 if self.precision == "float32" else jnp.bfloat16
+
+    @property
+    def residual_dtype(self) -> DTypeLike:
+        return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
+
+    @property
+    def platform(self) -> str:
+        return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
+
+    def einsum(
+        self, equation: str, left: Array, right: Array, out: DTypeLike | None = None
+    ) -> Array:
+        """Every matmul of the model. Left to itself, a GPU or TPU would round float32 inputs."""
+        return jnp.einsum(
+            equation,
+            left.astype(self.matmul_dtype),
+            right.astype(self.matmul_dtype),
+            precision="highest" if self.precision == "float32" else "default",
+            preferred_element_type=out or self.matmul_dtype,
+        )
+
+    def shard(self, x: Array, *axes: str | None) -> Array:
+        if self.mesh is None:
+            return x
+        return jax.lax.with_sharding_constraint(x, sharding(self.mesh, *axes, shape=x.shape))

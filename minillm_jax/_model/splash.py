@@ -1,0 +1,62 @@
+"""Splash attention, the fused kernel for TPUs. On a CPU, Pallas interprets it, for tests."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jaxtyping import Array, Float, Int
+
+from minillm_jax._model.execution import Execution
+from minillm_jax._sharding import partition
+
+LANES = 128  # Every block is a multiple of this.
+BLOCKS = (512, 256, LANES)  # Larger blocks keep the matrix unit busier.
+
+
+def splash_attention(
+    q: Float[Array, "batch time heads dim"],
+    k: Float[Array, "batch time kv_heads dim"],
+    v: Float[Array, "batch time kv_heads dim"],
+    segments: Int[Array, "batch time"] | None,
+    run: Execution,
+) -> Float[Array, "batch time heads dim"]:
+    time, dim = q.shape[1], q.shape[3]
+    padding = -time % LANES  # At the end, where no real position can see it.
+    length = time + padding
+    block = next(size for size in BLOCKS if length % size == 0)
+    blocks = splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_q_dq=block,
+        block_kv_dq=block,
+    )
+
+    def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+        mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
+        kernel = splash.make_splash_mha_single_device(
+            mask,
+            block_sizes=blocks,
+            residual_checkpoint_name="attention",
+            interpret=run.platform == "cpu",
+        )
+        ids = None if segments is None else splash.SegmentIds(segments, segments)
+        return jax.vmap(kernel)(q, k, v, ids)
+
+    def heads_first(x: Array) -> Array:
+        return jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2)
+
+    attend = on_one_device
+    if run.mesh is not None:
+        split = partition("batch", "heads")
+        attend = jax.shard_map(
+            on_one_device,
+            mesh=run.mesh,
+            in_specs=(split, split, split, partition("batch")),
+            out_specs=split,
+            check_vma=False,
+        )
+    if segments is not None:
+        segments = jnp.pad(segments, ((0, 0), (0, padding)))
+    scaled = (q.astype(jnp.float32) * dim**-0.5).astype(q.dtype)  # The kernel applies no scale.
+    return attend(*map(heads_first, (scaled, k, v)), segments).swapaxes(1, 2)[:, :time]

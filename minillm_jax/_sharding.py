@@ -1,0 +1,114 @@
+"""The device mesh, and the one table from logical axes to mesh axes."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from minillm_jax._errors import InputError, require
+from minillm_jax._model.config import ModelConfig
+
+AXES: dict[str | None, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "model": ("fsdp",),
+    "heads": ("tensor",),
+    "ffn": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+class MeshShape(NamedTuple):
+    data: int = 1
+    """Splits the batch."""
+    fsdp: int = 1
+    """Splits the batch, and also every matrix with its AdamW state."""
+    tensor: int = 1
+    """Splits the heads, the feed-forward width and the vocabulary."""
+
+    @classmethod
+    def parse(cls, text: str) -> "MeshShape":
+        parts = [part for part in "".join(text.lower().split()).split(",") if part]
+        found = [re.fullmatch(r"(data|fsdp|tensor)=([1-9][0-9]*)", part) for part in parts]
+        sizes = {match[1]: int(match[2]) for match in found if match}
+        require(
+            parts and len(sizes) == len(parts),
+            f"The mesh {text!r} cannot be read; write it as data=2,fsdp=4,tensor=1, "
+            "each axis at most once.",
+        )
+        return cls(**sizes)
+
+    def __str__(self) -> str:
+        return f"data={self.data},fsdp={self.fsdp},tensor={self.tensor}"
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp
+
+    def obstacle(self, devices: int, config: ModelConfig, batch_size: int) -> str | None:
+        if math.prod(self) != devices:
+            return f"needs {math.prod(self)} devices, but there are {devices}"
+        for parts, size, what in (
+            (self.batch_shards, batch_size, f"the batch of {batch_size}"),
+            (self.tensor, config.n_heads, f"the {config.n_heads} heads"),
+            (self.tensor, config.n_kv_heads, f"the {config.n_kv_heads} KV heads"),
+            (self.tensor, config.ffn_dim, f"the feed-forward width of {config.ffn_dim}"),
+            (self.fsdp, config.d_model, f"the model's width of {config.d_model}"),
+        ):
+            if size % parts:
+                return f"does not divide {what} into {parts} equal parts"
+        return None
+
+
+def possible_meshes(devices: int, config: ModelConfig, batch_size: int) -> Iterator[MeshShape]:
+    """Those that divide the work, the least tensor and then the least FSDP parallelism first."""
+    for tensor in divisors(devices):
+        for fsdp in divisors(devices // tensor):
+            shape = MeshShape(devices // tensor // fsdp, fsdp, tensor)
+            if not shape.obstacle(devices, config, batch_size):
+                yield shape
+
+
+def choose_mesh(
+    asked: str | None, devices: int, config: ModelConfig, batch_size: int, *, large: bool
+) -> MeshShape:
+    """The mesh asked for. By default each device holds a whole model, unless that is `large`."""
+    possible = list(possible_meshes(devices, config, batch_size))
+    if possible:
+        default = min(possible, key=lambda shape: (shape.tensor, -shape.fsdp * large))
+        remedy = f"--mesh {default} would work"
+    else:
+        default = MeshShape(data=devices)
+        fitting = devices * math.ceil(batch_size / devices)
+        remedy = f"--mesh {default} with --batch-size {fitting} would work"
+    shape = default if asked is None else MeshShape.parse(asked)
+    if obstacle := shape.obstacle(devices, config, batch_size):
+        raise InputError(f"The mesh {shape} {obstacle}; {remedy}.")
+    return shape
+
+
+def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, shape._fields)
+
+
+def partition(*axes: str | None) -> PartitionSpec:
+    """Axes that the table leaves out are whole on every device."""
+    return PartitionSpec(*(AXES.get(axis) for axis in axes))
+
+
+def sharding(mesh: Mesh, *axes: str | None, shape: Sequence[int] = ()) -> NamedSharding:
+    """A dimension of `shape` that the mesh does not divide, such as an odd vocabulary, is whole."""
+    uneven = {
+        axis
+        for axis, size in zip(axes, shape, strict=False)
+        if size % math.prod(mesh.shape[name] for name in AXES.get(axis, ()))
+    }
+    return NamedSharding(mesh, partition(*(None if axis in uneven else axis for axis in axes)))
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
