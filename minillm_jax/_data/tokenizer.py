@@ -1,0 +1,178 @@
+"""Tokenizers, and the small files that travel with them from one checkpoint to the next."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from etils import epath
+
+from minillm_jax._errors import InputError, require
+from minillm_jax._files import locate, parse_json, refuse_lfs_pointer, to_json, write_whole
+from minillm_jax._hub import fetch, is_hub_id
+
+Companions = dict[str, bytes]
+"""The files that travel with weights, by name."""
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
+SOURCE_CONFIG = "source_config.json"  # A Hugging Face config, for the fields that we do not use.
+COMPANION_NAMES = (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    SOURCE_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>")
+BYTES_AND_EOS = 257
+
+
+def read_companions(folder: epath.Path | Path, prefix: str = "") -> Companions:
+    paths = {name: folder / (prefix + name) for name in COMPANION_NAMES}
+    return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+
+
+def write_companions(folder: epath.Path | Path, companions: Companions, prefix: str = "") -> None:
+    for name, content in companions.items():
+        write_whole(epath.Path(folder / (prefix + name)), content)
+
+
+def companion_json(companions: Companions, name: str) -> dict[str, Any]:
+    return parse_json(companions.get(name, b"{}"), name)
+
+
+class Tokenizer:
+    def __init__(self, files: Companions, where: object = "The checkpoint") -> None:
+        require(TOKENIZER in files, f"{where} has no {TOKENIZER}; name one with --tokenizer.")
+        refuse_lfs_pointer(files[TOKENIZER], f"{where}'s {TOKENIZER}")
+        self.files = files
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(files[TOKENIZER].decode("utf-8-sig"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"{where} has no usable {TOKENIZER} ({error}).") from None
+        # A file saved after use can carry these, and would then silently cut every document.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.config = companion_json(files, "special_tokens_map.json")
+        self.config |= companion_json(files, TOKENIZER_CONFIG)
+
+    @classmethod
+    def open(cls, source: str) -> "Tokenizer":
+        """From a tokenizer.json, a folder that has one, or a Hub id."""
+        path = locate(source)
+        if not path.exists():
+            require(is_hub_id(source), f"There is no tokenizer at {source}; check the path.")
+            return cls(read_companions(fetch(source, None, COMPANION_NAMES)), source)
+        if path.is_dir():
+            return cls(read_companions(path), source)
+        named = path.name.endswith(TOKENIZER)
+        beside = read_companions(path.parent, path.name.removesuffix(TOKENIZER)) if named else {}
+        return cls(beside | {TOKENIZER: path.read_bytes()}, source)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A byte-level BPE, which can spell any text."""
+        require(
+            vocab_size >= BYTES_AND_EOS,
+            f"A byte-level tokenizer needs a vocabulary of at least {BYTES_AND_EOS}, not "
+            f"{vocab_size}; raise --vocab-size.",
+        )
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[USUAL_EOS[0]],
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": USUAL_EOS[0],
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        return cls({TOKENIZER: backend.to_str().encode(), TOKENIZER_CONFIG: to_json(config)})
+
+    def with_chat_template(self, path: str | None) -> "Tokenizer":
+        if path is None:
+            return self
+        require(locate(path).exists(), f"There is no chat template at {path}; give a Jinja file.")
+        config = companion_json(self.files, TOKENIZER_CONFIG)
+        config.pop("chat_template", None)
+        template = locate(path).read_text(encoding="utf-8-sig").encode()
+        return Tokenizer(self.files | {CHAT_TEMPLATE: template, TOKENIZER_CONFIG: to_json(config)})
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as chat templates know them."""
+        named = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self.config.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        usual = [token for token in USUAL_EOS if self.backend.token_to_id(token) is not None]
+        return ({"eos_token": usual[0]} if usual else {}) | named
+
+    @functools.cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        added = self.backend.get_added_tokens_decoder().values()
+        spellings = sorted((token.content for token in added if token.special), key=len)
+        return re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
+
+    @functools.cached_property
+    def bos_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text, which may be nothing."""
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        return encoding.ids[: added.index(0)] if 0 in added else []
+
+    @functools.cached_property
+    def eos_ids(self) -> list[int]:
+        """The tokenizer's own EOS, then the others at which the model's makers stop."""
+        found = [self.backend.token_to_id(self.named_tokens.get("eos_token", ""))]
+        for name in (GENERATION_CONFIG, SOURCE_CONFIG):
+            stated = companion_json(self.files, name).get("eos_token_id")
+            if stated is not None:
+                found += stated if isinstance(stated, list) else [stated]
+                break
+        return [id_ for id_ in dict.fromkeys(found) if id_ is not None]
+
+    @property
+    def chat_template(self) -> str | None:
+        if CHAT_TEMPLATE in self.files:
+            return self.files[CHAT_TEMPLATE].decode("utf-8-sig")
+        template = self.config.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template
+
+    def same_ids_as(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same token in both, however their files are written."""
+        return self.backend.get_vocab() == other.backend.get_vocab()
+
+    def encode(self, text: str) -> list[int]:
+        """With neither BOS nor EOS."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(map(int, ids)))
+
+    def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """Gives the text that each next token adds, holding back part of a character."""
+        pending = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+        return lambda token: pending.step(self.backend, token) or ""

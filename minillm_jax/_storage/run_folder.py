@@ -1,0 +1,150 @@
+"""Our own layout: `run.json`, the tokenizer's files, and `checkpoints/STEP/`.
+
+A converted model is a run folder with one checkpoint and no optimizer state.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from minillm_jax._data.tokenizer import Companions, read_companions, write_companions
+from minillm_jax._errors import InputError, require, validated
+from minillm_jax._files import read_versioned, to_json, write_whole
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.weights import check_shapes, weight_shapes
+from minillm_jax._storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, write_streamed
+from minillm_jax._storage.snapshot import Optimizer, Snapshot
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+GROUPS = ("weights.", "mu.", "nu.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    model: ModelConfig
+    settings: dict[str, Any] | None = None
+    """None for a model that came without optimizer state."""
+    data: str | None = None
+    """The fingerprint of the tokens trained on. None until training has begun here."""
+
+
+class Best(NamedTuple):
+    val_loss: float
+    step: int
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: epath.Path
+
+    def exists(self) -> bool:
+        return (self.path / RECORD).exists()
+
+    def record(self) -> RunRecord:
+        values = read_versioned(self.path / RECORD, FORMAT_VERSION)
+        return validated(RunRecord, values, self.path / RECORD)
+
+    def companions(self) -> Companions:
+        return read_companions(self.path)
+
+    def write(self, record: RunRecord, companions: Companions) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+        write_whole(self.path / RECORD, to_json(values))
+        write_companions(self.path, companions)
+        for stale in self.companions().keys() - companions.keys():
+            (self.path / stale).unlink()
+
+    def checkpoint_path(self, step: int) -> epath.Path:
+        return self.path / "checkpoints" / str(step)
+
+    def steps(self) -> list[int]:
+        """Of the committed checkpoints, oldest first."""
+        return [
+            step for step in self.begun_steps() if (self.checkpoint_path(step) / MANIFEST).exists()
+        ]
+
+    def begun_steps(self) -> list[int]:
+        """Committed or not."""
+        folder = self.path / "checkpoints"
+        names = [child.name for child in folder.iterdir()] if folder.exists() else []
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def best(self, until: float = math.inf) -> Best | None:
+        """The checkpoint with the lowest validation loss."""
+        scored = []
+        for step in self.steps():
+            with contextlib.suppress(DamagedCheckpoint):
+                loss = Checkpoint(self.checkpoint_path(step)).val_loss
+                if loss is not None and step <= until:
+                    scored.append(Best(loss, step))
+        return min(scored, default=None)
+
+    def remove_checkpoint(self, step: int) -> None:
+        folder = self.checkpoint_path(step)
+        (folder / MANIFEST).unlink(
+            missing_ok=True
+        )  # First, so that a kill leaves no false promise.
+        if folder.exists():
+            folder.rmtree()
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Leave the `keep` checkpoints up to `newest`, and the best. Later ones are damaged."""
+        best = self.best(newest)
+        kept = {*[step for step in self.steps() if step <= newest][-keep:], best and best.step}
+        for step in set(self.begun_steps()) - kept:
+            self.remove_checkpoint(step)
+
+    def snapshot(self, which: str = "latest") -> Snapshot:
+        """`which` is a step, "latest" or "best"."""
+        record, steps = self.record(), self.steps()
+        require(steps, f"{self.path} has no checkpoint yet; let it train until it saves one.")
+        if which == "best":
+            if (best := self.best()) is None:
+                raise InputError(f"{self.path} has no validation loss, and so no best checkpoint.")
+            which = str(best.step)
+        step = steps[-1] if which == "latest" else int(which)
+        require(step in steps, f"{self.path} has no checkpoint {step}; it has {steps}.")
+        checkpoint = Checkpoint(self.checkpoint_path(step))
+        weights, mu, nu = map(checkpoint.lazy, GROUPS)
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        check_shapes(shapes, weight_shapes(record.model), checkpoint.folder)
+        optimizer = None if record.settings is None else Optimizer(mu, nu, record.settings)
+        ordered = {name: weights[name] for name in weight_shapes(record.model)}
+        return Snapshot(record.model, ordered, self.companions(), step, optimizer)
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        optimizer, step = snapshot.optimizer, snapshot.step or 0
+        groups = [snapshot.weights] + ([optimizer.mu, optimizer.nu] if optimizer else [])
+        write_streamed(self.checkpoint_path(step), flatten(*groups), step)
+        settings = dict(optimizer.settings) if optimizer else None
+        self.write(RunRecord(model=snapshot.config, settings=settings), snapshot.companions)
+
+
+def find_run(path: epath.Path) -> tuple[RunFolder, str] | None:
+    """The run and the checkpoint that `RUN` or `RUN/checkpoints/{STEP,best,latest}` names."""
+    if RunFolder(path).exists():
+        return RunFolder(path), "latest"
+    names_checkpoint = path.name.isdecimal() or path.name in ("best", "latest")
+    if (
+        names_checkpoint
+        and path.parent.name == "checkpoints"
+        and RunFolder(path.parent.parent).exists()
+    ):
+        return RunFolder(path.parent.parent), path.name
+    return None
+
+
+def flatten(*groups: Mapping[str, Any]) -> dict[str, Any]:
+    """Weights, and optionally both moments, under the names that they are stored by."""
+    return {
+        prefix + name: array
+        for prefix, group in zip(GROUPS, groups, strict=False)
+        for name, array in group.items()
+    }

@@ -1,0 +1,86 @@
+"""A model in no framework and no layout, whose arrays are read only when they are wanted."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from minillm_jax._data.tokenizer import Companions
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.weights import Shape
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    shape: Shape
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, array: np.ndarray | jax.Array) -> "LazyArray":
+        return cls(array.shape, np.dtype(array.dtype), lambda: np.asarray(array))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray], shape: Shape = ()) -> "LazyArray":
+        return LazyArray(shape or self.shape, self.dtype, lambda: change(self.read()))
+
+    def astype(self, dtype: DTypeLike) -> "LazyArray":
+        return LazyArray(self.shape, np.dtype(dtype), lambda: self.read().astype(dtype, copy=False))
+
+    def to_devices(self, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
+        """Each device gets its own part only, in memory that it shares with nothing."""
+        whole = self.read()
+        if sharding is None:
+            return jax.device_put(whole.copy())
+        return jax.make_array_from_callback(self.shape, sharding, lambda part: whole[part].copy())
+
+
+Lazy = dict[str, LazyArray]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """AdamW's moments under the weights' names, and those training settings that are known."""
+
+    mu: Lazy
+    nu: Lazy
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    config: ModelConfig
+    weights: Lazy
+    companions: Companions = field(default_factory=dict)
+    step: int | None = None
+    optimizer: Optimizer | None = None
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Snapshot":
+        weights = {name: LazyArray.of(weight) for name, weight in model.weights().items()}
+        return cls(model.config, weights, dict(COMPANIONS.get(model, {})))
+
+    def replace(self, **changes: Any) -> "Snapshot":
+        return dataclasses.replace(self, **changes)
+
+    def astype(self, dtype: DTypeLike) -> "Snapshot":
+        return self.replace(weights={name: w.astype(dtype) for name, w in self.weights.items()})
+
+    def to_model(self) -> Decoder:
+        model = Decoder(self.config, weights={n: w.to_devices() for n, w in self.weights.items()})
+        COMPANIONS[model] = self.companions
+        return model
+
+
+# Kept off the model, where megabytes of tokenizer would become part of every jit's cache key.
+COMPANIONS: weakref.WeakKeyDictionary[Decoder, Companions] = weakref.WeakKeyDictionary()

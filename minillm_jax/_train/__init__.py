@@ -1,0 +1,1 @@
+"""Training: the recipe, the compiled step, the run folder and the loop."""

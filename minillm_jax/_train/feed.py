@@ -1,0 +1,148 @@
+"""Where a run's batches come from: the files that `--data` names, or the caller."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from minillm_jax._data.batches import Batch, BatchSource, Sequences, shuffled
+from minillm_jax._data.files import digest, find_files
+from minillm_jax._data.prepare import Preparation, open_prepared, prepare
+from minillm_jax._data.store import HEADER, Store, open_store
+from minillm_jax._data.tokenizer import TOKENIZER, Companions, Tokenizer
+from minillm_jax._errors import InputError, require
+from minillm_jax._files import local_copy
+from minillm_jax._model.tokens import checked_tokens
+from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._train import hosts
+from minillm_jax._train.resolve import Resolved
+
+OwnBatches = Callable[[int], Any] | Iterable[Any]
+
+OTHER_DATA = "The data differs from what this run trained on; give the same, or another --out."
+
+
+@dataclass(frozen=True)
+class Feed:
+    batches: BatchSource
+    fingerprint: str
+    companions: Companions
+    validation: Sequences | None = None
+    packed: bool = False
+
+
+def from_files(
+    resolved: Resolved,
+    given: Iterable[str],
+    run: RunFolder,
+    companions: Companions,
+    trained_on: str | None,
+) -> Feed:
+    """`companions` are those of the model, and `trained_on` the fingerprint of a run under way."""
+    settings, config = resolved.settings, resolved.config
+    tokenizer = _tokenizer(resolved, given, companions, resuming=trained_on is not None)
+    own = run.path / "tokens"
+    store = open_prepared(settings.data) if "data" in given or not (own / HEADER).exists() else None
+    if store is None:
+        require(settings.data, "Give --data: a file, a folder or a prepared store.")
+        with hosts.together():
+            if hosts.is_first() and (trained_on is None or not (own / HEADER).exists()):
+                how = Preparation(
+                    tokenizer=tokenizer,
+                    vocab_size=config.vocab_size if settings.preset else None,
+                    text_column=settings.text_column,
+                    chat_template=settings.chat_template if "chat_template" in given else None,
+                    validation_fraction=settings.validation_fraction,
+                )
+                prepare(settings.data, own, how, force=(own / HEADER).exists())
+        store = open_store(local_copy(own))
+        if trained_on and "data" in given:
+            require(store.sources == digest(find_files(settings.data)), OTHER_DATA)
+    require(trained_on in (None, store.fingerprint), OTHER_DATA)
+    store.require_fits(config.vocab_size, tokenizer)
+    return _feed(store, resolved, companions, tokenizer)
+
+
+def from_caller(
+    batches: OwnBatches, resolved: Resolved, given: Iterable[str], companions: Companions
+) -> Feed:
+    """A batch is ids of shape [batch, seq_len + 1], or (tokens, targets), or those and a mask."""
+    shape = (resolved.settings.batch_size, resolved.seq_len)
+    numbered = None if callable(batches) else enumerate(batches)
+    current: dict[int, Batch] = {}
+
+    def fetch(step: int) -> Any:
+        if numbered is None:
+            return batches(step)  # type: ignore[operator]
+        # A resumed run passes over the batches that it has already trained on.
+        for _, batch in itertools.dropwhile(lambda pair: pair[0] < step, numbered):
+            return batch
+        raise InputError(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
+
+    def check(batch: Any) -> Batch:
+        if not isinstance(batch, tuple):
+            ids = np.atleast_2d(batch)
+            batch = ids[:, :-1], ids[:, 1:]
+        tokens = checked_tokens(batch[0], resolved.config)
+        targets = checked_tokens(batch[1], resolved.config, targets=True)
+        mask = np.array(batch[2] if batch[2:] else np.ones(tokens.shape), np.float32)
+        require(
+            tokens.shape == targets.shape == mask.shape == shape,
+            f"A batch has {tokens.shape} inputs, {targets.shape} targets and a mask of "
+            f"{mask.shape}, but batch_size and seq_len are {shape}; make them agree.",
+        )
+        return Batch(tokens, targets, mask)
+
+    def rows_of(step: int, rows: range) -> Batch:
+        if step not in current:
+            current.clear()
+            current[step] = check(fetch(step))
+        return jax.tree.map(lambda x: x[rows.start : rows.stop], current[step])
+
+    tokenizer = _tokenizer(resolved, given, companions, resuming=False)
+    return Feed(
+        rows_of, "the caller's batches", companions | (tokenizer.files if tokenizer else {})
+    )
+
+
+def _tokenizer(
+    resolved: Resolved, given: Iterable[str], companions: Companions, *, resuming: bool
+) -> Tokenizer | None:
+    settings = resolved.settings
+    tokenizer = models = Tokenizer(companions) if TOKENIZER in companions else None
+    if settings.tokenizer and "tokenizer" in given:
+        tokenizer = Tokenizer.open(settings.tokenizer)
+        require(
+            models is None or tokenizer.same_ids_as(models),
+            f"The tokenizer {settings.tokenizer} differs from the model's own; leave out --tokenizer.",
+        )
+        tokenizer = models or tokenizer
+    if tokenizer and "chat_template" in given:
+        before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
+        require(
+            not resuming or tokenizer.chat_template == before.chat_template,
+            "chat_template differs from the run's; leave it out to resume, or choose another --out.",
+        )
+    return tokenizer
+
+
+def _feed(
+    store: Store, resolved: Resolved, companions: Companions, tokenizer: Tokenizer | None
+) -> Feed:
+    settings = resolved.settings
+    sequences = Sequences(store.train, resolved.seq_len)
+    held_out = store.validation and Sequences(store.validation, resolved.seq_len, whole=True)
+    scorable = held_out and (held_out.split.mask is None or held_out.split.mask.any())
+    # A store's tokenizer comes last, since it has the chat template that the data was made with.
+    for source in (tokenizer, store.tokenizer):
+        companions = companions | (source.files if source else {})
+    return Feed(
+        shuffled(sequences, settings.batch_size, settings.seed),
+        store.fingerprint,
+        companions,
+        held_out if scorable else None,
+        sequences.packed,
+    )

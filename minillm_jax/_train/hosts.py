@@ -1,0 +1,146 @@
+"""Several processes that train one model: joining them, and keeping them in agreement."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+import zlib
+from collections.abc import Iterator
+from types import FrameType
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from minillm_jax._errors import InputError, require
+from minillm_jax._train.settings import TrainSettings
+
+HEARTBEAT_SECONDS = 30
+
+
+def join(settings: TrainSettings) -> None:
+    """Must come before anything that touches a device. One host makes no look-up of any kind."""
+    explicit = (settings.coordinator, settings.num_processes, settings.process_id)
+    if jax.distributed.is_initialized() or not (
+        settings.multihost or _in_cluster() or explicit != (None,) * 3
+    ):
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    if explicit == (None,) * 3:
+        jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        return
+    require(
+        None not in explicit and (settings.process_id or 0) < (settings.num_processes or 0),
+        "Give --coordinator HOST:PORT, --num-processes N and a --process-id below N together.",
+    )
+    jax.distributed.initialize(
+        *explicit,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=settings.coordinator
+        if _is_loopback(settings.coordinator)
+        else None,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+
+
+def _is_loopback(address: str | None) -> bool:
+    return (address or "").startswith(("127.", "localhost:"))
+
+
+def _in_cluster() -> bool:
+    """Under srun with several tasks, or on a TPU VM. The environment and /sys tell."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        return True
+    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+        return False
+    if "TPU_WORKER_HOSTNAMES" in os.environ:
+        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
+    # JAX has no public way to ask this without starting the TPU runtime.
+    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
+
+    return num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: int) -> list[int]:
+    """Every host's value, below 2**32. Each waits here for all the others."""
+    if jax.process_count() == 1:
+        return [value]
+    return np.ravel(multihost_utils.process_allgather(np.uint32(value))).tolist()
+
+
+@contextlib.contextmanager
+def together(failure: type[InputError] = InputError) -> Iterator[None]:
+    """All hosts leave this block at once, and if one met bad input, all raise."""
+    try:
+        yield
+    except (InputError, OSError):
+        gather(1)
+        raise
+    if any(failed := gather(0)):
+        raise failure(f"Host {failed.index(1)} could not go on; its own output says why.")
+
+
+def require_same(text: str, what: str) -> None:
+    same = len(set(gather(zlib.crc32(text.encode())))) == 1
+    require(same, f"The hosts have different {what}; start each with the same command and data.")
+
+
+def require_shared(folder: epath.Path) -> None:
+    """Otherwise each host would save its shards to its own disk, and no checkpoint be whole."""
+    if jax.process_count() == 1:
+        return
+    probe = folder / f".probe-{gather(secrets.randbits(32))[0]}"
+    with together():
+        if is_first():
+            probe.write_bytes(b"")
+    # Listing the folder also refreshes what a network file system has cached of it.
+    seen = gather(folder.exists() and probe in list(folder.iterdir()))
+    if is_first():
+        probe.unlink()
+    require(
+        all(seen),
+        f"Not every host sees the same {folder}; give an --out on a shared disk or at gs://.",
+    )
+
+
+class StopRequest:
+    """Turns SIGTERM and Ctrl-C into a stop at a step on which all hosts agree."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._signal = 0
+        self._one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._highest = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._vote: jax.Array | int = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def agreed(self) -> int:
+        """The signal's number, or 0. Call it once a step: votes are counted a step late."""
+        if jax.process_count() == 1:
+            return self._signal
+        mine = np.array([self._signal], np.int32)
+        shape = (self._one_each.mesh.size,)
+        votes = jax.make_array_from_callback(shape, self._one_each, lambda _: mine)
+        earlier, self._vote = self._vote, self._highest(votes)
+        return int(earlier)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
+        self._signal = number

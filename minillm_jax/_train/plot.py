@@ -1,0 +1,55 @@
+"""Pictures of one or several runs' metrics."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minillm_jax._errors import import_extra, require
+from minillm_jax._files import locate
+from minillm_jax._train.metrics import METRICS, read_metrics
+
+PANELS = {
+    "loss": "Loss (dots: validation)",
+    "lr": "Learning rate",
+    "tokens_per_s": "Tokens per second",
+}
+POINTS_PER_CURVE = 200
+
+
+def plot(runs: Sequence[str], out: str) -> None:
+    figure = import_extra("matplotlib.figure", "plots", "Plotting").Figure(
+        (13, 4), layout="constrained"
+    )
+    formats = figure.canvas.get_supported_filetypes()
+    require(locate(out).suffix[1:].lower() in formats, f"{out} must end in .png, .svg or .pdf.")
+    panels = dict(zip(PANELS, figure.subplots(1, len(PANELS)), strict=True))
+    curves = []
+    for index, run in enumerate(runs):
+        rows = read_metrics(locate(run))
+        require(rows, f"{run} has no steps in a {METRICS}; name a run folder that has trained.")
+        colour, steps = f"C{index % 10}", np.array([row["step"] for row in rows])
+        for name, axes in panels.items():
+            values = np.array([row[name] for row in rows])
+            axes.plot(steps, values, color=colour, alpha=0.2, linewidth=0.8)
+            groups = np.array_split(np.stack([steps, values], 1), min(len(rows), POINTS_PER_CURVE))
+            means = np.array([group.mean(0) for group in groups]).T
+            [curve] = axes.plot(*means, color=colour, marker="." if len(rows) == 1 else "")
+        curves.append(curve)
+        validated = [(row["step"], row["val_loss"]) for row in rows if "val_loss" in row]
+        panels["loss"].plot(
+            *zip(*validated, strict=True), "o", color=colour, markeredgecolor="white"
+        )
+    for name, axes in panels.items():
+        axes.set(title=PANELS[name], xlabel="Step")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+        if name != "loss":
+            axes.set_ylim(bottom=0)
+    legend = figure.legend(
+        curves, runs, loc="outside lower center", ncols=min(len(runs), 3), frameon=False
+    )
+    for label in legend.get_texts():
+        label.set_parse_math(False)  # A $ in a folder's name is not mathematics.
+    locate(out).parent.mkdir(parents=True, exist_ok=True)
+    with locate(out).open("wb") as file:
+        figure.savefig(file, format=locate(out).suffix[1:].lower(), dpi=120)

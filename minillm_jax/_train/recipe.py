@@ -1,0 +1,77 @@
+"""The numbers that decide how a model is optimised, and the learning-rate schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from minillm_jax._errors import require
+
+Schedule = Literal["cosine", "linear", "constant"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """AdamW's settings. The defaults are mini-llm's."""
+
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.95
+    adam_eps: float = 1e-8
+    weight_decay: float = 0.1
+    decay: Literal["matrices", "all"] = "matrices"
+    clip_norm: float = 1.0
+    """0 turns clipping off."""
+    schedule: Schedule = "cosine"
+    warmup_steps: int = 0
+    schedule_steps: int = 0
+    final_lr_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay", "clip_norm", "warmup_steps", "schedule_steps"):
+            value = getattr(self, name)
+            require(0 <= value < math.inf, f"{name} is {value}; it must be 0 or more.")
+        for name in ("beta1", "beta2"):
+            value = getattr(self, name)
+            require(0 <= value < 1, f"{name} is {value}; it must be at least 0 and below 1.")
+        require(self.adam_eps > 0, f"adam_eps is {self.adam_eps}; it must be above 0.")
+        require(0 <= self.final_lr_fraction <= 1, "final_lr_fraction must be between 0 and 1.")
+
+    def learning_rate(self, steps_done: int) -> float:
+        """Rises linearly from 0, falls to its final value at `schedule_steps`, and stays there."""
+        if steps_done < self.warmup_steps:
+            return self.lr * steps_done / self.warmup_steps
+        if self.schedule == "constant":
+            return self.lr
+        span = max(self.schedule_steps - self.warmup_steps, 1)
+        progress = min((steps_done - self.warmup_steps) / span, 1)
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.lr * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
+
+
+PICO_RECIPE = Recipe(
+    lr=3e-4,
+    beta2=0.999,
+    weight_decay=0.01,
+    decay="all",
+    clip_norm=0.0,
+    schedule="linear",
+    warmup_steps=2_500,
+    schedule_steps=200_000,
+    final_lr_fraction=0.0,
+)
+
+PEAK_LR = {
+    "demo": 3e-3,
+    "minillm-12m": 1e-3,
+    "minillm-124m": 6e-4,
+    "smollm2-135m": 6e-4,
+    "llama3-8b": 3e-4,
+}
+FINE_TUNING_LR = 1e-4
+
+
+def default_recipe(preset: str | None) -> Recipe:
+    """None stands for weights that are trained already."""
+    if preset is None:
+        return Recipe(lr=FINE_TUNING_LR)
+    return PICO_RECIPE if preset.startswith("pico") else Recipe(lr=PEAK_LR[preset])

@@ -1,0 +1,174 @@
+"""Every setting, declared once: its flag, its TOML key, its keyword, its type and its help."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from minillm_jax._errors import InputError, require, require_known, validated
+from minillm_jax._files import locate
+from minillm_jax._model.config import Precision, Remat
+from minillm_jax._train.recipe import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeSettings:
+    """Those that decide the compiled step, which `plan` takes too. None follows the model."""
+
+    preset: str | None = None
+    """The model and its recipe: demo (if there is no --init), minillm-12m, minillm-124m, pico-tiny,
+    pico-small, pico-medium, pico-large, smollm2-135m or llama3-8b."""
+    init: str | None = None
+    """Start at step 0 from this checkpoint's weights: a file, a folder or a Hub id."""
+    vocab_size: int | None = None
+    """Rows of the embedding, and the size of a tokenizer trained for the run."""
+    context_len: int | None = None
+    """The longest sequence that the model takes."""
+    d_model: int | None = None
+    """The width of the residual stream."""
+    n_layers: int | None = None
+    """Transformer blocks."""
+    n_heads: int | None = None
+    """Query heads."""
+    n_kv_heads: int | None = None
+    """Key and value heads."""
+    head_dim: int | None = None
+    """The size of one head."""
+    ffn_dim: int | None = None
+    """The SwiGLU width."""
+    tie_embeddings: bool | None = None
+    """Use the embedding as the head."""
+    norm_eps: float | None = None
+    """RMSNorm's epsilon."""
+    rope_theta: float | None = None
+    """RoPE's base."""
+    dropout: float | None = None
+    """Dropout on attention probabilities and both residual branches."""
+    batch_size: int = 16
+    """Sequences per optimizer step, over all devices."""
+    seq_len: int | None = None
+    """Tokens per sequence. The model's context by default, but at most 2,048 with --init."""
+    precision: Precision | None = None
+    """mixed is PyTorch's autocast; bfloat16 also rounds the residual stream. By default float32 on
+    a CPU and mixed elsewhere."""
+    mesh: str | None = None
+    """How the devices share the work, such as data=2,fsdp=4,tensor=1. Chosen if not given."""
+    microbatch_size: int | None = None
+    """Sequences per device in one forward pass. Chosen if not given."""
+    remat: Remat | None = None
+    """What the backward pass computes again to save memory: nothing, all but the matmuls, or whole
+    layers. Chosen if not given."""
+    scan_layers: bool | None = None
+    """Compile one layer and loop over it. On by default on a TPU."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, self, "batch_size", "seq_len", "microbatch_size")
+        require(not (self.preset and self.init), "Give --preset or --init, not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(ShapeSettings):
+    data: tuple[str, ...] = ()
+    """Text, JSON Lines or Parquet files, folders of them, a prepared store, or nanoGPT's .bin."""
+    out: str | None = None
+    """The run folder, on a disk or at gs://. A run that is there is resumed."""
+    tokenizer: str | None = None
+    """A tokenizer.json, its folder or a Hub id. By default the model's or the store's; with
+    neither, a byte-level BPE is trained."""
+    text_column: str | None = None
+    """The field that holds the text in JSON Lines or Parquet, if it is not called text."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the tokenizer's chat template."""
+    validation_fraction: float = 0.02
+    """The share at the end of unprepared data that is held out."""
+    steps: int | None = None
+    """The run's total of optimizer steps: by default 1,000, or 200,000 for Pico's presets."""
+    seed: int = 0
+    """Decides the first weights, the order of the data and the dropout."""
+    lr: float | None = None
+    """The peak learning rate. This and the next settings follow the preset's recipe."""
+    beta1: float | None = None
+    """AdamW's decay of the mean."""
+    beta2: float | None = None
+    """AdamW's decay of the variance."""
+    adam_eps: float | None = None
+    """AdamW's epsilon."""
+    weight_decay: float | None = None
+    """AdamW's weight decay."""
+    decay: Literal["matrices", "all"] | None = None
+    """Which weights decay."""
+    clip_norm: float | None = None
+    """The largest gradient norm. 0 turns clipping off."""
+    schedule: Schedule | None = None
+    """How the learning rate falls after the warmup."""
+    warmup_steps: int | None = None
+    """Steps over which the learning rate rises from 0."""
+    schedule_steps: int | None = None
+    """The step at which the learning rate stops falling. Fixed when the run is created."""
+    final_lr_fraction: float | None = None
+    """The share of the peak at which the learning rate ends."""
+    save_every: int = 500
+    """Steps between checkpoints. The last step is always saved."""
+    keep: int = 3
+    """How many of the newest checkpoints to keep, besides the best."""
+    eval_every: int = 500
+    """Steps between validation losses. 0 turns them off."""
+    eval_sequences: int = 128
+    """The most validation sequences scored each time."""
+    profile: bool = False
+    """Write a JAX trace of a few steps to RUN/profile."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that give the same bits each time."""
+    multihost: bool = False
+    """Join the other hosts that JAX detects. Implied on a TPU slice and under srun."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, where hosts cannot be detected."""
+    num_processes: int | None = None
+    """With --coordinator, how many processes there are."""
+    process_id: int | None = None
+    """With --coordinator, which of them this is, from 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(1, self, "steps", "save_every", "keep", "eval_sequences", "num_processes")
+        _require_at_least(0, self, "seed", "eval_every", "process_id")
+        require(self.seed < 2**32, f"seed is {self.seed}; choose one below 2**32.")
+
+
+def names(settings: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(settings)]
+
+
+def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
+    """The settings given, with their names, types and ranges checked."""
+    require_known(given, names(TrainSettings), where)
+    values = {name: value for name, value in given.items() if value is not None}
+    if isinstance(values.get("data"), str):
+        values["data"] = [values["data"]]
+    for name, value in values.items():
+        is_switch = TrainSettings.__dataclass_fields__[name].type in (bool, bool | None)
+        require(is_switch or not isinstance(value, bool), f"{where}: {name} cannot be {value}.")
+    settings = validated(TrainSettings, values, where)
+    return {name: getattr(settings, name) for name in values}
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    require(locate(path).exists(), f"There is no settings file at {path}; check the path.")
+    try:
+        table = tomllib.loads(locate(path).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    for key, value in table.items():
+        require(not isinstance(value, dict), f"{path}: put the keys of [{key}] at the top level.")
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    require(len(values) == len(table), f"{path} has a key twice, with - and with _; keep one.")
+    return checked(values, path)
+
+
+def _require_at_least(least: int, settings: object, *fields: str) -> None:
+    for name in fields:
+        value = getattr(settings, name)
+        require(value is None or value >= least, f"{name} is {value}; it must be {least} or more.")
