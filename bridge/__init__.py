@@ -1,0 +1,24 @@
+"""Moves models and runs between JAX and PyTorch, and proves that nothing changed.
+
+Only the names in `__all__`, and those in `bridge.twins`, are public.
+"""
+
+from typing import TYPE_CHECKING
+
+from minillm_jax._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from bridge._load import from_torch, load
+    from bridge._parity.check import assert_parity, parity
+    from bridge._save import convert, save, to_torch
+
+__all__ = ["assert_parity", "convert", "from_torch", "load", "parity", "save", "to_torch"]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "_load": ["from_torch", "load"],
+        "_parity.check": ["assert_parity", "parity"],
+        "_save": ["convert", "save", "to_torch"],
+    },
+)

@@ -1,0 +1,1 @@
+"""Checkpoint files as PyTorch users save them. Nothing here runs code from a file."""

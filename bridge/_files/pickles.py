@@ -1,0 +1,123 @@
+"""Files from `torch.save`, and tensors to and from PyTorch.
+
+Every class or function that a file names, beyond PyTorch's own allow-list, is replaced by a
+stand-in that only remembers its arguments. So configs are read as data, and nothing is run.
+"""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from bridge._files.safetensors import usable_dtype
+from minillm_jax._errors import InputError, import_extra, require
+from minillm_jax._storage.snapshot import LazyArray
+
+if TYPE_CHECKING:
+    import torch
+
+# Stand-ins would make these harmless too, but no checkpoint has an honest reason to name them.
+RUNS_CODE = re.compile(r"(os|posix|nt|sys|subprocess)\..*|builtins\.(eval|exec|open|__import__)")
+UNKNOWN_GLOBAL = re.compile(r"GLOBAL (\S+) (was not an allowed|whose module)")
+
+
+def import_torch(purpose: str) -> ModuleType:
+    return import_extra("torch", "torch", purpose)
+
+
+class _StandIn:
+    name = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def read_pickle(path: Path) -> Any:
+    """Its content as dicts, lists, numbers and tensors, which are mapped and not yet read."""
+    torch = import_torch(f"Reading {path}")
+    stand_ins: dict[str, type] = {}
+    while True:
+        try:
+            with torch.serialization.safe_globals(
+                [(kind, name) for name, kind in stand_ins.items()]
+            ):
+                return _plain(
+                    torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                )
+        except pickle.UnpicklingError as error:
+            unknown = UNKNOWN_GLOBAL.search(str(error))
+            if unknown is None or unknown[1] in stand_ins:
+                raise InputError(
+                    f"{path} is not a PyTorch checkpoint that can be read safely; save a dict of "
+                    "tensors, numbers and plain configs with torch.save."
+                ) from None
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            cause = str(error).partition(". ")[0] or type(error).__name__
+            raise InputError(
+                f"{path} is truncated or not a checkpoint ({cause}); copy it again."
+            ) from None
+        name = unknown[1]
+        require(not RUNS_CODE.fullmatch(name), f"{path} asks to run {name}, so it was not opened.")
+        is_dict = name.endswith(".AttributeDict")  # Lightning's. PyTorch fills only true dicts.
+        stand_ins[name] = dict if is_dict else type("StandIn", (_StandIn,), {"name": name})
+
+
+def write_pickle(path: Path, content: Any) -> None:
+    with path.open("wb") as file:
+        try:
+            import_torch(f"Writing {path.name}").save(content, file)
+        except RuntimeError as error:  # How PyTorch reports a full disk.
+            raise OSError(f"{path.name} could not be written ({error})") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if not isinstance(value, _StandIn):
+        return value
+    if value.name.endswith("multiarray.scalar"):
+        dtype, content = value.arguments
+        if re.fullmatch("[biuf][0-9]+", dtype.arguments[0]):
+            return np.frombuffer(content, dtype.state[1] + dtype.arguments[0]).item()
+    # An object with __slots__ keeps its fields in the second of two dicts.
+    states = value.state if isinstance(value.state, tuple) else (value.state,)
+    fields = {k: v for state in states if isinstance(state, dict) for k, v in state.items()}
+    return _plain(fields.get("__dict__", fields))
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, import_torch("Reading tensors").Tensor)
+
+
+def lazy_tensor(tensor: "torch.Tensor", name: str, where: object) -> LazyArray:
+    require(not tensor.is_meta, f"{name} in {where} is on the meta device, and has no values.")
+    dtype = usable_dtype(str(tensor.dtype).removeprefix("torch."), name, where)
+
+    def read() -> np.ndarray:
+        on_host = tensor.detach().cpu()
+        if dtype != ml_dtypes.bfloat16:
+            return on_host.numpy()
+        return on_host.view(import_torch("Reading tensors").int16).numpy().view(dtype)
+
+    return LazyArray(tuple(tensor.shape), dtype, read)
+
+
+def to_tensor(array: LazyArray) -> "torch.Tensor":
+    """A copy, so that a PyTorch step cannot change the array that it came from."""
+    torch, values = import_torch("Making PyTorch tensors"), np.array(array.read(), order="C")
+    if values.dtype != ml_dtypes.bfloat16:
+        return torch.from_numpy(values)
+    return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)

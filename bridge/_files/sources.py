@@ -1,0 +1,197 @@
+"""Finds the tensors, config, tokenizer and optimizer of a PyTorch checkpoint, wherever they lie."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bridge._files.pickles import is_tensor, lazy_tensor, read_pickle
+from bridge._files.safetensors import read_safetensors
+from bridge._layouts.llama import refuse_unsupported
+from minillm_jax._data.tokenizer import COMPANION_NAMES, Companions, read_companions
+from minillm_jax._errors import InputError, require
+from minillm_jax._files import read_json, refuse_lfs_pointer
+from minillm_jax._hub import fetch
+from minillm_jax._storage.snapshot import Lazy
+
+STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
+# nanoGPT's `config` is that of the training, so it comes last.
+CONFIG_KEYS = ("model_args", "model_config", "cfg", "config", "hyper_parameters")
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "_optimizer", "optimizer_states")
+SCHEDULER_KEYS = (
+    "scheduler",
+    "lr_scheduler",
+    "scheduler_state_dict",
+    "_lr_scheduler",
+    "lr_schedulers",
+)
+STEP_KEYS = ("step", "iter_num", "_checkpoint_step", "global_step")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "fabric_state/checkpoint.pt",
+)
+ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt")
+DEEPSPEED = re.compile(r".*(mp_rank_\d+.*|zero_pp_rank_.*)_states\.pt")
+
+Training = tuple[dict[str, Any], dict[str, Any]]
+"""The state dicts of an optimizer and of its scheduler, which may be empty."""
+
+
+@dataclass(frozen=True)
+class Source:
+    where: object
+    tensors: Lazy
+    configs: list[Mapping[str, Any]]
+    """Whatever might be the model's config, the likeliest first."""
+    companions: Companions = field(default_factory=dict)
+    step: int | None = None
+    read_training: Callable[[], Training] | None = None
+
+
+def download(hub_id: str, revision: str | None) -> Path:
+    folder = fetch(hub_id, revision, ["config.json", *COMPANION_NAMES])
+    if (folder / "config.json").exists():
+        refuse_unsupported(read_json(folder / "config.json"), hub_id)  # Before the large files.
+    folder = fetch(hub_id, revision, ["model*.safetensors", "model.safetensors.index.json"])
+    if not any(folder.glob("*.safetensors")):
+        folder = fetch(hub_id, revision, ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+    return folder
+
+
+def open_source(path: Path) -> Source:
+    file = _weight_file(_newest_step(path)) if path.is_dir() else path
+    if file.name == "config.json":
+        file = _weight_file(file.parent)
+    folder = file.parent.parent if file.parent.name == "fabric_state" else file.parent
+    beside = [read_json(folder / "config.json")] if (folder / "config.json").exists() else []
+    if beside and file.name in WEIGHT_FILES:
+        refuse_unsupported(beside[0], folder)
+    tensors, extras = _read_shards(file) if file.suffix == ".json" else _read_file(file)
+    inside = [extras[key] for key in CONFIG_KEYS if isinstance(extras.get(key), dict)]
+    nested = [value for config in inside for value in config.values() if isinstance(value, dict)]
+    return Source(
+        file,
+        tensors,
+        inside + nested + beside,
+        read_companions(folder, f"{file.stem}.") or read_companions(folder),
+        _step(extras, folder),
+        _training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
+    )
+
+
+def _newest_step(folder: Path) -> Path:
+    """In a pico-train or Trainer run, the newest checkpoint. Otherwise the folder itself."""
+    if any((folder / name).exists() for name in WEIGHT_FILES):
+        return folder
+    parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    if (parent / "latest").is_dir():
+        return parent / "latest"
+    steps = [path for path in parent.iterdir() if _numbered(path) is not None and path.is_dir()]
+    return max(steps, key=lambda path: _numbered(path) or 0, default=folder)
+
+
+def _numbered(folder: Path) -> int | None:
+    match = re.fullmatch(r"(?:step_|checkpoint-)([0-9]+)", folder.resolve().name)
+    return int(match[1]) if match else None
+
+
+def _weight_file(folder: Path) -> Path:
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    _refuse_deepspeed(folder)
+    found = sorted(path.name for path in folder.iterdir() if path.suffix in ENDINGS)
+    require(found, f"{folder} holds no weights; name a checkpoint file, its folder or a run.")
+    require(
+        not re.search(r"-\d+-of-\d+\.", found[0]),
+        f"{folder} has shards, but no model.safetensors.index.json to list them; copy that too.",
+    )
+    require(not found[1:], f"{folder} holds {', '.join(found[:5])}; name the file that you mean.")
+    return folder / found[0]
+
+
+def _refuse_deepspeed(path: Path) -> None:
+    near = [path, *(file for depth in range(1, 5) for file in path.glob("/".join("*" * depth)))]
+    require(
+        not any(DEEPSPEED.fullmatch(file.name) for file in near),
+        f"{path} holds DeepSpeed shards; merge them first with DeepSpeed's zero_to_fp32.py.",
+    )
+
+
+def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
+    """The tensors, and whatever else was saved with them."""
+    _refuse_deepspeed(path)
+    with path.open("rb") as file:
+        refuse_lfs_pointer(file.read(64), path)
+    if path.suffix == ".safetensors":
+        return read_safetensors(path), {}
+    content = read_pickle(path)
+    extras = content if isinstance(content, dict) else {}
+    for state in [*map(extras.get, STATE_KEYS), extras]:
+        if isinstance(state, dict) and state and all(map(is_tensor, state.values())):
+            return {
+                str(name): lazy_tensor(tensor, name, path) for name, tensor in state.items()
+            }, extras
+    raise InputError(
+        f"{path} has no state dict, bare or under {', '.join(STATE_KEYS[:3])}; "
+        "save model.state_dict(), not the module itself."
+    )
+
+
+def _read_shards(index: Path) -> tuple[Lazy, dict[str, Any]]:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict):
+        raise InputError(f"{index} has no weight_map; name a checkpoint file or its folder.")
+    tensors: Lazy = {}
+    for shard in sorted(set(map(str, shard_of.values()))):
+        # Judged by its spelling, since the Hub's cache links every file to a folder outside.
+        inside = not Path(shard).is_absolute() and ".." not in Path(shard).parts
+        require(inside, f"{index} names the shard {shard}, which is outside its folder.")
+        require(
+            (index.parent / shard).is_file(),
+            f"The shard {index.parent / shard} is missing; copy it too.",
+        )
+        found = _read_file(index.parent / shard)[0]
+        twice = sorted(found.keys() & tensors.keys())
+        require(not twice, f"{twice[:1]} is in two shards of {index.parent}; save the model again.")
+        tensors |= found
+    return tensors, {}
+
+
+def _first(extras: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    value = next((extras[key] for key in keys if extras.get(key) is not None), None)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value  # Lightning's lists.
+
+
+def _step(extras: Mapping[str, Any], folder: Path) -> int | None:
+    step = _first(extras, STEP_KEYS)
+    if isinstance(step, int | float) or (step is not None and is_tensor(step)):
+        return max(int(step), 0)
+    return _numbered(folder)
+
+
+def _training_reader(
+    extras: Mapping[str, Any], folder: Path, standard: bool
+) -> Callable[[], Training] | None:
+    def inside(content: Mapping[str, Any]) -> Training:
+        return _first(content, OPTIMIZER_KEYS) or {}, _first(content, SCHEDULER_KEYS) or {}
+
+    def from_trainer() -> Training:
+        scheduler = folder / "scheduler.pt"
+        return read_pickle(folder / "optimizer.pt"), read_pickle(
+            scheduler
+        ) if scheduler.exists() else {}
+
+    def from_pico_train() -> Training:
+        _refuse_deepspeed(folder / "fabric_state")
+        return inside(read_pickle(folder / "fabric_state/checkpoint.pt"))
+
+    if inside(extras)[0]:
+        return lambda: inside(extras)
+    if (folder / "optimizer.pt").exists():
+        return from_trainer
+    return from_pico_train if standard and (folder / "fabric_state").exists() else None

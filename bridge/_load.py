@@ -1,0 +1,203 @@
+"""From any checkpoint, or a live PyTorch module, to a snapshot and a Flax model."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from bridge._files.pickles import lazy_tensor
+from bridge._files.safetensors import usable_dtype
+from bridge._files.sources import Source, download, open_source
+from bridge._hints import Hints
+from bridge._layouts import detect
+from bridge._layouts.stated import Stated
+from bridge._layouts.table import Layout
+from bridge._optimizer import import_optimizer
+from minillm_jax._data.tokenizer import SOURCE_CONFIG
+from minillm_jax._errors import InputError, log, require
+from minillm_jax._files import PathLike, local_copy, locate, to_json
+from minillm_jax._hub import is_hub_id
+from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.weights import check_shapes
+from minillm_jax._storage.run_folder import find_run
+from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
+
+if TYPE_CHECKING:
+    import torch
+
+ROPE_TABLES = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|rope_cos|rope_sin|_freqs_cis)")
+
+
+@dataclass(frozen=True)
+class Opened:
+    snapshot: Snapshot
+    layout: Layout | None = None
+    """None for our own."""
+    source: Source | None = None
+    tensors: Lazy | None = None
+    """As the file has them, under the layout's names."""
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.source.read_training if self.source else self.snapshot.optimizer)
+
+    def with_optimizer(self) -> Snapshot:
+        require(
+            self.has_optimizer, "The source has no optimizer state; leave out --with-optimizer."
+        )
+        if self.source is None:
+            return self.snapshot
+        assert self.source.read_training and self.layout
+        training, config = self.source.read_training(), self.snapshot.config
+        optimizer, step = import_optimizer(training, self.layout, config, self.source.where)
+        return self.snapshot.replace(optimizer=optimizer, step=step)
+
+
+def load(source: PathLike, *, dtype: DTypeLike = jnp.float32, **hints: Any) -> Decoder:
+    """The model in a file, a folder, a run folder or a Hub repository, in whichever layout.
+
+    What a file does not say comes from `n_heads`, `context_len`, `rope_theta` and `norm_eps`.
+    `revision` picks a Hub repository's branch, tag or commit.
+    """
+    return checked_cast(open_checkpoint(source, Hints(**hints)).snapshot, dtype).to_model()
+
+
+def from_torch(
+    module: "torch.nn.Module | Mapping[str, torch.Tensor]",
+    *,
+    dtype: DTypeLike = jnp.float32,
+    **hints: Any,
+) -> Decoder:
+    """A copy of a live GPT, PicoDecoder or Hugging Face model, or of a state dict."""
+    return checked_cast(recognise(live_source(module), Hints(**hints)).snapshot, dtype).to_model()
+
+
+def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
+    """Reads headers and checks them. No weight is read until it is wanted."""
+    path = locate(name)
+    if run := find_run(path):
+        snapshot = run[0].snapshot(run[1])
+        stated = Stated(name, {}, {}, 0, False, hints)
+        for setting in ("n_heads", "rope_theta", "norm_eps"):
+            stated.setting(setting, getattr(snapshot.config, setting))
+        context_len = stated.setting("context_len", snapshot.config.context_len)
+        return Opened(
+            snapshot.replace(config=dataclasses.replace(snapshot.config, context_len=context_len))
+        )
+    if path.exists():
+        require(not hints.revision, f"{name} is a path here, so it has no --revision.")
+        return recognise(open_source(local_copy(path)), hints)
+    require(is_hub_id(os.fspath(name)), f"There is no checkpoint at {name}; check the path.")
+    return recognise(open_source(download(os.fspath(name), hints.revision)), hints)
+
+
+def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Source:
+    where = f"the {type(module).__name__}"
+    if isinstance(module, Mapping):
+        return Source(where, {name: lazy_tensor(t, name, where) for name, t in module.items()}, [])
+    require(hasattr(module, "named_parameters"), f"Expected a PyTorch module, but got {where}.")
+    parameters = module.named_parameters(remove_duplicate=False)
+    configs = (vars(part).get(key) for part in module.modules() for key in ("cfg", "config"))
+    distinct = {id(config): config for config in configs if config is not None}
+    tensors = {name: lazy_tensor(tensor, name, where) for name, tensor in parameters}
+    return Source(where, tensors, [_fields(config) for config in distinct.values()])
+
+
+def recognise(source: Source, hints: Hints) -> Opened:
+    layout, names = detect(source.tensors, source.where)
+    tensors = {names[key]: t for key, t in source.tensors.items() if not ROPE_TABLES.fullmatch(key)}
+    own = [config for config in source.configs if config.keys() & layout.heads_key]
+    stated = next(iter(own + source.configs), {})
+    tied = _tie(tensors, layout, stated, source.where)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    depth = 1 + max(
+        int(m["index"]) for name in tensors if (m := layout.layer_pattern.fullmatch(name))
+    )
+    config = layout.read_config(Stated(source.where, stated, shapes, depth, tied, hints))
+    check_shapes(shapes, layout.shapes(config), source.where)
+    companions = source.companions
+    if layout.name == "llama" and stated.get("model_type"):
+        companions = companions | {SOURCE_CONFIG: to_json(stated)}
+    snapshot = Snapshot(config, layout.to_ours(tensors, config), companions, source.step)
+    return Opened(snapshot, layout, source, tensors)
+
+
+def checked_cast(snapshot: Snapshot, dtype: DTypeLike | None) -> Snapshot:
+    """Each weight, as it is read, is cast to `dtype` and looked over for NaN and infinity."""
+    try:
+        wanted = None if dtype is None else usable_dtype(jnp.dtype(dtype).name, "dtype", "the call")
+    except TypeError:
+        raise InputError(
+            f"dtype is {dtype!r}; give float32, bfloat16 or float16 by name."
+        ) from None
+
+    def read(name: str, weight: LazyArray) -> np.ndarray:
+        stored = weight.read()
+        with np.errstate(over="ignore"):
+            cast = stored if wanted is None else stored.astype(wanted, copy=False)
+        if bad := _count_not_finite(cast):
+            require(
+                bad == _count_not_finite(stored),
+                f"{name} has values too large for {cast.dtype}; choose float32 or bfloat16.",
+            )
+            log.warning("%s has %d NaN or infinite values.", name, bad)
+        return cast
+
+    weights = {
+        name: LazyArray(
+            w.shape, w.dtype if wanted is None else wanted, functools.partial(read, name, w)
+        )
+        for name, w in snapshot.weights.items()
+    }
+    return snapshot.replace(weights=weights)
+
+
+def _count_not_finite(array: np.ndarray) -> int:
+    blocks = np.array_split(array, 1 + array.size // 2**22)  # No second copy of a large matrix.
+    return sum(
+        block.size - np.count_nonzero(np.isfinite(block.astype(np.float32))) for block in blocks
+    )
+
+
+def _tie(tensors: Lazy, layout: Layout, config: Mapping[str, Any], where: object) -> bool:
+    """Whether the head is the embedding. If so, leave only the embedding among the tensors."""
+    if layout.tied_key is None:
+        return False
+    stated = config.get(layout.tied_key)
+    copies = [tensors[name] for name in (layout.embed, layout.head) if name in tensors]
+    if stated in (False, 0) or not copies:
+        return bool(stated)
+    same = len(copies) == 1 or _identical(*copies)
+    require(
+        same or stated is None,
+        f"{where} says {layout.tied_key}, but {layout.head} differs from {layout.embed}; "
+        "set it to false if the head is the model's own.",
+    )
+    if same:
+        tensors.pop(layout.head, None)
+        tensors[layout.embed] = copies[0]
+    return same
+
+
+def _identical(first: LazyArray, second: LazyArray) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    bits = f"uint{8 * first.dtype.itemsize}"
+    return np.array_equal(first.read().view(bits), second.read().view(bits))
+
+
+def _fields(config: Any) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return config
+    if hasattr(config, "to_diff_dict"):
+        return config.to_diff_dict() | {
+            "tie_word_embeddings": getattr(config, "tie_word_embeddings", None)
+        }
+    return {name: getattr(config, name) for name in dir(config) if not name.startswith("_")}

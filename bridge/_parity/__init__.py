@@ -1,0 +1,1 @@
+"""Compares a Flax model with a PyTorch one, and finds where and why they differ."""

@@ -1,0 +1,132 @@
+"""The forward levels: each block, how they are wired, the logits, the loss and the KV cache."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jaxtyping import Array, Int
+from torch import Tensor
+
+from bridge._parity.pytorch import Call
+from bridge._parity.report import Row
+from bridge._parity.tolerance import Judge, as_float64, relative_l2
+from minillm_jax._model.decoder import Decoder, embed, head
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.layers import Context
+from minillm_jax._model.rope import rotation_at
+
+LEVELS = {"embed": "embedding", "attention": "attention", "ffn": "feed-forward", "head": "head"}
+SINGLE_TOKENS = 4
+
+
+def level_of(block: str) -> str:
+    return LEVELS.get(block.rpartition(".")[2], "norm")
+
+
+def flax_blocks(model: Decoder, run: Execution) -> Callable[[str, Tensor], Array]:
+    """Runs one of the model's own modules on an input from PyTorch."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def apply(level: str, module: Any, x: Array) -> Array:
+        x = x.astype(run.residual_dtype)
+        if level == "attention":
+            rotation = rotation_at(model.config, jnp.arange(x.shape[1])[None])
+            return module(x, Context(run, rotation))[0]
+        return module(x, run) if level == "feed-forward" else module(x)
+
+    def block(name: str, x: Tensor) -> Array:
+        if name == "embed":
+            return embed(model, jnp.asarray(x.numpy(), jnp.int32), run)
+        hidden = jnp.asarray(x.float().numpy())
+        if name == "head":
+            return run.einsum("btd,vd->btv", hidden, head(model), jnp.float32)
+        owner = model.layers[int(name.split(".")[1])] if "." in name else model
+        return apply(level_of(name), getattr(owner, name.rpartition(".")[2]), hidden)
+
+    return block
+
+
+def wiring_faults(
+    calls: Mapping[str, Call], paths: Mapping[str, str], logits: Tensor, judge: Judge
+) -> Iterator[tuple[str, Row]]:
+    """Where PyTorch does more between its blocks than pass outputs on and add the residual.
+
+    Gives the block that follows the fault, and a row that names the module which holds it.
+    """
+    blocks = list(paths)
+    for index, (before, block) in enumerate(zip(blocks, [*blocks[1:], "logits"], strict=True)):
+        is_branch = level_of(before) in ("attention", "feed-forward")
+        needed = [before, *[block] * (block != "logits"), *[blocks[index - 1]] * is_branch]
+        if not calls.keys() >= set(needed):
+            continue
+        found = logits if block == "logits" else calls[block].input
+        expected = calls[before].output
+        if is_branch:
+            expected = calls[blocks[index - 1]].input + expected
+        tolerance = judge.rtol or 2 * max(torch.finfo(x.dtype).eps for x in (found, expected))
+        error = relative_l2(found, expected)
+        if error > tolerance:
+            owner = paths[before].rpartition(".")[0] if "." in before else paths[before]
+            what = "added to the residual stream" if is_branch else "passed on"
+            note = f"the output of {paths[before]} is not {what} as it is"
+            yield block, Row("wiring", owner, error, tolerance, note=note)
+
+
+def logit_figures(flax: Tensor, pytorch: Tensor) -> tuple[dict[str, float], list[float]]:
+    """The summary, and the error at each position."""
+    difference, log_p = flax - pytorch, pytorch.log_softmax(-1)
+    figures = {
+        "relative_l2": relative_l2(flax, pytorch),
+        "largest_difference": float(difference.abs().max()),
+        "kl": float((log_p.exp() * (log_p - flax.log_softmax(-1))).sum(-1).mean().clamp_min(0)),
+        "top1_agreement": float((flax.argmax(-1) == pytorch.argmax(-1)).double().mean()),
+    }
+    return figures, (difference.norm(dim=(0, 2)) / pytorch.norm(dim=(0, 2))).tolist()
+
+
+def next_tokens(tokens: Int[np.ndarray, "batch time"]) -> Int[np.ndarray, "batch time"]:
+    return np.roll(tokens, -1, axis=1)
+
+
+def token_losses(logits: Tensor, tokens: np.ndarray) -> Tensor:
+    targets = torch.from_numpy(next_tokens(tokens)).long().to(logits.device)
+    return torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), reduction="none"
+    )
+
+
+def loss_row(
+    model: Decoder,
+    tokens: np.ndarray,
+    run: Execution,
+    logits: tuple[Tensor, Tensor, Tensor | None],
+    judge: Judge,
+) -> Row:
+    """The floor is that of the tokens' losses: in one mean, errors can cancel by luck."""
+    flax, pytorch, exact = (x if x is None else token_losses(x, tokens) for x in logits)
+    assert pytorch is not None
+    ours = float(model.loss(tokens, next_tokens(tokens), precision=run.precision))
+    row = judge.row("loss", "loss", flax, pytorch, exact)
+    error = float((ours - pytorch.mean()).abs() / pytorch.square().mean().sqrt())
+    return dataclasses.replace(
+        row, error=error, note=f"Flax {ours:.6f}, PyTorch {pytorch.mean():.6f}"
+    )
+
+
+def cache_row(
+    model: Decoder, tokens: np.ndarray, run: Execution, uncached: Tensor, tolerance: float
+) -> Row:
+    """A long chunk, and then one token at a time."""
+    batch, time = tokens.shape
+    cache, pieces = model.new_cache(batch, time, precision=run.precision), []
+    for chunk in np.split(tokens, range(max(time - SINGLE_TOKENS, 1), time), axis=1):
+        logits, cache = model.extend(chunk, cache, precision=run.precision)
+        pieces.append(as_float64(logits))
+    return Row(
+        "cache", "cached against uncached", relative_l2(torch.cat(pieces, 1), uncached), tolerance
+    )

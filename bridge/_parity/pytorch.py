@@ -1,0 +1,139 @@
+"""The PyTorch side: a live module, run as it is and left as it was found."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from bridge._hints import Hints
+from bridge._layouts import detect
+from bridge._load import live_source, recognise
+from minillm_jax._errors import InputError, require
+from minillm_jax._model.config import ModelConfig
+
+Logits = Float[Tensor, "batch time vocab"]
+
+
+class Call(NamedTuple):
+    input: Tensor
+    output: Tensor
+
+
+class TorchSide:
+    def __init__(self, module: nn.Module) -> None:
+        require(
+            isinstance(module, nn.Module),
+            f"Expected a PyTorch module, not a {type(module).__name__}.",
+        )
+        # torch.compile's wrapper would trace our hooks away, or compile again for them.
+        self.module: nn.Module = getattr(module, "_orig_mod", module)
+        source = live_source(self.module)
+        self.layout, bare = detect(source.tensors, source.where)
+        self.tensors = {bare[key]: tensor for key, tensor in source.tensors.items()}
+        self.keys = {name: key for key, name in bare.items()}
+        """From the layout's name for a parameter to the module's own, wrappers included."""
+        parameter = next(self.module.parameters())
+        self.device, self.dtype = parameter.device, parameter.dtype
+
+    def stated(self) -> dict[str, float]:
+        """What the module's own config says, where it has a readable one."""
+        with contextlib.suppress(InputError):
+            config = recognise(live_source(self.module), Hints()).snapshot.config
+            return {"rope_theta": config.rope_theta, "norm_eps": config.norm_eps}
+        return {}
+
+    def paths(self, config: ModelConfig) -> dict[str, str]:
+        """From our name for each block to its module's path, in the order in which they run."""
+        theirs = {name: key for key, names in self.layout.table(config).items() for name in names}
+        theirs["head"] = self.layout.head
+        order = ("attention_norm", "attention", "ffn_norm", "ffn")
+        inner = [f"layers.{index}.{part}" for index in range(config.n_layers) for part in order]
+        paths = {}
+        for block in ("embed", *inner, "norm", "head"):
+            keys = [
+                self.keys.get(key, key)
+                for name, key in theirs.items()
+                if f"{name}.".startswith(f"{block}.")
+            ]
+            paths[block] = commonprefix(keys).rpartition(".")[0]
+        return paths
+
+    def logits(
+        self,
+        tokens: Int[Tensor, "batch time"],
+        precision: str,
+        parameters: Mapping[str, Tensor] | None = None,
+    ) -> Logits:
+        """With `parameters` in place of its own, if they are given."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "mixed"):
+            ids = tokens.to(self.device)
+            if parameters is None:
+                return _first_tensor(self.module(ids))
+            return _first_tensor(torch.func.functional_call(self.module, dict(parameters), ids))
+
+    def traced(
+        self, tokens: Tensor, precision: str, paths: Mapping[str, str]
+    ) -> tuple[Logits, dict[str, Call]]:
+        """The logits, and what went into and came out of each block that was called."""
+        modules = dict(self.module.named_modules(remove_duplicate=False))
+        inputs, outputs = {}, {}
+
+        def watch(block: str, module: nn.Module, stack: contextlib.ExitStack) -> None:
+            # Copies, since the module may go on to change either in place.
+            def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+                inputs[block] = (
+                    _first_tensor([*args, kwargs.get("hidden_states"), *kwargs.values()])
+                    .cpu()
+                    .clone()
+                )
+
+            def after(_: nn.Module, __: Any, output: Any) -> None:
+                outputs[block] = _first_tensor(output).cpu().clone()
+
+            stack.enter_context(
+                module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+            )
+            stack.enter_context(module.register_forward_hook(after))
+
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            for block, path in paths.items():
+                if path in modules:
+                    watch(block, modules[path], stack)
+            logits = self.logits(tokens, precision).cpu()
+        return logits, {block: Call(inputs[block], output) for block, output in outputs.items()}
+
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        """No dropout, no compilation and no TF32. All is put back afterwards."""
+        modes = {part: part.training for part in self.module.modules()}
+        backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+        precisions, overall = [backend.fp32_precision for backend in backends], "highest"
+        with contextlib.suppress(RuntimeError):  # Raised once the newer setting has been used.
+            overall = torch.get_float32_matmul_precision()
+        try:
+            for part in modes:
+                part.training = False
+            torch.set_float32_matmul_precision("highest")
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(overall)
+            for backend, precision in zip(backends, precisions, strict=True):
+                backend.fp32_precision = precision
+            for part, training in modes.items():
+                part.training = training
+
+
+def _first_tensor(value: Any) -> Tensor:
+    value = value["logits"] if isinstance(value, Mapping) else getattr(value, "logits", value)
+    if isinstance(value, tuple | list):
+        value = next((item for item in value if isinstance(item, Tensor)), None)
+    require(
+        isinstance(value, Tensor),
+        "The module must return logits, or a tuple that starts with them.",
+    )
+    return value

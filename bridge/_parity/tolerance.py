@@ -1,0 +1,63 @@
+"""Tolerances, measured from how far each framework lands from float64."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from bridge._parity.report import Row
+
+FLOAT32_ROUNDING = 2.0**-24
+
+
+def as_float64(values: Any) -> torch.Tensor:
+    if isinstance(values, torch.Tensor):
+        return values.detach().cpu().double()
+    return torch.from_numpy(np.asarray(values).astype(np.float64))
+
+
+def relative_l2(found: Any, expected: Any) -> float:
+    found, expected = as_float64(found), as_float64(expected)
+    if found.shape != expected.shape:
+        return math.inf
+    distance = (found - expected).norm()
+    return 0.0 if distance == 0 else float(distance / expected.norm())
+
+
+@dataclass(frozen=True)
+class Judge:
+    precision: str
+    rtol: float | None = None
+    """Replaces the measured tolerances, and so the float64 evaluation."""
+
+    @property
+    def margin(self) -> float:
+        """How many noise floors two correct implementations may lie apart."""
+        return 8 if self.precision == "float32" else 4
+
+    @property
+    def ceiling(self) -> float:
+        return 1e-3 if self.precision == "float32" else 0.5
+
+    def tolerance(self, floors: tuple[float, float], ceiling: float | None = None) -> float:
+        # A fault moves one side away from float64, so only the nearer side is believed. The
+        # ceiling holds when both are wrong, or the model is so unstable that nothing can be told.
+        floor = min((floor for floor in floors if not math.isnan(floor)), default=0)
+        return min(self.margin * max(floor, FLOAT32_ROUNDING), ceiling or self.ceiling)
+
+    def row(
+        self,
+        level: str,
+        name: str,
+        flax: Any,
+        pytorch: Any,
+        exact: Any,
+        ceiling: float | None = None,
+    ) -> Row:
+        error = relative_l2(flax, pytorch)
+        if self.rtol is not None:
+            return Row(level, name, error, self.rtol)
+        floors = relative_l2(flax, exact), relative_l2(pytorch, exact)
+        return Row(level, name, error, self.tolerance(floors, ceiling), *floors)

@@ -1,0 +1,72 @@
+"""The first level: are the parameters the same?"""
+
+import dataclasses
+import math
+
+from bridge._layouts.reshape import widened
+from bridge._parity.pytorch import TorchSide
+from bridge._parity.report import Row
+from bridge._parity.tolerance import relative_l2
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._storage.snapshot import Lazy, Snapshot
+
+
+def their_config(ours: ModelConfig, side: TorchSide) -> ModelConfig:
+    """Ours, with the module's KV heads and feed-forward width if it can still be the same model."""
+    untied = dataclasses.replace(
+        ours, tie_embeddings=ours.tie_embeddings and side.layout.head not in side.tensors
+    )
+    theirs = {name: key for key, names in side.layout.table(untied).items() for name in names}
+    found = {
+        name: side.tensors.get(theirs[f"layers.0.{name}"]) for name in ("attention.k", "ffn.gate")
+    }
+    keys, gate = (tensor.shape[0] if tensor else 0 for tensor in found.values())
+    kv_heads = ours.n_heads if side.layout.name == "minillm" else keys // ours.head_dim
+    return dataclasses.replace(
+        untied,
+        n_kv_heads=kv_heads if kv_heads and ours.n_heads % kv_heads == 0 else ours.n_kv_heads,
+        ffn_dim=gate or ours.ffn_dim,
+    )
+
+
+def misfits(ours: ModelConfig, side: TorchSide) -> list[Row]:
+    """Parameters that one model has and the other lacks, or has in another shape."""
+    expected = side.layout.shapes(their_config(ours, side))
+    faults = {}
+    for name in [*expected, *(name for name in side.tensors if name not in expected)]:
+        if name not in side.tensors:
+            faults[name] = "is missing in PyTorch"
+        elif name not in expected:
+            faults[name] = "is missing in Flax"
+        elif side.tensors[name].shape != expected[name]:
+            faults[name] = f"is {side.tensors[name].shape} in PyTorch and {expected[name]} in Flax"
+    return [
+        Row("weights", side.keys.get(name, name), math.inf, 0, note=fault)
+        for name, fault in faults.items()
+    ]
+
+
+def compare_weights(ours: Snapshot, side: TorchSide, rtol: float | None) -> list[Row]:
+    """One row for each parameter that differs, or one for them all. Equal means equal."""
+    config, layout = their_config(ours.config, side), side.layout
+    theirs = Snapshot(config, layout.to_ours(side.tensors, config))
+
+    def comparable(snapshot: Snapshot) -> Lazy:
+        ffn_dim = max(config.ffn_dim, ours.config.ffn_dim)
+        wide = widened(
+            snapshot, n_kv_heads=config.n_heads, ffn_dim=ffn_dim, untie=not config.tie_embeddings
+        )
+        return layout.to_theirs(wide.weights, wide.config)
+
+    flax, pytorch = comparable(ours), comparable(theirs)
+    rows = [
+        Row(
+            "weights",
+            side.keys[name],
+            relative_l2(flax[name].read(), pytorch[name].read()),
+            rtol or 0,
+        )
+        for name in flax
+    ]
+    summary = Row("weights", f"all {len(rows)} weights", max(row.error for row in rows), rtol or 0)
+    return [row for row in rows if not row.ok] or [summary]

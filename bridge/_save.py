@@ -1,0 +1,200 @@
+"""From a snapshot or a Flax model to any layout, on disk or as a state dict."""
+
+import functools
+import importlib.resources
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from bridge._files.pickles import to_tensor, write_pickle
+from bridge._files.safetensors import write_safetensors
+from bridge._hints import Hints
+from bridge._layouts import layout_named
+from bridge._layouts.reshape import changes_between
+from bridge._layouts.table import Layout
+from bridge._load import checked_cast, open_checkpoint
+from bridge._optimizer import export_optimizer
+from minillm_jax._data.tokenizer import (
+    GENERATION_CONFIG,
+    SOURCE_CONFIG,
+    TOKENIZER,
+    Companions,
+    Tokenizer,
+    read_companions,
+    write_companions,
+)
+from minillm_jax._errors import log, require
+from minillm_jax._files import PathLike, locate, require_free, staged, to_json
+from minillm_jax._model.decoder import Decoder
+from minillm_jax._progress import Advance, progress
+from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._storage.snapshot import Lazy, Snapshot
+
+if TYPE_CHECKING:
+    import torch
+
+SHARD_BYTES = 640 * 2**20  # What a conversion to llama holds in memory.
+PICO_CODE = ("pico.py", "pico_hf.py")
+
+
+def save(
+    model: Decoder,
+    path: PathLike,
+    layout: str = "llama",
+    *,
+    dtype: DTypeLike | None = None,
+    tokenizer: PathLike | None = None,
+    force: bool = False,
+) -> None:
+    """Write the model as "minillm" (a file), or as "pico", "llama" or "jax" (a folder).
+
+    A model that was loaded or trained here brings its tokenizer; `tokenizer` names another.
+    """
+    write(with_tokenizer(checked_cast(Snapshot.of(model), dtype), tokenizer), path, layout, force)
+
+
+def convert(
+    source: PathLike,
+    path: PathLike,
+    layout: str,
+    *,
+    dtype: DTypeLike | None = None,
+    with_optimizer: bool = False,
+    tokenizer: PathLike | None = None,
+    force: bool = False,
+    **hints: Any,
+) -> None:
+    """From one layout to another a tensor at a time, in the stored dtype unless `dtype` is given."""
+    origin, destination = locate(source), locate(path)
+    require(
+        not Path(origin).resolve().is_relative_to(Path(destination).resolve()),
+        f"{path} is or holds the source, which writing there would destroy; choose another path.",
+    )
+    require_free(destination, force)
+    opened = open_checkpoint(source, Hints(**hints))
+    snapshot = (
+        opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
+    )
+    write(with_tokenizer(checked_cast(snapshot, dtype), tokenizer), path, layout, force)
+
+
+def to_torch(model: Decoder, layout: str = "llama") -> "dict[str, torch.Tensor]":
+    """A copy of the weights, for the module's `load_state_dict(strict=True)`."""
+    snapshot = fitted(Snapshot.of(model), layout_named(layout))
+    return state_dict(snapshot, layout_named(layout))
+
+
+def state_dict(snapshot: Snapshot, layout: Layout) -> "dict[str, torch.Tensor]":
+    arrays = layout.to_theirs(snapshot.weights, snapshot.config)
+    state = {name: to_tensor(array) for name, array in arrays.items()}
+    state.setdefault(layout.head, state[layout.embed])
+    return state
+
+
+def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
+    fit = layout.fit(snapshot)
+    if changes := " and ".join(changes_between(snapshot.config, fit.config)):
+        require(
+            snapshot.optimizer is None,
+            f"The {layout.name} layout {changes}. The model is the same, but its training is not; "
+            "leave out --with-optimizer, or convert to llama.",
+        )
+        log.warning("The %s layout %s. The model computes the same.", layout.name, changes)
+    if snapshot.optimizer and snapshot.config.dropout and layout.name != "minillm":
+        log.warning("The %s layout has no dropout, so training there goes on without.", layout.name)
+    return fit
+
+
+def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
+    destination = locate(path)
+    require(
+        not Path.cwd().is_relative_to(Path(destination).resolve()),
+        f"{path} is or holds the working folder; choose a path inside it.",
+    )
+    layout = None if layout_name == "jax" else layout_named(layout_name)
+    require(
+        layout_name != "minillm"
+        or not (destination.is_dir() or destination.suffix == ".safetensors"),
+        f"The minillm layout is one file from torch.save; name it like {destination.stem}/model.pt.",
+    )
+    snapshot = fitted(snapshot, layout) if layout else snapshot
+    size = sum(weight.nbytes for weight in snapshot.weights.values())
+    with (
+        staged(destination, force=force) as target,
+        progress(f"Writing {layout_name}", size) as advance,
+    ):
+        snapshot = snapshot.replace(weights=_counted(snapshot.weights, advance))
+        if layout is None:
+            RunFolder(locate(target)).write_snapshot(snapshot)
+        elif layout.name == "minillm":
+            _write_file(snapshot, target, layout)
+        else:
+            _write_folder(snapshot, target, layout)
+    if layout_name == "minillm":  # What a replaced model left would be taken for this one's.
+        prefix = f"{destination.stem}."
+        for name in read_companions(destination.parent, prefix).keys() - snapshot.companions.keys():
+            log.warning("%s is not this model's, but will be read with it.", prefix + name)
+
+
+def _write_file(snapshot: Snapshot, file: Path, layout: Layout) -> None:
+    content = {
+        "model": state_dict(snapshot, layout),
+        "config": layout.write_config(snapshot.config, snapshot.companions),
+    }
+    training = snapshot.optimizer and {
+        "optimizer": export_optimizer(snapshot, layout),
+        "step": snapshot.step,
+    }
+    write_pickle(file, content | (training or {}))
+    write_companions(file.parent, snapshot.companions, f"{file.stem}.")
+
+
+def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
+    folder.mkdir()
+    tensors, companions = (
+        layout.to_theirs(snapshot.weights, snapshot.config),
+        dict(snapshot.companions),
+    )
+    special, dtype = _special_ids(companions), snapshot.weights["embed"].dtype.name
+    config = special | layout.write_config(snapshot.config, companions)
+    (folder / "config.json").write_bytes(to_json(config | {"dtype": dtype, "torch_dtype": dtype}))
+    if layout.name == "pico":  # pico-train reads one file, and transformers needs the model's code.
+        write_safetensors(
+            folder, {f"pico_decoder.{name}": t for name, t in tensors.items()}, sys.maxsize
+        )
+        for name in PICO_CODE:
+            (folder / name).write_bytes(
+                (importlib.resources.files("bridge") / "twins" / name).read_bytes()
+            )
+    else:
+        write_safetensors(folder, tensors, SHARD_BYTES)
+        companions.pop(SOURCE_CONFIG, None)
+    if snapshot.optimizer:
+        write_pickle(folder / "optimizer.pt", export_optimizer(snapshot, layout))
+    companions.setdefault(GENERATION_CONFIG, to_json({key: config[key] for key in special}))
+    write_companions(folder, companions)
+
+
+def _special_ids(companions: Companions) -> dict[str, int | None]:
+    """Left out, transformers would stop at Llama's ids, which here are ordinary tokens."""
+    tokenizer = Tokenizer(companions) if TOKENIZER in companions else None
+    bos, eos = (tokenizer.bos_ids, tokenizer.eos_ids) if tokenizer else ([], [])
+    return {"bos_token_id": next(iter(bos), None), "eos_token_id": next(iter(eos), None)}
+
+
+def with_tokenizer(snapshot: Snapshot, source: PathLike | None) -> Snapshot:
+    if source is None:
+        return snapshot
+    kept = {name: file for name, file in snapshot.companions.items() if name == SOURCE_CONFIG}
+    return snapshot.replace(companions=Tokenizer.open(str(source)).files | kept)
+
+
+def _counted(arrays: Lazy, advance: Advance) -> Lazy:
+    def count(size: int, values: np.ndarray) -> np.ndarray:
+        advance(size)
+        return values
+
+    return {name: a.map(functools.partial(count, a.nbytes)) for name, a in arrays.items()}
