@@ -1,0 +1,3 @@
+from minillm_jax._cli.main import main
+
+main()

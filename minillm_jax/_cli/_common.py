@@ -1,0 +1,51 @@
+"""What the commands share: parsing, the compilation cache and output."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from bridge._hints import Hints
+from minillm_jax._files import cache_folder
+
+T = TypeVar("T")
+
+HintFlags = Annotated[Hints, tyro.conf.arg(name="")]
+NO_HINTS = Hints()
+
+
+def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
+    """Call `command` with the flags that its signature and docstring describe."""
+    return tyro.cli(
+        command, prog=f"minillm {name}", args=arguments, config=[tyro.conf.DisallowNone]
+    )
+
+
+def typed(settings: object, arguments: Sequence[str]) -> dict[str, Any]:
+    """Those of the parsed settings whose flags were given, even with their default values."""
+    flags = {
+        word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
+    }
+    return {name: value for name, value in vars(settings).items() if flags & {name, f"no_{name}"}}
+
+
+def use_compilation_cache() -> None:
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+
+
+def show(values: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(values))
+        return
+    width = max(map(len, values))
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            value = ", ".join(f"{key} {item}" for key, item in value.items())
+        elif isinstance(value, float | int) and not isinstance(value, bool):
+            value = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+        print(f"{name:<{width}}  {'none' if value is None else value}")

@@ -1,0 +1,67 @@
+import math
+import tempfile
+from collections.abc import Sequence
+
+from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show, use_compilation_cache
+from minillm_jax._errors import CheckFailed, InputError, require
+from minillm_jax._model.config import Precision
+
+
+def command(
+    source: str,
+    /,
+    data: tuple[str, ...],
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    precision: Precision = "float32",
+    tokenizer: str | None = None,
+    text_column: str | None = None,
+    chat_template: str | None = None,
+    json: bool = False,
+    hints: HintFlags = NO_HINTS,
+) -> None:
+    """Score a model: loss, perplexity, tokens and, where there is text, bits per byte.
+
+    Args:
+        source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
+        data: Files or folders, which are scored whole, or a store, whose validation split is.
+        seq_len: Tokens read at a time. The model's context by default, up to 2,048.
+        batch_size: Sequences scored at once. By default about 4,096 tokens a device.
+        precision: The precision of the forward pass.
+        tokenizer: A tokenizer.json, its folder or a Hub id, if the checkpoint has none.
+        text_column: The field that holds the text, if it is not called text.
+        chat_template: A Jinja file to use in place of the tokenizer's chat template.
+        json: Print one JSON object.
+    """
+    from bridge._load import checked_cast, open_checkpoint
+    from minillm_jax._data.prepare import Preparation, open_prepared, prepare
+    from minillm_jax._data.store import HEADER
+    from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer
+    from minillm_jax._files import locate
+    from minillm_jax._train.evaluation import evaluate
+
+    require(data, "Give --data, the files or the store to score.")
+    use_compilation_cache()
+    snapshot = checked_cast(open_checkpoint(source, hints).snapshot, "float32")
+    own = Tokenizer(snapshot.companions, source) if TOKENIZER in snapshot.companions else None
+    words = Tokenizer.open(tokenizer) if tokenizer else own
+    with tempfile.TemporaryDirectory() as scratch:
+        store = open_prepared(data)
+        if store is None:
+            how = Preparation(tokenizer=words, text_column=text_column, chat_template=chat_template)
+            prepare(data, locate(scratch) / "tokens", how)
+            store = open_prepared([f"{scratch}/tokens"])
+        elif store.validation is None and (locate(data[0]) / HEADER).exists():
+            raise InputError(f"{data[0]} has no validation split; give the files themselves.")
+        assert store is not None
+        store.require_fits(snapshot.config.vocab_size, words)
+        figures = evaluate(snapshot, store, seq_len, batch_size, precision)
+    if not all(map(math.isfinite, figures.values())):
+        raise CheckFailed(
+            f"The score is not finite ({figures}); check the weights with `minillm inspect`."
+        )
+    show(figures, json)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parse(command, "eval", arguments)

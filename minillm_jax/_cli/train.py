@@ -1,0 +1,67 @@
+import os
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from bridge._hints import Hints
+from minillm_jax._cli._common import parse, typed, use_compilation_cache
+from minillm_jax._errors import CheckFailed, InputError
+from minillm_jax._train.settings import TrainSettings, names, read_toml
+
+if TYPE_CHECKING:
+    from minillm_jax._storage.snapshot import Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(TrainSettings):
+    """Train a model, fine-tune one, or resume a run.
+
+    Settings come from the preset, then --config, then flags. A resumed run remembers its own.
+    """
+
+    config: str | None = None
+    """A TOML file whose keys are these flags."""
+
+
+def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
+    from_file = read_toml(flags.pop("config")) if "config" in flags else {}
+    if "init" in flags or "preset" in flags:  # Either flag replaces the file's choice of model.
+        from_file = {
+            name: value for name, value in from_file.items() if name not in ("init", "preset")
+        }
+    return from_file | flags
+
+
+def open_init(given: Mapping[str, Any]) -> "Snapshot | None":
+    from bridge._load import checked_cast, open_checkpoint
+
+    if "init" not in given:
+        return None
+    hints = Hints(**{name: given[name] for name in names(Hints) if name in given})
+    return checked_cast(open_checkpoint(given["init"], hints).snapshot, "float32")
+
+
+def main(arguments: Sequence[str]) -> None:
+    given = with_config_file(typed(parse(Train, "train", arguments), arguments))
+    import jax
+
+    from minillm_jax._train.launch import launch
+
+    use_compilation_cache()
+    try:
+        launch(given, lambda: open_init(given))
+    except (InputError, CheckFailed):
+        raise
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        # An orderly exit would wait for the other hosts, one of which is probably gone.
+        traceback.print_exc(limit=-1)
+        print(
+            "Training stopped; start every host again to resume the run.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
