@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fsspec
 from etils import epath
 
 from minillm_jax._errors import InputError, log, require
@@ -23,7 +24,11 @@ def is_local(path: PathLike) -> bool:
 
 def locate(path: PathLike) -> epath.Path:
     """An absolute path, which Orbax needs, or a bucket's address."""
-    return epath.Path(os.path.abspath(Path(path).expanduser()) if is_local(path) else path)  # noqa: PTH100
+    if is_local(path):
+        return epath.Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    # TensorStore and the other hosts write behind gcsfs's back, so its listings must not be kept.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
 
 
 def cache_folder() -> Path:
@@ -45,6 +50,14 @@ def parse_json(content: bytes, where: object) -> dict[str, Any]:
         raise InputError(f"{where} is not valid JSON ({error}); repair or replace it.") from None
     require(isinstance(value, dict), f"{where} must hold a JSON object, between {{ and }}.")
     return value
+
+
+def read_text(path: PathLike, what: str) -> str:
+    require(locate(path).exists(), f"There is no {what} at {path}; check the path.")
+    try:
+        return locate(path).read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
 
 
 def read_json(path: epath.Path | Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from bridge._parity.report import Row
 
-FLOAT32_ROUNDING = 2.0**-24
+FLOAT32_ROUNDING, BFLOAT16_ROUNDING = 2.0**-24, 2.0**-9
 
 
 def as_float64(values: Any) -> torch.Tensor:
@@ -41,11 +41,10 @@ class Judge:
     def ceiling(self) -> float:
         return 1e-3 if self.precision == "float32" else 0.5
 
-    def tolerance(self, floors: tuple[float, float], ceiling: float | None = None) -> float:
-        # A fault moves one side away from float64, so only the nearer side is believed. The
-        # ceiling holds when both are wrong, or the model is so unstable that nothing can be told.
-        floor = min((floor for floor in floors if not math.isnan(floor)), default=0)
-        return min(self.margin * max(floor, FLOAT32_ROUNDING), ceiling or self.ceiling)
+    def rounding(self, level: str) -> float:
+        """The least that a floor can be. One side may be spared a rounding that the other makes."""
+        kept_wide = self.precision == "mixed" and level in ("embedding", "norm")
+        return FLOAT32_ROUNDING if self.precision == "float32" or kept_wide else BFLOAT16_ROUNDING
 
     def row(
         self,
@@ -60,4 +59,8 @@ class Judge:
         if self.rtol is not None:
             return Row(level, name, error, self.rtol)
         floors = relative_l2(flax, exact), relative_l2(pytorch, exact)
-        return Row(level, name, error, self.tolerance(floors, ceiling), *floors)
+        # A fault moves one side away from float64, so only the nearer side is believed. The
+        # ceiling holds when both are wrong, or the model is so unstable that nothing can be told.
+        floor = min((floor for floor in floors if not math.isnan(floor)), default=0)
+        tolerance = min(self.margin * max(floor, self.rounding(level)), ceiling or self.ceiling)
+        return Row(level, name, error, tolerance, *floors)

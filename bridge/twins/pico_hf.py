@@ -37,12 +37,14 @@ class PicoDecoderHF(PreTrainedModel, GenerationMixin):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        past_key_values: DynamicCache | None = None,
+        cache: DynamicCache | None = None,
         use_cache: bool | None = None,
         labels: Tensor | None = None,
+        past_key_values: DynamicCache | None = None,  # `cache` in early releases of transformers 5.
         **_: Any,
     ) -> CausalLMOutputWithPast:
-        cache = DynamicCache() if use_cache and past_key_values is None else past_key_values
+        cache = past_key_values if cache is None else cache
+        cache = DynamicCache() if use_cache and cache is None else cache
         past = None
         if cache is not None and cache.get_seq_length():  # transformers puts heads before time.
             past = [
@@ -53,4 +55,4 @@ class PicoDecoderHF(PreTrainedModel, GenerationMixin):
             for index, pair in enumerate(present):
                 cache.update(*(x[:, -input_ids.shape[1] :].transpose(1, 2) for x in pair), index)
         loss = None if labels is None else ForCausalLMLoss(logits, labels, self.config.vocab_size)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache)
+        return CausalLMOutputWithPast(loss, logits, cache)

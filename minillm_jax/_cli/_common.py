@@ -18,9 +18,8 @@ NO_HINTS = Hints()
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
     """Call `command` with the flags that its signature and docstring describe."""
-    return tyro.cli(
-        command, prog=f"minillm {name}", args=arguments, config=[tyro.conf.DisallowNone]
-    )
+    style = [tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName]
+    return tyro.cli(command, prog=f"minillm {name}", args=arguments, config=style)
 
 
 def typed(settings: object, arguments: Sequence[str]) -> dict[str, Any]:

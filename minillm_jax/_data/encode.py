@@ -17,6 +17,7 @@ from minillm_jax._errors import InputError, require
 
 BATCH_CHARACTERS = 2**21
 OVERLAP = 64
+LONGEST_WORD = 2**20  # One with no end in this many characters is cut where a token ends.
 WORD_END = re.compile(r"(?<=\w)\W")
 
 
@@ -91,8 +92,10 @@ def _cut(
     for block in blocks:
         text += block
         start = 0
-        while len(text) - start > 2 * size:
-            cut, shared = _token_boundary(text, start + size, start + 2 * size - OVERLAP, tokenizer)
+        while len(text) - start > 2 * size and (
+            boundary := _token_boundary(text, start + size, tokenizer)
+        ):
+            cut, shared = boundary
             n_bytes = len(text[start + overlap : cut].encode())
             yield _Piece(text[start:cut], n_bytes, [] if begun else bos, [], repeated)
             start, overlap, repeated, begun = cut - OVERLAP, OVERLAP, shared, True
@@ -101,17 +104,20 @@ def _cut(
         yield _Piece(text, len(text[overlap:].encode()), [] if begun else bos, eos, repeated)
 
 
-def _token_boundary(text: str, first: int, last: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A place where one token ends, and how many tokens the overlap before it has."""
-    word_ends = (match.start() for match in WORD_END.finditer(text, first, last))
-    for cut in itertools.chain(itertools.islice(word_ends, 32), range(first, first + 32)):
+def _token_boundary(text: str, first: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A place where a token ends, and the tokens in the overlap before it. None asks for more."""
+    word_ends = (match.start() for match in WORD_END.finditer(text, first, len(text) - OVERLAP))
+    overdue = len(text) - first > LONGEST_WORD
+    for cut in itertools.chain(itertools.islice(word_ends, 32), range(first, first + 32 * overdue)):
         before = tokenizer.encode(text[cut - OVERLAP : cut])
         if tokenizer.encode(text[cut - OVERLAP : cut + OVERLAP])[: len(before)] == before:
             return cut, len(before)
-    raise InputError(
+    require(
+        not overdue,
         f"The tokenizer leaves no place to cut the text near {text[first : first + 40]!r}; "
-        "split that document."
+        "split that document.",
     )
+    return None
 
 
 def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

@@ -10,7 +10,14 @@ import tokenizers
 from etils import epath
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._files import locate, parse_json, refuse_lfs_pointer, to_json, write_whole
+from minillm_jax._files import (
+    locate,
+    parse_json,
+    read_text,
+    refuse_lfs_pointer,
+    to_json,
+    write_whole,
+)
 from minillm_jax._hub import fetch, is_hub_id
 
 Companions = dict[str, bytes]
@@ -107,10 +114,9 @@ class Tokenizer:
     def with_chat_template(self, path: str | None) -> "Tokenizer":
         if path is None:
             return self
-        require(locate(path).exists(), f"There is no chat template at {path}; give a Jinja file.")
         config = companion_json(self.files, TOKENIZER_CONFIG)
         config.pop("chat_template", None)
-        template = locate(path).read_text(encoding="utf-8-sig").encode()
+        template = read_text(path, "chat template").encode()
         return Tokenizer(self.files | {CHAT_TEMPLATE: template, TOKENIZER_CONFIG: to_json(config)})
 
     @functools.cached_property

@@ -78,6 +78,13 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(map(math.prod, weight_shapes(config).values()))
 
 
+def flops_per_token(config: ModelConfig, seq_len: int) -> int:
+    """Of training: the matmuls forward and backward, with only the visible half of attention."""
+    shapes = weight_shapes(config.replace(tie_embeddings=False))
+    matrices = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name != "embed")
+    return 6 * (matrices + config.n_layers * config.n_heads * config.head_dim * seq_len)
+
+
 def fresh_weights(
     config: ModelConfig,
     key: PRNGKeyArray,

@@ -191,7 +191,8 @@ def _checksum(array: Any) -> UInt32[Array, ""]:
 
 
 def _examine(arrays: Mapping[str, Array]) -> dict[str, tuple[int, bool]]:
-    return jax.device_get({name: _examine_one(array) for name, array in arrays.items()})
+    # One at a time: with dozens of collectives in flight, CPU hosts deadlock.
+    return {name: jax.device_get(_examine_one(array)) for name, array in arrays.items()}
 
 
 @jax.jit

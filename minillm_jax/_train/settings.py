@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from minillm_jax._errors import InputError, require, require_known, validated
-from minillm_jax._files import locate
+from minillm_jax._files import read_text
 from minillm_jax._model.config import Precision, Remat
 from minillm_jax._train.recipe import Schedule
 
@@ -16,9 +16,9 @@ from minillm_jax._train.recipe import Schedule
 class ShapeSettings:
     """Those that decide the compiled step, which `plan` takes too. None follows the model."""
 
+    # The model and its recipe: demo (if there is no --init), minillm-12m, minillm-124m, pico-tiny,
+    # pico-small, pico-medium, pico-large, smollm2-135m or llama3-8b.
     preset: str | None = None
-    """The model and its recipe: demo (if there is no --init), minillm-12m, minillm-124m, pico-tiny,
-    pico-small, pico-medium, pico-large, smollm2-135m or llama3-8b."""
     init: str | None = None
     """Start at step 0 from this checkpoint's weights: a file, a folder or a Hub id."""
     vocab_size: int | None = None
@@ -49,16 +49,16 @@ class ShapeSettings:
     """Sequences per optimizer step, over all devices."""
     seq_len: int | None = None
     """Tokens per sequence. The model's context by default, but at most 2,048 with --init."""
+    # mixed is PyTorch's autocast; bfloat16 also rounds the residual stream. By default float32 on
+    # a CPU and mixed elsewhere.
     precision: Precision | None = None
-    """mixed is PyTorch's autocast; bfloat16 also rounds the residual stream. By default float32 on
-    a CPU and mixed elsewhere."""
     mesh: str | None = None
     """How the devices share the work, such as data=2,fsdp=4,tensor=1. Chosen if not given."""
     microbatch_size: int | None = None
     """Sequences per device in one forward pass. Chosen if not given."""
+    # What the backward pass computes again to save memory: nothing, all but the matmuls, or whole
+    # layers. Chosen if not given.
     remat: Remat | None = None
-    """What the backward pass computes again to save memory: nothing, all but the matmuls, or whole
-    layers. Chosen if not given."""
     scan_layers: bool | None = None
     """Compile one layer and loop over it. On by default on a TPU."""
 
@@ -73,9 +73,9 @@ class TrainSettings(ShapeSettings):
     """Text, JSON Lines or Parquet files, folders of them, a prepared store, or nanoGPT's .bin."""
     out: str | None = None
     """The run folder, on a disk or at gs://. A run that is there is resumed."""
+    # A tokenizer.json, its folder or a Hub id. By default the model's or the store's; with
+    # neither, a byte-level BPE is trained.
     tokenizer: str | None = None
-    """A tokenizer.json, its folder or a Hub id. By default the model's or the store's; with
-    neither, a byte-level BPE is trained."""
     text_column: str | None = None
     """The field that holds the text in JSON Lines or Parquet, if it is not called text."""
     chat_template: str | None = None
@@ -154,11 +154,8 @@ def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
 
 
 def read_toml(path: str) -> dict[str, Any]:
-    require(locate(path).exists(), f"There is no settings file at {path}; check the path.")
     try:
-        table = tomllib.loads(locate(path).read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        table = tomllib.loads(read_text(path, "settings file"))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     for key, value in table.items():

@@ -1,0 +1,1 @@
+"""Every figure in the docs. `scripts/benchmark --help` lists them."""

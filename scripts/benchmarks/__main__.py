@@ -1,0 +1,63 @@
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from scripts.benchmarks import commands, decoding, training
+from scripts.benchmarks.machine import machine
+
+SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
+USUAL = {
+    "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-12m loop growth",
+    "gpu": "train-124m decode-bfloat16",
+    "tpu": "train-124m",
+}
+
+
+def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], object]]:
+    train = functools.partial(training.compare, originals=originals, rounds=rounds)
+    decode = functools.partial(decoding.compare, originals=originals, rounds=rounds)
+    return {
+        "train-12m": lambda: train(SMALL),
+        "train-pico": lambda: train(training.Work("pico-tiny", 2, 2048, "float32", steps=3)),
+        "train-bfloat16": lambda: train(
+            dataclasses.replace(SMALL, precision="mixed"),
+            float32=functools.partial(training.loop, SMALL),
+        ),
+        "train-124m": lambda: train(
+            training.Work("minillm-124m", 32 * machine().devices, 1024, "mixed", steps=30)
+        ),
+        "decode-135m": lambda: [decode(decoding.Work("smollm2-135m", n, 64)) for n in (1, 8)],
+        "decode-12m": lambda: decode(decoding.Work("minillm-12m", 1, 200)),
+        "decode-bfloat16": lambda: decode(decoding.Work("smollm2-135m", 1, 256, "bfloat16")),
+        "loop": lambda: training.overhead(dataclasses.replace(SMALL, steps=30), 20, rounds),
+        "growth": lambda: [
+            decoding.growth(decoding.Work("smollm2-135m", 1, 50), 1),
+            training.growth(training.Work("minillm-12m", 1, 512, "float32", steps=3), 1),
+        ],
+        "convert": commands.convert,
+        "prepare": commands.prepare,
+        "parity": commands.parity,
+        "tpu": commands.tpu,
+    }
+
+
+def main() -> None:
+    known = list(benchmarks(None, 0))
+    parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
+    parser.add_argument(
+        "names", nargs="*", help=f"of {', '.join(known)}; by default, those for this device"
+    )
+    parser.add_argument("--originals", type=Path, help="the originals' folder; else our twins run")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - set(known):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    print(machine())
+    for name in flags.names or USUAL[machine().platform].split():
+        benchmarks(flags.originals, flags.rounds)[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""Whole commands, each in a fresh process: their time and their peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from scripts.benchmarks.race import alone, table
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+# MaxText 0.2.7's best peak, in GiB, with JAX 0.12 and libtpu 0.0.51.
+MAXTEXT = {
+    ("pico-medium", "v5e-8", 64): 1.37,
+    ("pico-large", "v5e-8", 64): 3.21,
+    ("llama3-8b", "v6e-32", 32): 10.19,
+    ("pico-tiny", "v5e-8", 64): None,
+    ("llama3-8b", "v5e-256", 256): None,
+}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    output: str
+
+
+def minillm(*arguments: object) -> Cost:
+    command, start = (
+        [sys.executable, "-m", "minillm_jax", *map(str, arguments)],
+        time.perf_counter(),
+    )
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as errors:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
+        assert child.stdout
+        output = child.stdout.read().decode()
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            errors.seek(0)
+            sys.exit(output + errors.read())
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024, output)
+
+
+def convert() -> None:
+    rows = []
+    for layers in (1, 12, 24):  # The last has 2.0 billion parameters.
+        with tempfile.TemporaryDirectory() as folder:
+            parameters = alone(_write_model, f"{folder}/source", layers)
+            idle = minillm("inspect", f"{folder}/source").peak_bytes
+            there = minillm("convert", f"{folder}/source", f"{folder}/ours", "--to", "jax")
+            back = minillm("convert", f"{folder}/ours", f"{folder}/back", "--to", "llama")
+        costs = (f"{(x.peak_bytes - idle) / 1e9:.2f} GB, {x.seconds:.0f} s" for x in (there, back))
+        rows.append([str(layers), f"{parameters / 1e9:.2f} billion", *costs])
+    header = ["layers", "parameters", "llama to jax", "jax to llama"]
+    table(f"Converting bfloat16: memory above the idle {idle / 1e9:.2f} GB, and time", header, rows)
+
+
+def _write_model(folder: str, layers: int) -> int:
+    import ml_dtypes
+
+    from bridge._save import write
+    from minillm_jax import ModelConfig
+    from minillm_jax._model.weights import count_parameters, weight_shapes
+    from minillm_jax._storage.snapshot import LazyArray, Snapshot
+
+    sizes = {"vocab_size": 49152, "d_model": 2048, "ffn_dim": 10240, "n_layers": layers}
+    config = ModelConfig.preset("llama3-8b", **sizes, n_heads=16, n_kv_heads=8)
+    row = np.random.default_rng(0).standard_normal(10240).astype(ml_dtypes.bfloat16)
+    weights = {
+        name: LazyArray.of(np.broadcast_to(row[: shape[-1]], shape))
+        for name, shape in weight_shapes(config).items()
+    }
+    write(Snapshot(config, weights), folder, "llama", force=False)
+    return count_parameters(config)
+
+
+def prepare() -> None:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text, rows = b"".join(file.read_bytes() for file in files), []
+    for megabytes in (50, 500):
+        with tempfile.TemporaryDirectory() as folder:
+            with (source := Path(folder, "one.txt")).open("wb") as file:
+                file.writelines([text] * round(megabytes * 1e6 / len(text)))
+            before = alone(_library_rate, text.decode())
+            cost = minillm("prepare", source, "--tokenizer", SMOLLM2, "--out", f"{folder}/store")
+            theirs, size = (before + alone(_library_rate, text.decode())) / 2, source.stat().st_size
+        ours = size / cost.seconds
+        rates = (f"{ours / 1e6:.2f}", f"{theirs / 1e6:.2f}", f"{ours / theirs:.0%}")
+        rows.append([f"{size / 1e6:.0f} MB", *rates, f"{cost.peak_bytes / 2**20:.0f} MiB"])
+    header = [
+        "one file of",
+        "MB/s, start-up included",
+        "the library's MB/s",
+        "share",
+        "peak memory",
+    ]
+    table("Preparing Python's standard library with SmolLM2's tokenizer", header, rows)
+
+
+def _library_rate(text: str) -> float:
+    from minillm_jax._data.tokenizer import Tokenizer
+
+    backend, repeats = Tokenizer.open(SMOLLM2).backend, 6
+    pieces = [text[at : at + 2**15] for at in range(0, len(text), 2**15)]
+    start = time.perf_counter()
+    for _ in range(repeats):
+        backend.encode_batch_fast(pieces, add_special_tokens=False)
+    return repeats * len(text.encode()) / (time.perf_counter() - start)
+
+
+def parity() -> None:
+    minillm("inspect", SMOLLM2)  # So that the download is not timed.
+    rows = []
+    for precision in ("float32", "mixed"):
+        cost = minillm("parity", SMOLLM2, "--precision", precision, "--json")
+        report = json.loads(cost.output)
+        [logits] = [row for row in report["rows"] if row["level"] == "logits"]
+        figures = (logits[key] for key in ("error", "tolerance", "flax_floor", "torch_floor"))
+        nearest = max(row["error"] / row["tolerance"] for row in report["rows"] if row["error"])
+        rows.append(
+            [precision, *(f"{x:.1e}" for x in figures), f"{nearest:.0%}", f"{cost.seconds:.0f} s"]
+        )
+    header = [
+        "logits",
+        "tolerance",
+        "Flax floor",
+        "PyTorch floor",
+        "worst row's share of its tolerance",
+    ]
+    table("The default parity check of SmolLM2-135M", ["precision", *header, "time"], rows)
+
+
+def tpu() -> None:
+    rows = []
+    for (preset, topology, batch_size), theirs in MAXTEXT.items():
+        chips, cells = int(topology.partition("-")[2]), []
+        for precision in ("bfloat16", "mixed"):
+            flags = f"""plan --json --preset {preset} --topology {topology} --precision {precision}
+                --batch-size {batch_size} --microbatch-size {batch_size // chips}
+                --mesh fsdp={chips} --remat full"""
+            plan = json.loads(minillm(*flags.split()).output)
+            assert plan["attention"] == "splash"
+            cells.append(f"{plan['peak_bytes'] / 2**30:.2f} GiB, {plan['compile_seconds']:.0f} s")
+        rows.append([preset, topology, str(batch_size), *cells, f"{theirs} GiB" if theirs else ""])
+    header = ["model", "topology", "batch", "bfloat16", "mixed", "MaxText"]
+    table("Peak memory a chip, and time to compile", header, rows)

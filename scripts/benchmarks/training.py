@@ -1,0 +1,184 @@
+"""The real `train` loop against PyTorch's, and against its own bare step."""
+
+import dataclasses
+import functools
+import importlib.util
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from minillm_jax._model.config import ModelConfig
+from scripts.benchmarks import peers
+from scripts.benchmarks.machine import machine
+from scripts.benchmarks.race import Contender, Lap, alone, race, report, table, timed
+
+
+@dataclass(frozen=True)
+class Work:
+    preset: str
+    batch_size: int
+    seq_len: int
+    precision: str
+    steps: int
+    """In one lap."""
+
+    def __str__(self) -> str:
+        return f"{self.preset}, {self.batch_size} x {self.seq_len:,} tokens, {self.precision}"
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig.preset(self.preset, context_len=self.seq_len)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"context_len": self.seq_len, "warmup_steps": 0}
+
+    def ids(self) -> np.ndarray:
+        shape = (self.batch_size, self.seq_len + 1)
+        return np.random.default_rng(0).integers(self.config.vocab_size, size=shape, dtype=np.int32)
+
+
+def loop(work: Work, **settings: Any) -> Lap:
+    from minillm_jax import train
+    from minillm_jax._train.metrics import MetricsLog
+
+    def lap() -> list[float]:
+        times, write = [time.perf_counter()], MetricsLog.write
+
+        def write_and_note(log: MetricsLog, row: Any) -> None:
+            write(log, row)
+            times.append(time.perf_counter())
+
+        with tempfile.TemporaryDirectory() as folder:
+            np.tile(work.ids(), 2).astype(np.uint16).tofile(f"{folder}/train.bin")
+            with mock.patch.object(MetricsLog, "write", write_and_note):
+                train(data=folder, out=f"{folder}/run", **work.settings | settings)
+        return times
+
+    return lap
+
+
+def bare_step(work: Work) -> Lap:
+    import jax
+    from minillm_jax._train.allocator import keep_freed_memory
+
+    from minillm_jax._data.batches import Batch, on_devices
+    from minillm_jax._model.weights import fresh_weights
+    from minillm_jax._train.placement import place
+    from minillm_jax._train.resolve import resolve
+    from minillm_jax._train.step import compile_step, first_state, weight_shardings
+
+    keep_freed_memory()
+    plan, ids = place(resolve(work.settings, None), jax.devices())[0], work.ids()
+    mesh, step = plan.run.mesh, compile_step(plan)
+    assert mesh is not None
+    shardings = weight_shardings(plan.config, mesh)
+    state = first_state(fresh_weights(plan.config, jax.random.key(0), shardings))
+    whole = Batch(ids[:, :-1], ids[:, 1:], np.ones(ids[:, 1:].shape, np.float32))
+    batch = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], whole), 0, len(ids), mesh)
+
+    def take() -> None:
+        nonlocal state
+        state, result = step(state, batch, np.int32(0), np.float32(1e-4))
+        jax.block_until_ready(result)
+
+    return timed(take, work.steps)
+
+
+def pytorch(work: Work, originals: Path | None, compiled: bool = False, tuned: bool = False) -> Lap:
+    """`tuned` gives it the malloc settings that our trainer gives itself."""
+    from minillm_jax._train.allocator import keep_freed_memory
+
+    if tuned:
+        keep_freed_memory()
+    import torch
+
+    device = peers.device()
+    module = peers.module(work.preset, originals, work.seq_len).to(device)
+    optimizer = torch.optim.AdamW(module.parameters(), 1e-4, fused=True)
+    ids = torch.tensor(work.ids(), device=device).long()
+
+    def loss_of(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=work.precision != "float32"):
+            logits = module(tokens)[0]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def take() -> None:
+        loss = forward(ids[:, :-1], ids[:, 1:])
+        loss.backward()
+        if work.config.init != "pico":
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return timed(take, work.steps)
+
+
+def compare(work: Work, originals: Path | None, rounds: int, **more: Contender) -> None:
+    peer, platform = peers.name(originals), machine().platform
+    contenders: dict[str, Contender] = {"minillm-jax": functools.partial(loop, work), **more}
+    theirs = functools.partial(pytorch, work, originals)
+    has_torch = importlib.util.find_spec("torch")
+    if has_torch and alone(peers.device) == {"gpu": "cuda"}.get(platform, platform):
+        contenders[f"{peer}, eager"] = theirs
+        if platform == "cpu":
+            contenders[f"{peer}, eager, our malloc"] = functools.partial(theirs, tuned=True)
+        contenders[f"{peer}, compiled{', our malloc' * (platform == 'cpu')}"] = functools.partial(
+            theirs, compiled=True, tuned=platform == "cpu"
+        )
+    _race(f"Training {work}", work, contenders, rounds)
+
+
+def overhead(work: Work, save_every: int, rounds: int) -> None:
+    contenders: dict[str, Contender] = {
+        "the loop": functools.partial(loop, work, save_every=save_every),
+        "the bare step": functools.partial(bare_step, work),
+    }
+    _race(f"Training {work}, with a checkpoint every {save_every} steps", work, contenders, rounds)
+
+
+def growth(work: Work, rounds: int) -> None:
+    rows = []
+    for seq_len in (work.seq_len, 10 * work.seq_len):
+        longer = dataclasses.replace(work, seq_len=seq_len)
+        [result] = race({"": functools.partial(loop, longer)}, longer.tokens, rounds).values()
+        sizes = (alone(_temporary_bytes, longer), result.peak_bytes)
+        seconds = longer.tokens / result.rate
+        rows.append([f"{seq_len:,}", f"{seconds:.2f} s", *(f"{x / 2**20:,.0f} MiB" for x in sizes)])
+    header = ["tokens", "a step", "the step's temporaries", "peak memory"]
+    table(f"Training {work.preset} on one ever longer sequence", header, rows)
+
+
+def _temporary_bytes(work: Work) -> int:
+    import jax
+
+    from minillm_jax._plan.compiled import lowered
+    from minillm_jax._train.placement import place
+    from minillm_jax._train.resolve import resolve
+
+    plan = place(resolve(work.settings, None), jax.devices())[0]
+    memory = lowered(plan, work.batch_size, work.seq_len, False).compile().memory_analysis()
+    assert memory is not None
+    return memory.temp_size_in_bytes
+
+
+def _race(title: str, work: Work, contenders: dict[str, Contender], rounds: int) -> None:
+    from minillm_jax._model.weights import flops_per_token
+
+    stated = machine().stated_peak if work.precision != "float32" else None
+    peak = stated or machine().flops["float32" if work.precision == "float32" else "bfloat16"]
+    results = race(contenders, work.tokens, rounds)
+    ceiling = peak / flops_per_token(work.config, work.seq_len)
+    report(title, results, ceiling, "MFU" if stated else "of the matmul rate")

@@ -1,0 +1,93 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from minillm_jax import Decoder, InputError, _generate, generate
+from minillm_jax._generate import Sampler, stream
+from tests.support import config, random_tokens, sharp_model
+
+MODEL = sharp_model(config(context_len=40, tie_embeddings=False))
+
+
+def greedy_without_a_cache(prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        window = ids[-40:]
+        ids.append(int(MODEL([window + [0] * (40 - len(window))])[0, len(window) - 1].argmax()))
+    return ids[len(prompt) :]
+
+
+def test_unequal_prompts_continue_as_each_does_alone():
+    prompts = [random_tokens(1, length, seed=length)[0] for length in (1, 7, 33)]
+    new, finished = generate(MODEL, prompts, 15, top_k=1)
+    assert new.tolist() == [greedy_without_a_cache(prompt, 15) for prompt in prompts]
+    assert not finished.any()
+
+
+def test_a_seed_decides_the_draws_however_they_are_streamed():
+    prompts = random_tokens(2, 5)
+    new, _ = generate(MODEL, prompts, 12, seed=3)
+    pieces = [piece for piece, _ in stream(MODEL, prompts, 12, Sampler(), seed=3)]
+    assert len(pieces) == 12
+    np.testing.assert_array_equal(np.concatenate(pieces, 1), new)
+    assert (generate(MODEL, prompts, 12, seed=4)[0] != new).any()
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"top_k": 2}, [0, 1, 2]),  # A tie is kept.
+        ({"top_k": 1, "valid_vocab": 1}, [0]),
+        ({"top_k": None, "top_p": 0.4}, [1]),
+        ({"top_k": None, "top_p": 0.6}, [0, 1, 2]),
+        ({"top_k": 99}, [0, 1, 2, 3]),
+    ],
+)
+def test_which_tokens_can_be_drawn(options, kept):
+    logits = Sampler(**options).restrict(jnp.log(jnp.array([[0.2, 0.5, 0.2, 0.1]])))
+    assert np.flatnonzero(np.isfinite(logits)).tolist() == kept
+
+
+def test_each_row_stops_at_whichever_eos_it_meets():
+    prompts = random_tokens(2, 5)
+    free = generate(MODEL, prompts, 12, top_k=1)[0].tolist()
+    stops = [free[0][2], free[1][5]]
+    ends = [min(at for at, token in enumerate(row) if token in stops) for row in free]
+    new, finished = generate(MODEL, prompts, 12, top_k=1, eos_id=stops)
+    assert finished.all() and ends[0] != ends[1]
+    for row, alone, end in zip(new.tolist(), free, ends, strict=True):
+        assert row == alone[:end] + [alone[end]] * (max(ends) - end + 1)
+
+
+def test_prompts_of_similar_length_share_their_programs():
+    generate(MODEL, random_tokens(1, 3), 10)
+    programs = _generate._prefill._cache_size() + _generate._decode._cache_size()
+    for length in (4, 9, 16):
+        generate(MODEL, random_tokens(1, length), length // 2 + 2, seed=length)
+    assert _generate._prefill._cache_size() + _generate._decode._cache_size() == programs
+
+
+def test_no_tokens_can_be_asked_for():
+    assert generate(MODEL, [[1]], 0)[0].shape == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[]], {}, "at least one token"),
+        ([1, 2], {}, "pass \\[ids\\]"),
+        ([[97]], {}, "outside the vocabulary"),
+        ([[1]], {"eos_id": 97}, "EOS id 97"),
+        ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"max_new_tokens": -1}, "negative"),
+    ],
+)
+def test_bad_requests_are_refused(prompts, options, message):
+    with pytest.raises(InputError, match=message):
+        generate(MODEL, prompts, **options)
+
+
+def test_nan_weights_give_an_error_and_not_tokens():
+    broken = Decoder(MODEL.config, weights=MODEL.weights() | {"norm": jnp.full(48, jnp.nan)})
+    with pytest.raises(InputError, match="not finite"):
+        generate(broken, [[1]], 3)

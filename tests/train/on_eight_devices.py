@@ -1,0 +1,51 @@
+"""Run by test_sharding.py, since the number of devices is fixed when JAX starts."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from minillm_jax._data.batches import Batch, on_devices
+from minillm_jax._model.execution import Execution
+from minillm_jax._sharding import MeshShape, make_mesh
+from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.step import StepPlan, loss_and_gradients, weight_shardings
+from tests.support import config, error, random_tokens, sharp_model
+
+CASES = {
+    "data": ("data=8", {}, 1),
+    "fsdp": ("fsdp=8", {}, 2),
+    "tensor": ("tensor=8", {}, 1),
+    "all three": ("data=2,fsdp=2,tensor=2", {}, 2),
+    "scanned, minimal": ("data=2,fsdp=4", {"scan": True, "remat": "minimal"}, 1),
+    "scanned, full": ("fsdp=4,tensor=2", {"scan": True, "remat": "full"}, 2),
+    "unscanned, full": ("data=4,tensor=2", {"remat": "full"}, 1),
+    "splash": ("data=2,fsdp=2,tensor=2", {"kernel": "splash", "scan": True, "remat": "minimal"}, 1),
+}
+
+
+def main():
+    shape = config(vocab_size=96, d_model=64, n_heads=16, n_kv_heads=8, head_dim=8)
+    weights, ids, key = sharp_model(shape).weights(), random_tokens(16, 25, 96), jax.random.key(0)
+    mask = np.random.default_rng(0).random((16, 24), np.float32)
+    batch = Batch(ids[:, :-1], ids[:, 1:], mask, np.sort(ids[:, 1:] % 3))
+    compute, recipe = jax.jit(loss_and_gradients, static_argnums=0), Recipe(lr=0)
+    expected = compute(StepPlan(shape, recipe, Execution()), weights, batch, key)
+    results = {}
+    for name, (axes, options, microbatches) in CASES.items():
+        mesh = make_mesh(MeshShape.parse(axes), jax.devices())
+        placed = jax.device_put(weights, weight_shardings(shape, mesh))
+        rows = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], batch), 0, 16, mesh)
+        plan = StepPlan(shape, recipe, Execution(mesh=mesh, **options), microbatches)
+        found = compute(plan, placed, rows, key)
+        gate = placed["layers.0.ffn.gate"]
+        results[name] = {
+            "error": max(jax.tree.leaves(jax.tree.map(error, found, expected))),
+            "parts": gate.size // gate.addressable_shards[0].data.size,
+        }
+    Path("results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bridge
+from minillm_jax import InputError
+from minillm_jax._sharding import MeshShape, choose_mesh
+from tests.support import TINY, config, error, finish, metrics, start
+from tests.train.on_eight_devices import CASES
+
+
+def test_every_kind_of_mesh_gives_the_single_device_loss_and_gradients():
+    finish(start("", devices=8, module="tests.train.on_eight_devices"))
+    results = json.loads(Path("results.json").read_text())
+    for name, (axes, *_) in CASES.items():
+        assert results[name]["error"] < 1e-5, name
+        assert results[name]["parts"] == 8 // MeshShape.parse(axes).data, name
+
+
+def test_a_run_moves_between_meshes_and_to_one_device(corpus, minillm):
+    line = f"train --data corpus.txt {TINY} --schedule-steps 9"
+    assert "mesh data=8" in finish(start(f"{line} --out run --steps 3", devices=8))
+    other = "--mesh fsdp=4,tensor=2 --scan-layers --remat full"
+    finish(start(f"{line} --out run --steps 6 {other}", devices=8))
+    minillm(f"{line} --out run --steps 9")
+    minillm(f"{line} --out alone --steps 9")
+    np.testing.assert_allclose(metrics("run"), metrics("alone"), atol=1e-5)
+    assert error(bridge.load("run").embed[...], bridge.load("alone").embed[...]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("asked", "batch_size", "cause"),
+    [
+        ("data=4", 8, "needs 4 devices"),
+        ("data=8", 4, "the batch of 4"),
+        ("tensor=8", 8, "the 6 heads"),
+        (None, 3, "the batch of 3"),
+    ],
+)
+def test_a_mesh_that_does_not_divide_is_refused_with_one_that_would(asked, batch_size, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        choose_mesh(asked, 8, config(), batch_size, large=False)
+    mesh, larger = re.search(
+        r"--mesh (\S+)(?: with --batch-size (\d+))?", str(refusal.value)
+    ).groups()
+    assert str(choose_mesh(mesh, 8, config(), int(larger or batch_size), large=False)) == mesh
+
+
+def test_by_default_only_a_large_model_is_split():
+    assert choose_mesh(None, 8, config(), 8, large=False) == MeshShape(data=8)
+    assert choose_mesh(None, 8, config(), 8, large=True) == MeshShape(fsdp=8)
