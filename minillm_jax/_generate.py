@@ -21,6 +21,7 @@ Prompts = Int[Array | np.ndarray, "batch time"] | Sequence[Sequence[int]]
 Chunk = tuple[Int[np.ndarray, "batch new"], Bool[np.ndarray, " batch"]]
 
 SHORTEST_BUCKET = 16
+BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Sampler:
     def restrict(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch valid"]:
         """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
         logits = logits[:, : self.valid_vocab] / max(self.temperature, 1e-5)
-        logits -= logits.max(-1, keepdims=True)  # So that the noise added later is not rounded off.
+        logits -= logits.max(-1, keepdims=True)  # So that exp cannot overflow.
         if self.top_k and self.top_k < logits.shape[-1]:
             lowest = jax.lax.top_k(logits, self.top_k)[0].min(-1, keepdims=True)
             logits = jnp.where(logits < lowest, -jnp.inf, logits)
@@ -157,6 +158,14 @@ def _left_padded(
     return np.stack([np.pad(row, (width - len(row), 0)) for row in rows]), padding
 
 
+def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+    """A block of tokens, and then one of them: a few hundred random numbers, not one a token."""
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
+    blocks, keys = padded.reshape(len(logits), -1, BLOCK), jax.random.split(key)
+    block = jax.random.categorical(keys[0], jnp.log(jnp.exp(blocks).sum(-1)))
+    return block * BLOCK + jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])
+
+
 def _draw(
     model: Decoder,
     hidden: Float[Array, "batch 1 d_model"],
@@ -165,9 +174,7 @@ def _draw(
     run: Execution,
 ) -> _Progress:
     logits = unembed(model, hidden, run)[:, 0]
-    drawn = jax.random.categorical(
-        jax.random.fold_in(state.key, state.made), sampler.restrict(logits)
-    )
+    drawn = _categorical(jax.random.fold_in(state.key, state.made), sampler.restrict(logits))
     token = jnp.where(state.finished, state.last, drawn)
     finished = jnp.isin(token, jnp.array(sampler.eos_ids, jnp.int32))
     finite = state.finite & jnp.isfinite(logits).all()

@@ -15,7 +15,7 @@ from torch import Tensor
 from bridge._parity.pytorch import Call
 from bridge._parity.report import Row
 from bridge._parity.tolerance import Judge, as_float64, relative_l2
-from minillm_jax._model.decoder import Decoder, embed, head
+from minillm_jax._model.decoder import Decoder, embed, unembed
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.layers import Context
 from minillm_jax._model.rope import rotation_at
@@ -44,7 +44,7 @@ def flax_blocks(model: Decoder, run: Execution) -> Callable[[str, Tensor], Array
             return embed(model, jnp.asarray(x.numpy(), jnp.int32), run)
         hidden = jnp.asarray(x.float().numpy())
         if name == "head":
-            return run.einsum("btd,vd->btv", hidden, head(model), jnp.float32)
+            return unembed(model, hidden, run)
         owner = model.layers[int(name.split(".")[1])] if "." in name else model
         return apply(level_of(name), getattr(owner, name.rpartition(".")[2]), hidden)
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 from minillm_jax._model.config import ModelConfig, Precision
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution, Kernel
-from minillm_jax._model.tiled_attention import TILE, tiled_attention
+from minillm_jax._model.tiled_attention import tile_size, tiled_attention
 
 Queries = Float[Array, "batch time heads dim"]
 Keys = Float[Array, "batch time kv_heads dim"]
@@ -51,7 +51,7 @@ def causal_attention(
         q, k, v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, 0))) for x in (q, k, v))
         fused = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         return fused[:, :time]
-    if time > 2 * TILE[run.platform]:
+    if time > 2 * tile_size(time, run.platform):
         return tiled_attention(q, k, v, segments, dropout, run)
     visible = jnp.tri(time, dtype=bool)[None]
     if segments is not None:

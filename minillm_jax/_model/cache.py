@@ -22,6 +22,11 @@ class LayerCache(NamedTuple):
     ) -> "LayerCache":
         def put(buffer: Array, new: Array) -> Array:
             new = new.swapaxes(1, 2).astype(buffer.dtype)
+            if new.shape[0] == new.shape[2] == 1:
+                # For one token of one row, XLA's CPU backend would copy the buffer to update a
+                # slice of it. It scatters in place.
+                heads = jnp.arange(new.shape[1])
+                return buffer.at[0, heads, slot].set(new[0, :, 0], unique_indices=True)
             return jax.lax.dynamic_update_slice_in_dim(buffer, new, slot, axis=2)
 
         return LayerCache(put(self.keys, keys), put(self.values, values))

@@ -16,6 +16,7 @@ from minillm_jax._model.config import ModelConfig, Precision
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.layers import Block, Context, Hidden, RMSNorm
+from minillm_jax._model.linear import matmul
 from minillm_jax._model.loss import Head, PerToken, cross_entropy, shares_of_mean
 from minillm_jax._model.rope import rotation_at
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
@@ -216,7 +217,8 @@ def head(model: Decoder) -> Head:
 
 
 def unembed(model: Decoder, hidden: Hidden, run: Execution) -> Logits:
-    return run.einsum("btd,vd->btv", hidden, head(model), jnp.float32)
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    return matmul(run, rows, head(model), jnp.float32).reshape(*hidden.shape[:2], -1)
 
 
 @jax.jit(static_argnames="run")

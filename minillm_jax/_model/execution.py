@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from minillm_jax._errors import require
 from minillm_jax._model.config import Precision, Remat
-from minillm_jax._sharding import sharding
+from minillm_jax._sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cudnn", "splash"]
 
@@ -43,6 +43,10 @@ class Execution:
     @property
     def platform(self) -> str:
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
+
+    @property
+    def batch_shards(self) -> int:
+        return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
 
     def einsum(
         self, equation: str, left: Array, right: Array, out: DTypeLike | None = None

@@ -14,6 +14,7 @@ from minillm_jax._model.cache import LayerCache
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.linear import linear
 from minillm_jax._model.rope import Rotation, rotate
 
 Hidden = Float[Array, "batch time d_model"]
@@ -33,17 +34,15 @@ class Context(NamedTuple):
 
 
 class Linear(nnx.Module):
-    def __init__(self, weights: Mapping[str, Array], name: str, out_axis: str | None) -> None:
-        self.out_axis = out_axis
+    def __init__(self, weights: Mapping[str, Array], name: str, *axes: str) -> None:
+        self.axes = axes
         self.weight = nnx.Param(weights[name])
         self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
 
     def __call__(
         self, x: Float[Array, "batch time in"], run: Execution
     ) -> Float[Array, "batch time out"]:
-        # On plain rows, XLA's CPU backend finds the weight's gradient without a transposed copy.
-        rows = x.reshape(-1, x.shape[-1])
-        y = run.shard(run.einsum("ti,oi->to", rows, self.weight[...]), "batch", self.out_axis)
+        y = linear(run, x.reshape(-1, x.shape[-1]), self.weight[...], self.axes)
         y = checkpoint_name(y, "projection").reshape(*x.shape[:2], -1)
         return y if self.bias is None else y + self.bias[None, None].astype(y.dtype)
 
@@ -64,10 +63,10 @@ class RMSNorm(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, weights: Mapping[str, Array]) -> None:
         self.head_dim = config.head_dim
-        self.q = Linear(weights, "attention.q", "heads")
-        self.k = Linear(weights, "attention.k", "heads")
-        self.v = Linear(weights, "attention.v", "heads")
-        self.out = Linear(weights, "attention.out", None)
+        self.q = Linear(weights, "attention.q", "heads", "model")
+        self.k = Linear(weights, "attention.k", "heads", "model")
+        self.v = Linear(weights, "attention.v", "heads", "model")
+        self.out = Linear(weights, "attention.out", "model", "heads")
         self.qk_norm = config.qk_norm
         if config.qk_norm:
             self.q_norm = RMSNorm(weights["attention.q_norm"], config.norm_eps)
@@ -96,9 +95,9 @@ class Attention(nnx.Module):
 
 class SwiGLU(nnx.Module):
     def __init__(self, weights: Mapping[str, Array]) -> None:
-        self.gate = Linear(weights, "ffn.gate", "ffn")
-        self.up = Linear(weights, "ffn.up", "ffn")
-        self.down = Linear(weights, "ffn.down", None)
+        self.gate = Linear(weights, "ffn.gate", "ffn", "model")
+        self.up = Linear(weights, "ffn.up", "ffn", "model")
+        self.down = Linear(weights, "ffn.down", "model", "ffn")
 
     @jax.named_scope("ffn")
     def __call__(self, x: Hidden, run: Execution) -> Hidden:

@@ -34,7 +34,10 @@ def _sweep(
     devices = 1 if run.mesh is None else run.mesh.size
     wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[run.platform])
     chunks = min(time, 2 ** math.ceil(math.log2(wanted)))
-    rounded_head = head.astype(run.matmul_dtype)
+    # The head is gathered once, and each part of the batch sums its own share of the gradient.
+    # Otherwise both would cross the network for every chunk.
+    rounded_head = run.shard(head.astype(run.matmul_dtype), "vocab")
+    parts = run.batch_shards
 
     def cut(x: Array) -> Array:
         # Along time, which leaves the batch spread over the devices as it is.
@@ -46,9 +49,9 @@ def _sweep(
         pieces = x.reshape(chunks, batch, -1, *x.shape[2:]).swapaxes(0, 1)
         return pieces.reshape(batch, -1, *x.shape[2:])[:, :time]
 
-    def one_chunk(d_head: Head, chunk: tuple[Array, ...]) -> tuple[Head, tuple[Array, Array]]:
+    def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
-        logits = run.einsum("td,vd->tv", x, rounded_head, jnp.float32)
+        logits = run.shard(run.einsum("td,vd->tv", x, rounded_head, jnp.float32), "batch", "vocab")
         shifted = logits - logits.max(-1, keepdims=True)
         total = jnp.exp(shifted).sum(-1, keepdims=True)
         is_target = target[:, None] == jnp.arange(vocab)[None]
@@ -57,13 +60,19 @@ def _sweep(
         counted = jnp.where(known, 1.0, jnp.where(target == IGNORED_TARGET, 0.0, jnp.nan))
         d_logits = jnp.exp(shifted) / total - is_target.astype(jnp.float32)
         d_logits *= (share * counted)[:, None]
-        d_head += run.einsum("tv,td->vd", d_logits, x, jnp.float32)
+        by_part = (rows.reshape(parts, -1, rows.shape[1]) for rows in (d_logits, x))
+        d_head = run.shard(
+            d_head + run.einsum("ptv,ptd->pvd", *by_part, jnp.float32), "batch", "vocab"
+        )
         return d_head, (run.einsum("tv,vd->td", d_logits, rounded_head), losses * counted)
 
     pieces = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
-    d_head, (d_hidden, losses) = jax.lax.scan(one_chunk, jnp.zeros(head.shape, jnp.float32), pieces)
-    gradients = (join(d_hidden).astype(hidden.dtype), d_head.astype(head.dtype), join(losses))
-    return (join(losses) * shares).sum(), gradients
+    zero = jnp.zeros((parts, *head.shape), jnp.float32)
+    d_heads, (d_hidden, losses) = jax.lax.scan(one_chunk, zero, pieces)
+    d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
+    # So that the whole copies are freed before the layers' backward pass needs the room.
+    d_hidden, d_head = jax.lax.optimization_barrier((join(d_hidden).astype(hidden.dtype), d_head))
+    return (join(losses) * shares).sum(), (d_hidden, d_head, join(losses))
 
 
 def _backward(

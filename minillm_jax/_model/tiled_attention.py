@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
 
-TILE = {"cpu": 128, "gpu": 512, "tpu": 512}
 MASKED = -1e30  # Finite, so that a tile with nothing visible gives no NaN.
 
 # A tile's rows are the positions of all the query heads that share one KV head.
@@ -25,6 +24,11 @@ Saved = tuple[Rows, Columns, Columns, SegmentTiles, PRNGKeyArray | None, Rows, R
 Index = Int[Array, ""]
 
 
+def tile_size(time: int, platform: str) -> int:
+    """On a CPU, small enough to skip most of the masked half, and to stay in the cache."""
+    return 512 if platform != "cpu" else 64 if time <= 512 else 128 if time <= 1024 else 256
+
+
 def tiled_attention(
     q: Float[Array, "batch time heads dim"],
     k: Float[Array, "batch time kv_heads dim"],
@@ -34,7 +38,7 @@ def tiled_attention(
     run: Execution,
 ) -> Float[Array, "batch time heads dim"]:
     batch, time, heads, dim = q.shape
-    size = TILE[run.platform]
+    size = tile_size(time, run.platform)
 
     def cut(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -time % size)] + [(0, 0)] * (x.ndim - 2))
@@ -97,6 +101,10 @@ def _backward(
     einsum = functools.partial(run.einsum, out=jnp.float32)
     baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True)
 
+    # The keys' and values' gradients are summed transposed: on a CPU, a matmul that sums over the
+    # rows of its left side is several times slower.
+    q_t, d_out_t = q.mT, d_out.mT
+
     def row_of_tiles(d_kv: tuple[Array, Array], i: Index) -> tuple[tuple[Array, Array], Array]:
         def add_tile(j: Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = sums
@@ -106,17 +114,17 @@ def _backward(
             d_scores = weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5
             return (
                 d_q + einsum("bhts,bhsd->bhtd", d_scores, k[j]),
-                d_k.at[j].add(einsum("bhts,bhtd->bhsd", d_scores, q[i])),
-                d_v.at[j].add(einsum("bhts,bhtd->bhsd", dropout(weights), d_out[i])),
+                d_k.at[j].add(einsum("bhdt,bhts->bhds", q_t[i], d_scores)),
+                d_v.at[j].add(einsum("bhdt,bhts->bhds", d_out_t[i], dropout(weights))),
             )
 
         start = (jnp.zeros(q.shape[1:], jnp.float32), *d_kv)
         d_q, d_k, d_v = jax.lax.fori_loop(0, i + 1, add_tile, start)
         return (d_k, d_v), d_q
 
-    zero = jnp.zeros(k.shape, jnp.float32)
+    zero = jnp.zeros(k.mT.shape, jnp.float32)
     (d_k, d_v), d_q = jax.lax.scan(row_of_tiles, (zero, zero), jnp.arange(len(q)))
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+    return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
 
 
 _attend = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0, 1))

@@ -15,7 +15,7 @@ from minillm_jax._train.step import StepPlan
 
 LARGE_MODEL = 300_000_000  # Parameters. With gradients and AdamW, a third of the smallest TPU.
 BYTES_PER_PARAMETER = 20  # Weights, two moments, the gradient and its running sum.
-CPU_MICROBATCH_VALUES = 2**18  # Of the residual stream. More than this falls out of the cache.
+CPU_MICROBATCH_VALUES = 2**19  # Of the residual stream. More than this falls out of the cache.
 
 
 def place(

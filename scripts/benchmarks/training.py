@@ -69,10 +69,10 @@ def loop(work: Work, **settings: Any) -> Lap:
 
 def bare_step(work: Work) -> Lap:
     import jax
-    from minillm_jax._train.allocator import keep_freed_memory
 
     from minillm_jax._data.batches import Batch, on_devices
     from minillm_jax._model.weights import fresh_weights
+    from minillm_jax._train.allocator import keep_freed_memory
     from minillm_jax._train.placement import place
     from minillm_jax._train.resolve import resolve
     from minillm_jax._train.step import compile_step, first_state, weight_shardings

@@ -1,0 +1,51 @@
+"""Rows times a weight matrix, in the form that each device computes fastest."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from minillm_jax._model.execution import Execution
+
+FEW_ROWS = 32
+
+Inputs = Float[Array, "rows in"]
+Weight = Float[Array, "out in"]
+Outputs = Float[Array, "rows out"]
+
+
+def linear(run: Execution, x: Inputs, weight: Weight, axes: tuple[str, ...]) -> Outputs:
+    """`axes` are the weight's logical axes."""
+    whole = [None if axis == "model" else axis for axis in axes]
+    if run.platform != "cpu":
+        weight = weight.astype(run.matmul_dtype)  # Half the bytes to send.
+    # FSDP's parts are gathered. Backwards, the same two steps scatter the gradient's sum.
+    weight = run.shard(run.shard(weight, *axes), *whole)
+    return run.shard(matmul(run, x, weight), "batch", whole[0])
+
+
+def matmul(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None) -> Outputs:
+    if run.platform == "cpu":
+        return _on_cpu(run, x, weight)
+    return run.einsum("ti,oi->to", x, weight, out)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_cpu(run: Execution, x: Inputs, weight: Weight) -> Outputs:
+    """A CPU multiplies bfloat16 faster only into float32, and rounding that again costs a pass."""
+    if not 1 < len(x) <= FEW_ROWS:
+        return run.einsum("ti,oi->to", x, weight, jnp.float32)
+    # The right side is repacked for each matmul, which in decoding should not be the weight.
+    return jax.lax.optimization_barrier(run.einsum("oi,ti->ot", weight, x, jnp.float32)).T
+
+
+def _backward(run: Execution, saved: tuple[Inputs, Weight], d_y: Outputs) -> tuple[Inputs, Weight]:
+    x, weight = saved
+    d_x = run.einsum("to,oi->ti", d_y, weight, jnp.float32)
+    d_weight = run.einsum("to,ti->oi", d_y, x, jnp.float32)
+    return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
+
+
+_on_cpu.defvjp(lambda run, x, weight: (_on_cpu(run, x, weight), (x, weight)), _backward)
