@@ -161,9 +161,7 @@ def checked_cast(snapshot: Snapshot, dtype: DTypeLike | None) -> Snapshot:
 
 def _count_not_finite(array: np.ndarray) -> int:
     blocks = np.array_split(array, 1 + array.size // 2**22)  # No second copy of a large matrix.
-    return sum(
-        block.size - np.count_nonzero(np.isfinite(block.astype(np.float32))) for block in blocks
-    )
+    return sum(int(np.count_nonzero(~np.isfinite(block.astype(np.float32)))) for block in blocks)
 
 
 def _tie(tensors: Lazy, layout: Layout, config: Mapping[str, Any], where: object) -> bool:

@@ -67,7 +67,7 @@ def convert(
     force: bool = False,
     **hints: Any,
 ) -> None:
-    """From one layout to another a tensor at a time, in the stored dtype unless `dtype` is given."""
+    """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
     origin, destination = locate(source), locate(path)
     require(
         not Path(origin).resolve().is_relative_to(Path(destination).resolve()),
@@ -118,7 +118,7 @@ def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> 
     require(
         layout_name != "minillm"
         or not (destination.is_dir() or destination.suffix == ".safetensors"),
-        f"The minillm layout is one file from torch.save; name it like {destination.stem}/model.pt.",
+        f"The minillm layout is one torch.save file; name it like {destination.stem}/model.pt.",
     )
     snapshot = fitted(snapshot, layout) if layout else snapshot
     size = sum(weight.nbytes for weight in snapshot.weights.values())

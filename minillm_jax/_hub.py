@@ -10,7 +10,7 @@ FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
 
 
 def is_hub_id(source: str) -> bool:
-    """OWNER/NAME or OWNER/NAME@REVISION. A mistyped path stays on this machine where we can tell."""
+    """OWNER/NAME or OWNER/NAME@REVISION. What looks like a mistyped path is not sent out."""
     match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(@.+)?", source)
     return bool(match and not Path(match[1]).is_dir() and not match[2].endswith(FILE_ENDINGS))
 

@@ -12,7 +12,7 @@ import torch
 from scripts import originals
 
 GOLDEN = Path(__file__).parents[1] / "tests/golden"
-CONFIGS = {
+CONFIGS: dict[str, dict[str, object]] = {
     "minillm": {
         "vocab_size": 40,
         "context_len": 300,

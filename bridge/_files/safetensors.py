@@ -45,7 +45,8 @@ def usable_dtype(dtype: str, name: str, where: object) -> np.dtype:
 
 
 def write_safetensors(folder: Path, tensors: Lazy, shard_bytes: int) -> None:
-    shards, shard_of = in_parts(tensors, shard_bytes), {}
+    shards = in_parts(tensors, shard_bytes)
+    shard_of: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -92,8 +92,8 @@ def _read_rope(stated: Stated) -> tuple[float | None, dict[str, Any] | None]:
             name = "rope_type" if key == "type" else key
             require(
                 value is None or rope.setdefault(name, value) == value,
-                f"{stated.where} gives {name} as both {rope.get(name)} and {value}, so transformers "
-                "4 and 5 would disagree; make its RoPE settings the same.",
+                f"{stated.where} gives {name} as both {rope.get(name)} and {value}, so "
+                "transformers 4 and 5 would disagree; make its RoPE settings the same.",
             )
     refuse_unsupported(rope, stated.where)
     kind = rope.get("rope_type", "default" if rope.keys() <= {"rope_theta"} else list(rope))
@@ -101,7 +101,7 @@ def _read_rope(stated: Stated) -> tuple[float | None, dict[str, Any] | None]:
         return rope.get("rope_theta"), None
     require(
         kind in ("linear", "llama3"),
-        f"{stated.where} has the RoPE scaling {kind!r}; the decoder computes only linear and llama3.",
+        f"{stated.where} has the RoPE scaling {kind!r}; only linear and llama3 are computed.",
     )
     keys = {"factor": "factor"} | (LLAMA3_KEYS if kind == "llama3" else {})
     if missing := [key for key in keys.values() if key not in rope]:
@@ -143,7 +143,7 @@ def _write_config(config: ModelConfig, companions: Companions) -> dict[str, Any]
         context = max(context, source.get("max_position_embeddings", 0))
     elif window and window < context:
         source["sliding_window"] = None
-    scaling = None
+    scaling: dict[str, Any] | None = None
     if (ours := config.rope_scaling) is not None:
         scaling = {"rope_type": ours.kind, "factor": ours.factor}
         scaling |= {

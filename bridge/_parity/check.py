@@ -100,8 +100,8 @@ def _check_forward(
         logits, calls = side.traced(tokens, run.precision, paths)
     except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
         raise InputError(
-            f"The PyTorch module failed on {ids.shape[1]} token ids ({type(error).__name__}: {error}); "
-            "if its context is shorter, lower --seq-len."
+            f"The PyTorch module failed on {ids.shape[1]} token ids "
+            f"({type(error).__name__}: {error}); if its context is shorter, lower --seq-len."
         ) from error
     require(
         logits.shape == (*ids.shape, model.config.vocab_size),

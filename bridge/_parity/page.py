@@ -72,6 +72,7 @@ def _chart(
     heights = [
         height(v) for s in series for v in s.values if v is not None and math.isfinite(v)
     ] or [0]
+    levels: np.ndarray
     if logarithmic:
         stride = 1 + (math.ceil(max(heights)) - math.floor(min(heights))) // 8
         levels = np.arange(math.floor(min(heights)), math.floor(max(heights)) + 1 + stride, stride)

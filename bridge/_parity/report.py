@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minillm_jax._files import PathLike, locate
+from minillm_jax._model.config import Precision
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Row:
 class Report:
     reference: str
     """What the Flax model was compared with."""
-    precision: str
+    precision: Precision
     tokens: int
     rows: list[Row] = field(default_factory=list)
     first_divergence: str | None = None

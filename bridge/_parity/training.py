@@ -75,15 +75,16 @@ class Trainers:
             flax_losses.append(float(result.loss))
         trained = self._torch_weights()
         torch_losses = _train(self._torch_forward, trained, batches)
-        updates = [self._update(state.weights), self._update(self._under_our_names(trained)), None]
-        exact_losses = None
+        flax, pytorch = self._update(state.weights), self._update(self._under_our_names(trained))
+        exact, exact_losses = None, None
         if self.judge.rtol is None:
             exact_losses = _train(self._exact_forward, trained := self._exact_weights(), batches)
-            updates[2] = self._update(trained)
-        ceiling = UPDATE_CEILING[self.run.precision]
-        update = self.judge.row(
-            "update", f"weight update after {len(batches)} steps", *updates, ceiling
+            exact = self._update(trained)
+        name, ceiling = (
+            f"weight update after {len(batches)} steps",
+            UPDATE_CEILING[self.run.precision],
         )
+        update = self.judge.row("update", name, flax, pytorch, exact, ceiling)
         curve = self.judge.row(
             "training", "training losses", flax_losses, torch_losses, exact_losses
         )

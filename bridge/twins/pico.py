@@ -133,9 +133,7 @@ class PicoDecoder(nn.Module):
             if attention_mask is not None:  # Padding sees itself, or its softmax would be empty.
                 visible = visible & (attention_mask[:, None, None].bool() | (source == reader))
         x, presents = self.embedding_proj(input_ids), []
-        for layer, past in zip(
-            self.layers, past_key_values or [None] * len(self.layers), strict=True
-        ):
-            x, present = layer(x, visible, past)
+        for index, layer in enumerate(self.layers):
+            x, present = layer(x, visible, past_key_values[index] if past_key_values else None)
             presents += [present] if use_cache else []
         return self.de_embedding_proj(self.output_norm(x)).float(), tuple(presents) or None

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     given = {"batch_size": max(TrainSettings.batch_size, topology.chips)}
     given |= with_config_file(dict(passed_on))
     init = open_init(given)
-    resolved = resolve(given, init and init.config)
+    resolved = resolve(given, init.config if init else None)
     compiled = search(resolved, topology, flags.packed)
     if flags.save_program and compiled.program:
         locate(flags.save_program).write_text(compiled.program)

@@ -20,7 +20,7 @@ def command(
     Args:
         files: Text, JSON Lines (also gzipped) or Parquet files, or folders of them.
         out: The folder for the store.
-        tokenizer: A tokenizer.json, its folder or a Hub id. Without one, a byte-level BPE is trained.
+        tokenizer: A tokenizer.json, its folder or a Hub id. By default a byte-level BPE is trained.
         vocab_size: The size of the tokenizer to train. The default fits every preset.
         text_column: The field that holds the text, if it is not called text.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.

@@ -133,8 +133,8 @@ def _pack(spans: list[Span], seq_len: int) -> list[list[Span]]:
         size = end - start - 1
         at = bisect.bisect_left(rooms, size)
         if at == len(rooms):
-            room, row = seq_len, []
-            rows.append(row)
+            rows.append([])
+            room, row = seq_len, rows[-1]
         else:
             room, row = rooms[at], with_room[rooms[at]].pop()
             if not with_room[room]:

@@ -175,7 +175,7 @@ class Tokenizer:
         """With neither BOS nor EOS."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(map(int, ids)))
 
     def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:

@@ -94,7 +94,7 @@ class ModelConfig:
 
     def replace(self, **changes: Any) -> "ModelConfig":
         """A copy with some fields changed. Sizes that followed the width or the heads still do."""
-        following = {
+        following: dict[str, Any] = {
             name: 0 for name, size in self._derived().items() if getattr(self, name) == size
         }
         return dataclasses.replace(self, **(following | changes))

@@ -161,10 +161,11 @@ def hidden_states(
     tokens: Tokens,
     run: Execution,
     dropout_key: PRNGKeyArray | None = None,
-    segments: Segments | None = None,
+    segments: Tokens | None = None,
 ) -> Hidden:
     positions = jnp.arange(tokens.shape[1])[None]
     if segments is not None:  # Each packed example starts again from position 0.
+        segments = jnp.asarray(segments)
         starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), positions, 0)
         positions = positions - jax.lax.cummax(starts, axis=1)
     context = Context(run, rotation_at(model.config, positions), segments)
@@ -206,6 +207,7 @@ def cached_hidden_states(
     x, layers = embed(model, tokens, run), []
     for block, layer in zip(model.layers, cache.layers, strict=True):
         x, written = block(x, context, layer)
+        assert written is not None
         layers.append(written)
     # A write past the end would land on earlier slots and give plausible, wrong logits.
     x = jnp.where(cache.length + time <= cache.capacity, x, jnp.nan)

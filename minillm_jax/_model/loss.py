@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._model.execution import Execution
@@ -21,9 +22,9 @@ Targets = Int[Array, "batch time"]
 PerToken = Float[Array, "batch time"]
 
 
-def shares_of_mean(mask: Float[Array, "*rest time"]) -> Float[Array, "*rest time"]:
+def shares_of_mean(mask: Float[Array | np.ndarray, "batch time"]) -> PerToken:
     """Each token's weight in sum(loss * mask) / max(sum(mask), 1)."""
-    mask = mask.astype(jnp.float32)
+    mask = jnp.asarray(mask, jnp.float32)
     return mask / jnp.maximum(mask.sum(), 1)
 
 
@@ -60,14 +61,12 @@ def _sweep(
         counted = jnp.where(known, 1.0, jnp.where(target == IGNORED_TARGET, 0.0, jnp.nan))
         d_logits = jnp.exp(shifted) / total - is_target.astype(jnp.float32)
         d_logits *= (share * counted)[:, None]
-        by_part = (rows.reshape(parts, -1, rows.shape[1]) for rows in (d_logits, x))
-        d_head = run.shard(
-            d_head + run.einsum("ptv,ptd->pvd", *by_part, jnp.float32), "batch", "vocab"
-        )
+        left, right = d_logits.reshape(parts, -1, vocab), x.reshape(parts, -1, x.shape[1])
+        d_head += run.shard(run.einsum("ptv,ptd->pvd", left, right, jnp.float32), "batch", "vocab")
         return d_head, (run.einsum("tv,vd->td", d_logits, rounded_head), losses * counted)
 
-    pieces = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
-    zero = jnp.zeros((parts, *head.shape), jnp.float32)
+    pieces: tuple[Array, ...] = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
+    zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
     d_heads, (d_hidden, losses) = jax.lax.scan(one_chunk, zero, pieces)
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
     # So that the whole copies are freed before the layers' backward pass needs the room.

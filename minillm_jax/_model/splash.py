@@ -59,4 +59,5 @@ def splash_attention(
     if segments is not None:
         segments = jnp.pad(segments, ((0, 0), (0, padding)))
     scaled = (q.astype(jnp.float32) * dim**-0.5).astype(q.dtype)  # The kernel applies no scale.
-    return attend(*map(heads_first, (scaled, k, v)), segments).swapaxes(1, 2)[:, :time]
+    out = attend(heads_first(scaled), heads_first(k), heads_first(v), segments)
+    return out.swapaxes(1, 2)[:, :time]

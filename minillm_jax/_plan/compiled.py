@@ -52,8 +52,8 @@ def lowered(plan: StepPlan, batch_size: int, seq_len: int, packed: bool) -> jax.
         jax.ShapeDtypeStruct((batch_size, seq_len), dtype, sharding=sharding(mesh, "batch"))
         for dtype in (jnp.int32, jnp.float32)
     )
-    batch = Batch(ids, ids, mask, ids if packed else None)  # type: ignore[arg-type]
-    state = TrainState(weights, weights, weights)  # type: ignore[arg-type]
+    batch = Batch._make([ids, ids, mask, ids if packed else None])
+    state = TrainState._make([weights] * 3)
     return compile_step(plan).lower(state, batch, np.int32(0), np.float32(0))
 
 

@@ -140,7 +140,7 @@ class Writer:
 def write_streamed(folder: epath.Path, arrays: Lazy, step: int) -> None:
     import orbax.checkpoint as ocp
 
-    entries = {}
+    entries: dict[str, Any] = {}
     for index, names in enumerate(in_parts(arrays, PART_BYTES)):
         part, values = f"arrays-{index}", {name: arrays[name].read() for name in names}
         entries |= {name: _entry(value, part, _checksum(value)) for name, value in values.items()}

@@ -117,14 +117,14 @@ def _tokenizer(
         tokenizer = Tokenizer.open(settings.tokenizer)
         require(
             models is None or tokenizer.same_ids_as(models),
-            f"The tokenizer {settings.tokenizer} differs from the model's own; leave out --tokenizer.",
+            f"The tokenizer {settings.tokenizer} is not the model's; leave out --tokenizer.",
         )
         tokenizer = models or tokenizer
     if tokenizer and "chat_template" in given:
         before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
         require(
             not resuming or tokenizer.chat_template == before.chat_template,
-            "chat_template differs from the run's; leave it out to resume, or choose another --out.",
+            "chat_template differs from the run's; leave it out to resume, or change --out.",
         )
     return tokenizer
 
@@ -134,8 +134,9 @@ def _feed(
 ) -> Feed:
     settings = resolved.settings
     sequences = Sequences(store.train, resolved.seq_len)
-    held_out = store.validation and Sequences(store.validation, resolved.seq_len, whole=True)
-    scorable = held_out and (held_out.split.mask is None or held_out.split.mask.any())
+    held_out = None
+    if (split := store.validation) and (split.mask is None or split.mask.any()):
+        held_out = Sequences(split, resolved.seq_len, whole=True) or None
     # A store's tokenizer comes last, since it has the chat template that the data was made with.
     for source in (tokenizer, store.tokenizer):
         companions = companions | (source.files if source else {})
@@ -143,6 +144,6 @@ def _feed(
         shuffled(sequences, settings.batch_size, settings.seed),
         store.fingerprint,
         companions,
-        held_out if scorable else None,
+        held_out,
         sequences.packed,
     )

@@ -54,7 +54,7 @@ def _in_cluster() -> bool:
     """Under srun with several tasks, or on a TPU VM. The environment and /sys tell."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return True
-    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
         return False
     if "TPU_WORKER_HOSTNAMES" in os.environ:
         return "," in os.environ["TPU_WORKER_HOSTNAMES"]

@@ -20,6 +20,7 @@ from minillm_jax._storage.checkpoint import Checkpoint, DamagedCheckpoint
 from minillm_jax._storage.run_folder import GROUPS, RunFolder, RunRecord, flatten
 from minillm_jax._storage.snapshot import COMPANIONS, Snapshot
 from minillm_jax._train import hosts
+from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
 from minillm_jax._train.feed import Feed, OwnBatches, from_caller, from_files
 from minillm_jax._train.loop import Loop
 from minillm_jax._train.metrics import METRICS
@@ -43,7 +44,7 @@ def train(
     require(model is None or "preset" not in settings, "Give a model or a preset, not both.")
     require(batches is None or "data" not in settings, "Give batches or data, not both.")
     plain = jax.tree.map(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x, settings)
-    return launch(checked(plain, "train()"), lambda: model and Snapshot.of(model), batches)
+    return launch(checked(plain, "train()"), lambda: Snapshot.of(model) if model else None, batches)
 
 
 def launch(
@@ -56,29 +57,24 @@ def launch(
     if not settings.out:
         raise InputError("Give --out, the folder for the run.")
     hosts.join(settings)
+    if not jax.distributed.is_initialized():
+        allocate_on_this_thread()
     run = RunFolder(locate(settings.out))
     with _claimed(run):
         record = run.record() if run.exists() and run.steps() else None
-        if record is None:
-            init = open_init()
-            resolved, companions = (
-                resolve(given, init and init.config),
-                init.companions if init else {},
-            )
-        else:
+        init = None if record else open_init()
+        if record:
             require(
                 record.settings is not None,
-                f"{run.path} holds a model without optimizer state; give it as --init, with another --out.",
+                f"{run.path} holds a model without optimizer state; give it as --init, with "
+                "another --out.",
             )
-            init, resolved, companions = (
-                None,
-                resume(given, record, jax.device_count()),
-                run.companions(),
-            )
-        place(
-            resolved, jax.devices()
-        )  # A mesh that cannot work is refused before the data is read.
-        trained_on = record and record.data
+            resolved, companions = resume(given, record, jax.device_count()), run.companions()
+        else:
+            resolved = resolve(given, init.config if init else None)
+            companions = init.companions if init else {}
+        place(resolved, jax.devices())  # A bad mesh is refused before the data is read.
+        trained_on = record.data if record else None
         if batches is None:
             feed = from_files(resolved, given, run, companions, trained_on)
         else:
@@ -89,6 +85,8 @@ def launch(
         if done < resolved.steps:
             _write_record(run, resolved, plan, feed)
             _announce(resolved, plan, kernel_reason, done, (record and record.settings) or {})
+            if plan.run.platform == "cpu":
+                keep_freed_memory()
             state = Loop(run, resolved, plan, feed).train(state, done)
         else:
             log.warning(
@@ -113,7 +111,7 @@ def _claimed(run: RunFolder) -> Iterator[None]:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise InputError(
-                        f"Another trainer is running in {run.path}; stop it, or choose another --out."
+                        f"Another trainer is running in {run.path}; stop it, or change --out."
                     ) from None
         hosts.require_shared(run.path)
         yield

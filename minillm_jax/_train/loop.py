@@ -80,7 +80,8 @@ class Loop:
                     done % settings.eval_every == 0 or done == total
                 )
                 saving = done % settings.save_every == 0 or done == total or signalled
-                if validating or saving:
+                # A CPU may have taken the step on this thread, and then there is no wait to hide.
+                if validating or saving or (jax.process_count() == 1 and result.loss.is_ready()):
                     val_loss = self._report(unread, advance, state if validating else None)
                     unread = None
                     if saving or (val_loss is not None and val_loss < self.best_loss):

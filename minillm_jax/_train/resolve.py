@@ -78,8 +78,8 @@ def resume(given: Mapping[str, Any], record: RunRecord, devices: int) -> Resolve
     ]
     require(
         not differing,
-        f"These settings differ from the run's and would change its result: {'; '.join(differing)}. "
-        "Leave them out to resume, or choose another --out.",
+        f"These settings differ from the run's and would change its result: "
+        f"{'; '.join(differing)}. Leave them out to resume, or choose another --out.",
     )
     if "mesh" in given or math.prod(MeshShape.parse(stored["mesh"])) != devices:
         stored = {name: value for name, value in stored.items() if name not in PLACEMENT}

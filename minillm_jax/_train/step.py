@@ -62,7 +62,7 @@ def compile_step(plan: StepPlan) -> jax.stages.Wrapped:
     layout = None
     if plan.run.mesh is not None:
         shardings = weight_shardings(plan.config, plan.run.mesh)
-        layout = (TrainState(shardings, shardings, shardings), sharding(plan.run.mesh))
+        layout = (TrainState._make([shardings] * 3), sharding(plan.run.mesh))
     options = {"xla_gpu_deterministic_ops": True} if plan.deterministic else None
     step = functools.partial(train_step, plan)
     return jax.jit(step, donate_argnums=0, out_shardings=layout, compiler_options=options)

@@ -9,13 +9,14 @@ from scripts.benchmarks.machine import machine
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
 USUAL = {
-    "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-12m loop growth",
+    "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-135m-batch decode-12m loop "
+    "longer-output longer-input",
     "gpu": "train-124m decode-bfloat16",
     "tpu": "train-124m",
 }
 
 
-def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], object]]:
+def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], None]]:
     train = functools.partial(training.compare, originals=originals, rounds=rounds)
     decode = functools.partial(decoding.compare, originals=originals, rounds=rounds)
     return {
@@ -28,14 +29,15 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], ob
         "train-124m": lambda: train(
             training.Work("minillm-124m", 32 * machine().devices, 1024, "mixed", steps=30)
         ),
-        "decode-135m": lambda: [decode(decoding.Work("smollm2-135m", n, 64)) for n in (1, 8)],
+        "decode-135m": lambda: decode(decoding.Work("smollm2-135m", 1, 64)),
+        "decode-135m-batch": lambda: decode(decoding.Work("smollm2-135m", 8, 64)),
         "decode-12m": lambda: decode(decoding.Work("minillm-12m", 1, 200)),
         "decode-bfloat16": lambda: decode(decoding.Work("smollm2-135m", 1, 256, "bfloat16")),
         "loop": lambda: training.overhead(dataclasses.replace(SMALL, steps=30), 20, rounds),
-        "growth": lambda: [
-            decoding.growth(decoding.Work("smollm2-135m", 1, 50), 1),
-            training.growth(training.Work("minillm-12m", 1, 512, "float32", steps=3), 1),
-        ],
+        "longer-output": lambda: decoding.growth(decoding.Work("smollm2-135m", 1, 50), rounds),
+        "longer-input": lambda: training.growth(
+            training.Work("minillm-12m", 1, 512, "float32", steps=3), rounds
+        ),
         "convert": commands.convert,
         "prepare": commands.prepare,
         "parity": commands.parity,

@@ -1,4 +1,4 @@
-"""Contenders timed in turn, each in a process of its own, so that a noisy machine is fair to all."""
+"""Contenders timed in turn, each in a process of its own, so that noise falls on all alike."""
 
 import contextlib
 import multiprocessing

@@ -72,11 +72,12 @@ def bare_step(work: Work) -> Lap:
 
     from minillm_jax._data.batches import Batch, on_devices
     from minillm_jax._model.weights import fresh_weights
-    from minillm_jax._train.allocator import keep_freed_memory
+    from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
     from minillm_jax._train.placement import place
     from minillm_jax._train.resolve import resolve
     from minillm_jax._train.step import compile_step, first_state, weight_shardings
 
+    allocate_on_this_thread()
     keep_freed_memory()
     plan, ids = place(resolve(work.settings, None), jax.devices())[0], work.ids()
     mesh, step = plan.run.mesh, compile_step(plan)

@@ -30,7 +30,8 @@ def shard(monkeypatch):
 
 def test_shards_come_back_and_pytorch_is_never_imported(shard):
     program = (
-        "import sys, bridge; bridge.convert('model', 'a', 'jax'); bridge.convert('a', 'b', 'llama');"
+        "import sys, bridge; bridge.convert('model', 'a', 'jax');"
+        "bridge.convert('a', 'b', 'llama');"
         "bridge.convert('b', 'c', 'pico'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

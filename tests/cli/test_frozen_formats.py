@@ -1,4 +1,4 @@
-"""Samples of every stored format, which each later release must still open. Never record them again."""
+"""Samples of each stored format, which every later release must open. Never record them again."""
 
 import json
 import shutil

@@ -90,9 +90,8 @@ def test_the_packed_loss_is_the_unpacked_one(seq_len, minillm):
     packed = len(Sequences(split, seq_len))
     assert packed < 15
     bridge.save(model, "model", tokenizer="words")
-    minillm(
-        f"train --init model --data store --out run --steps 1 --batch-size {packed} --seq-len {seq_len}"
-    )
+    line = "train --init model --data store --out run --steps 1"
+    minillm(f"{line} --batch-size {packed} --seq-len {seq_len}")
     assert metrics("run")[0] == pytest.approx(nats / split.mask.sum(), rel=1e-5)
     scored = json.loads(minillm(f"eval model --data data.jsonl --seq-len {seq_len} --json").out)
     assert scored["loss"] == pytest.approx(metrics("run")[0], rel=1e-5)
@@ -103,7 +102,6 @@ def test_a_fine_tuned_model_answers_and_stops_at_its_end_of_turn(minillm):
     bridge.save(sharp_model(config(vocab_size=302)), "model", tokenizer="words")
     line = f"train --init model --data {write_lines('data.jsonl', [{'messages': CHAT[:2]}] * 4)}"
     assert "--chat-template" in minillm(f"{line} --out run", code=2).err
-    minillm(
-        f"{line} --out run --chat-template chat.jinja --steps 40 --lr 0.01 --seq-len 32 --batch-size 1"
-    )
+    line += " --steps 40 --lr 0.01 --seq-len 32 --batch-size 1"
+    minillm(f"{line} --out run --chat-template chat.jinja")
     assert minillm("generate run --chat --temperature 0 --prompt", "Say yes.").out == "yes\n"
