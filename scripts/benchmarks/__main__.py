@@ -21,7 +21,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
     decode = functools.partial(decoding.compare, originals=originals, rounds=rounds)
     return {
         "train-12m": lambda: train(SMALL),
-        "train-pico": lambda: train(training.Work("pico-tiny", 2, 2048, "float32", steps=3)),
+        "train-pico": lambda: train(training.Work("pico-tiny", 1, 2048, "float32", steps=3)),
         "train-bfloat16": lambda: train(
             dataclasses.replace(SMALL, precision="mixed"),
             float32=functools.partial(training.loop, SMALL),
