@@ -111,6 +111,8 @@ def _chart(
         "across": across,
         "unit": "relative L2" if logarithmic else "loss",
         "series": [one for one in drawn if one["points"]],
-        "levels": [(y(float(level)), f"1e{level}" if logarithmic else f"{level:.2f}") for level in levels],
+        "levels": [
+            (y(float(level)), f"1e{level}" if logarithmic else f"{level:.2f}") for level in levels
+        ],
         "marks": [(x(index), names[index]) for index in marked],
     }

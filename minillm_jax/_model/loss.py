@@ -69,8 +69,11 @@ def _sweep(
     zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
     d_heads, (d_hidden, losses) = jax.lax.scan(one_chunk, zero, pieces)
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
-    # So that the whole copies are freed before the layers' backward pass needs the room.
-    d_hidden, d_head = jax.lax.optimization_barrier((join(d_hidden).astype(hidden.dtype), d_head))
+    if parts > 1:
+        # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
+        # keeps each device's whole copy until then. It drops a mere optimization barrier.
+        d_hidden = jnp.where(jnp.isnan(d_head).any(), jnp.nan, d_hidden)
+    d_hidden = join(d_hidden).astype(hidden.dtype)
     return (join(losses) * shares).sum(), (d_hidden, d_head, join(losses))
 
 

@@ -52,7 +52,7 @@ def main() -> None:
         "names", nargs="*", help=f"of {', '.join(known)}; by default, those for this device"
     )
     parser.add_argument("--originals", type=Path, help="the originals' folder; else our twins run")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")

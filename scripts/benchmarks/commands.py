@@ -141,13 +141,22 @@ def tpu() -> None:
     rows = []
     for (preset, topology, batch_size), theirs in MAXTEXT.items():
         chips, cells = int(topology.partition("-")[2]), []
-        for precision in ("bfloat16", "mixed"):
+        for precision in ("bfloat16", "mixed") if theirs else ("bfloat16",):
             flags = f"""plan --json --preset {preset} --topology {topology} --precision {precision}
                 --batch-size {batch_size} --microbatch-size {batch_size // chips}
                 --mesh fsdp={chips} --remat full"""
             plan = json.loads(minillm(*flags.split()).output)
             assert plan["attention"] == "splash"
+            print(preset, topology, precision, plan["peak_bytes"], file=sys.stderr)
             cells.append(f"{plan['peak_bytes'] / 2**30:.2f} GiB, {plan['compile_seconds']:.0f} s")
-        rows.append([preset, topology, str(batch_size), *cells, f"{theirs} GiB" if theirs else ""])
+        rows.append(
+            [
+                preset,
+                topology,
+                str(batch_size),
+                *cells,
+                *([f"{theirs} GiB"] if theirs else ["", ""]),
+            ]
+        )
     header = ["model", "topology", "batch", "bfloat16", "mixed", "MaxText"]
     table("Peak memory a chip, and time to compile", header, rows)
