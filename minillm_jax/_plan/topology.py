@@ -67,6 +67,7 @@ class Topology(NamedTuple):
         # Without these, libtpu asks the cloud's metadata server where it is.
         os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
         os.environ["TPU_ACCELERATOR_TYPE"] = self.name.replace("v5e", "v5litepod")
+        os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # Its lock guards chips, and we take none.
         import_extra("libtpu", "tpu", "Compiling for a TPU")
         options: dict[str, object] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
         if self.chip.cores == 2:

@@ -1,12 +1,12 @@
 """Faults planted in a PyTorch module, each of which must be caught, placed and, if usual, named."""
 
 import functools
+import inspect
 
 import pytest
 
 import bridge
 from bridge._layouts.table import pairing_order
-from bridge.twins import pico
 from minillm_jax import Decoder
 from tests.pytorch import SHAPES, hugging_face, torch, twin
 
@@ -33,7 +33,7 @@ def attending(replacement):
 
 
 def rotating(replacement):
-    return lambda module: patched_inside(module, pico, "rotate_pairs", replacement)
+    return lambda module: patched_inside(module, inspect.getmodule(module), "rotate_pairs", replacement)
 
 
 def output(how):
