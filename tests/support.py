@@ -1,5 +1,6 @@
 """Small models and comparisons that need no PyTorch."""
 
+import atexit
 import json
 import os
 import subprocess
@@ -81,7 +82,7 @@ def write_lines(path, rows):
 
 def start(line, devices=1, module="minillm_jax", **options):
     """In a process of its own, whose output is read with `finish`."""
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-m", module, *line.split()],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
@@ -89,6 +90,8 @@ def start(line, devices=1, module="minillm_jax", **options):
         text=True,
         **options,
     )
+    atexit.register(process.kill)  # In case its test fails before `finish`.
+    return process
 
 
 def finish(process, code=0):

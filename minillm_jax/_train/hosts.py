@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require
@@ -44,6 +45,16 @@ def join(settings: TrainSettings) -> None:
         else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
+
+
+def compile_alike() -> None:
+    """On CPUs only the first host finds a program in JAX's cache.
+
+    In JAX 0.12, a loaded program and a fresh one then wait for each other in different collectives.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
 
 
 def _is_loopback(address: str | None) -> bool:

@@ -57,7 +57,9 @@ def launch(
     if not settings.out:
         raise InputError("Give --out, the folder for the run.")
     hosts.join(settings)
-    if not jax.distributed.is_initialized():
+    if jax.distributed.is_initialized():
+        hosts.compile_alike()
+    else:
         allocate_on_this_thread()
     run = RunFolder(locate(settings.out))
     with _claimed(run):
