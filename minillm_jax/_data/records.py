@@ -43,6 +43,11 @@ def kind_of(record: Record) -> Kind:
 
 def read_records(files: Sequence[Path], text_column: str | None) -> Iterator[Located]:
     """Each record with where it stands. All must be of one kind."""
+    require(
+        text_column is None or any(map(has_rows, files)),
+        f"--text-column picks a field of JSON Lines or Parquet, but {files[0]} is plain text; "
+        "save a table in one of those forms.",
+    )
     first: tuple[str, Kind] | None = None
     for path in files:
         for where, record in _records_in(path, text_column):

@@ -16,6 +16,7 @@ from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.checkpoint import Writer
 from minillm_jax._storage.run_folder import RunFolder, flatten
 from minillm_jax._train import hosts
+from minillm_jax._train.allocator import release_freed_memory
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
 from minillm_jax._train.resolve import Resolved
@@ -122,6 +123,7 @@ class Loop:
 
     def _save(self, state: TrainState, step: int, val_loss: float | None) -> None:
         self.writer.wait()
+        release_freed_memory()
         with hosts.together():
             if self.metrics:
                 self.metrics.make_durable()

@@ -144,10 +144,13 @@ def compare(work: Work, originals: Path | None, rounds: int, **more: Contender) 
 
 def overhead(work: Work, save_every: int, rounds: int) -> None:
     contenders: dict[str, Contender] = {
-        "the loop": functools.partial(loop, work, save_every=save_every),
         "the bare step": functools.partial(bare_step, work),
+        "the loop, between checkpoints": functools.partial(loop, work),
+        f"the loop, saving every {save_every} steps": functools.partial(
+            loop, work, save_every=save_every
+        ),
     }
-    _race(f"Training {work}, with a checkpoint every {save_every} steps", work, contenders, rounds)
+    _race(f"Training {work}", work, contenders, rounds)
 
 
 def growth(work: Work, rounds: int) -> None:

@@ -110,6 +110,11 @@ def test_a_bad_line_is_reported_with_its_place(line, cause, prepare):
     assert not list(Path().glob("*store*"))
 
 
+def test_a_column_of_what_is_read_as_plain_text_is_refused(prepare):
+    Path("table.csv").write_text("id,body\n1,Some text.\n")
+    assert "table.csv is plain text" in prepare("table.csv --text-column body", code=2)
+
+
 def test_rows_stay_rows(prepare):
     rows = [[1, 2, 3, 4, 5], [6, 7, 70_000]]
     store = prepare(

@@ -33,7 +33,9 @@ def attending(replacement):
 
 
 def rotating(replacement):
-    return lambda module: patched_inside(module, inspect.getmodule(module), "rotate_pairs", replacement)
+    return lambda module: patched_inside(
+        module, inspect.getmodule(module), "rotate_pairs", replacement
+    )
 
 
 def output(how):
