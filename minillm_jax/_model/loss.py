@@ -15,7 +15,7 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._model.layers import Hidden
 from minillm_jax._model.tokens import IGNORED_TARGET
 
-LOGITS_PER_DEVICE = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
+LOGITS_PER_DEVICE = {"cpu": 2**23, "gpu": 2**28, "tpu": 2**25}
 
 Head = Float[Array, "vocab d_model"]
 Targets = Int[Array, "batch time"]
