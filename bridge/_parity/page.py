@@ -86,6 +86,11 @@ def _chart(
         share = (level - levels[0]) / (levels[-1] - levels[0]) if math.isfinite(level) else 1
         return round(BOTTOM - (BOTTOM - TOP) * share, 1)
 
+    def label(level: float) -> str:
+        if not logarithmic:
+            return f"{level:.2f}"
+        return f"{'≤' * bool(level == height(0))}1e{level}"
+
     drawn = [
         {
             "label": one.label,
@@ -98,21 +103,13 @@ def _chart(
         }
         for one in series
     ]
-    marked = sorted(
-        {
-            round(index)
-            for index in np.linspace(
-                0, len(names) - 1, 4 if len(names[-1]) > 4 or len(names[0]) > 4 else 9
-            )
-        }
-    )
+    marks_that_fit = 4 if max(map(len, names)) > 4 else 10
+    marked = range(0, len(names), math.ceil(len(names) / marks_that_fit))
     return {
         "title": title,
         "across": across,
         "unit": "relative L2" if logarithmic else "loss",
         "series": [one for one in drawn if one["points"]],
-        "levels": [
-            (y(float(level)), f"1e{level}" if logarithmic else f"{level:.2f}") for level in levels
-        ],
+        "levels": [(y(float(level)), label(level)) for level in levels],
         "marks": [(x(index), names[index]) for index in marked],
     }
