@@ -100,6 +100,7 @@ def stream(
     config, run = model.config, model._run(precision)
     rows = _checked_rows(prompts, config.vocab_size)
     require(max_new_tokens >= 0, f"max_new_tokens is {max_new_tokens}; it cannot be negative.")
+    require(0 <= seed < 2**32, f"seed is {seed}; choose one from 0 to 2**32 - 1.")
     check_ids(np.array(sampler.eos_ids), config.vocab_size, "EOS id")
     batch, longest = len(rows), max(map(len, rows))
     state = _Progress(

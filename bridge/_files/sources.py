@@ -133,9 +133,8 @@ def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
     extras = content if isinstance(content, dict) else {}
     for state in [*map(extras.get, STATE_KEYS), extras]:
         if isinstance(state, dict) and state and all(map(is_tensor, state.values())):
-            return {
-                str(name): lazy_tensor(tensor, name, path) for name, tensor in state.items()
-            }, extras
+            tensors = {str(name): lazy_tensor(tensor, name, path) for name, tensor in state.items()}
+            return tensors, extras
     raise InputError(
         f"{path} has no state dict, bare or under {', '.join(STATE_KEYS[:3])}; "
         "save model.state_dict(), not the module itself."
@@ -181,10 +180,8 @@ def _training_reader(
         return _first(content, OPTIMIZER_KEYS) or {}, _first(content, SCHEDULER_KEYS) or {}
 
     def from_trainer() -> Training:
-        scheduler = folder / "scheduler.pt"
-        return read_pickle(folder / "optimizer.pt"), read_pickle(
-            scheduler
-        ) if scheduler.exists() else {}
+        optimizer, scheduler = folder / "optimizer.pt", folder / "scheduler.pt"
+        return read_pickle(optimizer), read_pickle(scheduler) if scheduler.exists() else {}
 
     def from_pico_train() -> Training:
         _refuse_deepspeed(folder / "fabric_state")

@@ -13,6 +13,7 @@ from minillm_jax._storage.snapshot import Snapshot
 
 THETA, EPS = 10_000.0, 1e-6  # Written into its code.
 HEADS = ("n_heads", "n_head")
+GATE = "blocks.0.ffn.w_gate.weight"
 
 
 def _read_config(stated: Stated) -> ModelConfig:
@@ -27,9 +28,7 @@ def _read_config(stated: Stated) -> ModelConfig:
         n_layers=stated.get("n_layers") or stated.n_layers,
         n_heads=stated.setting("n_heads", stated.get(*HEADS)),
         context_len=stated.setting("context_len", stated.get("context_len", "block_size")),
-        ffn_dim=minillm_ffn_dim(d_model, ffn_mult)
-        if ffn_mult
-        else stated.dimension("blocks.0.ffn.w_gate.weight"),
+        ffn_dim=minillm_ffn_dim(d_model, ffn_mult) if ffn_mult else stated.dimension(GATE),
         dropout=stated.get("dropout") or 0.0,
         tie_embeddings=stated.tied,
         # Only a fork has others.

@@ -35,14 +35,12 @@ def widened(
 
 
 def changes_between(old: ModelConfig, new: ModelConfig) -> list[str]:
-    found = {
-        f"repeats the {old.n_kv_heads} KV heads to {new.n_kv_heads}": old.n_kv_heads
-        != new.n_kv_heads,
-        f"pads the feed-forward width from {old.ffn_dim} to {new.ffn_dim} with zeros": old.ffn_dim
-        != new.ffn_dim,
-        "unties the head, copying the embedding": old.tie_embeddings != new.tie_embeddings,
+    changes = {
+        "n_kv_heads": f"repeats the {old.n_kv_heads} KV heads to {new.n_kv_heads}",
+        "ffn_dim": f"pads the feed-forward width from {old.ffn_dim} to {new.ffn_dim} with zeros",
+        "tie_embeddings": "unties the head, copying the embedding",
     }
-    return [change for change, made in found.items() if made]
+    return [change for name, change in changes.items() if getattr(old, name) != getattr(new, name)]
 
 
 def require_fixed(config: ModelConfig, layout: str, **fixed: object) -> None:

@@ -56,6 +56,7 @@ def main(arguments: Sequence[str]) -> None:
     flops = flags.mfu * topology.chip.flops * topology.chips
     speed = flops / flops_per_token(resolved.config, resolved.seq_len)
     seconds = batch_size * resolved.seq_len / speed
+    command = _train_command(passed_on | {"batch_size": batch_size} | layout)
     facts = {
         "topology": topology.name,
         "chips": topology.chips,
@@ -67,9 +68,7 @@ def main(arguments: Sequence[str]) -> None:
         **layout,
         "compile_seconds": round(compiled.seconds, 1),
         "estimate": {"mfu": flags.mfu, "tokens_per_s": speed, "step_seconds": seconds},
-        "command": _train_command(passed_on | {"batch_size": batch_size} | layout)
-        if fits
-        else None,
+        "command": command if fits else None,
     }
     memory_use = f"{compiled.peak_bytes / GIB:.2f} GiB of {memory / GIB:.2f} GiB a chip"
     in_words = {

@@ -88,9 +88,8 @@ class RunFolder:
 
     def remove_checkpoint(self, step: int) -> None:
         folder = self.checkpoint_path(step)
-        (folder / MANIFEST).unlink(
-            missing_ok=True
-        )  # First, so that a kill leaves no false promise.
+        # The manifest goes first, so that a kill leaves no false promise.
+        (folder / MANIFEST).unlink(missing_ok=True)
         if folder.exists():
             folder.rmtree()
 

@@ -32,16 +32,14 @@ def evaluate(
     rows = batch_size or len(devices) * max(TOKENS_PER_DEVICE // sequences.seq_len, 1)
     # Rows of padding cost time but change nothing, so any batch can be made to fit the devices.
     rows = -(-max(min(rows, len(sequences)), 1) // len(devices)) * len(devices)
-    run = place(resolve(given | {"batch_size": rows}, config), devices, packed=sequences.packed)[
-        0
-    ].run
-    assert run.mesh is not None
-    shardings = weight_shardings(config, run.mesh)
+    plan, _ = place(resolve(given | {"batch_size": rows}, config), devices, packed=sequences.packed)
+    assert plan.run.mesh is not None
+    shardings = weight_shardings(config, plan.run.mesh)
     weights = {
         name: weight.to_devices(shardings[name]) for name, weight in snapshot.weights.items()
     }
     with progress("Scoring", len(sequences)) as advance:
-        result = score(config, weights, sequences, rows, run, advance=advance)
+        result = score(config, weights, sequences, rows, plan.run, advance=advance)
     figures = {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}
     if split.n_bytes and store.tokenizer:
         # Nothing comes before a text's first token, so it is not scored and its bytes do not count.

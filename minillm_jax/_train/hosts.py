@@ -37,12 +37,11 @@ def join(settings: TrainSettings) -> None:
         None not in explicit and (settings.process_id or 0) < (settings.num_processes or 0),
         "Give --coordinator HOST:PORT, --num-processes N and a --process-id below N together.",
     )
+    on_loopback = (settings.coordinator or "").startswith(("127.", "localhost:"))
     jax.distributed.initialize(
         *explicit,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=settings.coordinator
-        if _is_loopback(settings.coordinator)
-        else None,
+        coordinator_bind_address=settings.coordinator if on_loopback else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
 
@@ -55,10 +54,6 @@ def compile_alike() -> None:
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
-
-
-def _is_loopback(address: str | None) -> bool:
-    return (address or "").startswith(("127.", "localhost:"))
 
 
 def _in_cluster() -> bool:

@@ -80,6 +80,7 @@ def test_no_tokens_can_be_asked_for():
         ([[1]], {"eos_id": 97}, "EOS id 97"),
         ([[1]], {"top_p": 0}, "top_p"),
         ([[1]], {"max_new_tokens": -1}, "negative"),
+        ([[1]], {"seed": 2**64}, "seed is"),
     ],
 )
 def test_bad_requests_are_refused(prompts, options, message):
