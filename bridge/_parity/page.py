@@ -110,6 +110,6 @@ def _chart(
         "across": across,
         "unit": "relative L2" if logarithmic else "loss",
         "series": [one for one in drawn if one["points"]],
-        "levels": [(y(float(level)), label(level)) for level in levels],
+        "levels": [(y(float(level)), label(float(level))) for level in levels],
         "marks": [(x(index), names[index]) for index in marked],
     }

@@ -50,7 +50,7 @@ def _sweep(
         pieces = x.reshape(chunks, batch, -1, *x.shape[2:]).swapaxes(0, 1)
         return pieces.reshape(batch, -1, *x.shape[2:])[:, :time]
 
-    def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
         logits = run.shard(run.einsum("td,vd->tv", x, rounded_head, jnp.float32), "batch", "vocab")
         shifted = logits - logits.max(-1, keepdims=True)

@@ -10,7 +10,7 @@ from scripts.benchmarks.machine import machine
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
 USUAL = {
     "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-135m-batch decode-12m loop "
-    "longer-output longer-input",
+    "loop-profile longer-output longer-input",
     "gpu": "train-124m decode-bfloat16",
     "tpu": "train-124m",
 }
@@ -34,6 +34,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "decode-12m": lambda: decode(decoding.Work("minillm-12m", 1, 200)),
         "decode-bfloat16": lambda: decode(decoding.Work("smollm2-135m", 1, 256, "bfloat16")),
         "loop": lambda: training.overhead(dataclasses.replace(SMALL, steps=30), 20, rounds),
+        "loop-profile": lambda: training.profile_loop(dataclasses.replace(SMALL, steps=150), 20),
         "longer-output": lambda: decoding.growth(decoding.Work("smollm2-135m", 1, 50), rounds),
         "longer-input": lambda: training.growth(
             training.Work("minillm-12m", 1, 512, "float32", steps=3), rounds

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from unittest import mock
 import numpy as np
 
 from minillm_jax._model.config import ModelConfig
+from minillm_jax._train.settings import TrainSettings
 from scripts.benchmarks import peers
 from scripts.benchmarks.machine import machine
 from scripts.benchmarks.race import Contender, Lap, alone, race, report, table, timed
+
+SAVING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,53 @@ def overhead(work: Work, save_every: int, rounds: int) -> None:
         ),
     }
     _race(f"Training {work}", work, contenders, rounds)
+
+
+def profile_loop(work: Work, save_every: int) -> None:
+    """Within one run, since two processes on a shared machine can differ by more than 3%."""
+    starts, ends = alone(_step_times, work, save_every)
+    whole, inside = np.diff(starts)[1:], (ends - starts)[1:-1]  # The first step compiles.
+    steps = np.arange(2, work.steps)
+    # A save is written while the next steps run, and on a CPU it takes its time from them.
+    saving = (steps >= save_every) & (steps % save_every < SAVING_STEPS)
+    step, between = inside[~saving].mean(), (whole - inside)[~saving].mean()
+    save = (whole[saving].mean() - step - between) * SAVING_STEPS
+    rows = [
+        ["the jitted step", f"{step * 1e3:,.0f} ms", ""],
+        [
+            "the batch, the log and the progress bar",
+            f"{between * 1e3:.1f} ms",
+            f"{between / step:.2%}",
+        ],
+        *(
+            [f"a save every {every} steps", f"{save * 1e3:,.0f} ms", f"{save / every / step:.2%}"]
+            for every in (save_every, TrainSettings.save_every)
+        ),
+    ]
+    table(f"Where the loop's time goes in {work}", ["", "each takes", "adds to a step"], rows)
+
+
+def _step_times(work: Work, save_every: int) -> np.ndarray:
+    """When each step started and ended. Waiting for it leaves the loop no way to hide its work."""
+    import jax
+
+    from minillm_jax._train.step import StepPlan, compile_step
+
+    times = []
+
+    def compile_timed_step(plan: StepPlan) -> Callable[..., Any]:
+        step = compile_step(plan)
+
+        def take(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), jax.block_until_ready(step(*arguments))
+            times.append((start, time.perf_counter()))
+            return result
+
+        return take
+
+    with mock.patch("minillm_jax._train.loop.compile_step", compile_timed_step):
+        loop(work, save_every=save_every)()
+    return np.transpose(times)
 
 
 def growth(work: Work, rounds: int) -> None:
