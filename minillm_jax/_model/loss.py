@@ -67,7 +67,8 @@ def _sweep(
 
     pieces: tuple[Array, ...] = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
     zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
-    d_heads, (d_hidden, losses) = jax.lax.scan(one_chunk, zero, pieces)
+    d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
+    d_hidden, losses = by_chunk
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
     if parts > 1:
         # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
