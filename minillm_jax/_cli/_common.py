@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from bridge._hints import Hints
+from minillm_jax._errors import require
 from minillm_jax._files import cache_folder
 
 T = TypeVar("T")
@@ -18,16 +19,23 @@ NO_HINTS = Hints()
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
     """Call `command` with the flags that its signature and docstring describe."""
+    for flag in ("data", "eos_id"):  # Of a list given twice, the parser would keep the last.
+        require(
+            _flags(arguments).count(flag) < 2,
+            f"--{flag.replace('_', '-')} is given twice; give it once, followed by all its values.",
+        )
     style = [tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName]
     return tyro.cli(command, prog=f"minillm {name}", args=arguments, config=style)
 
 
 def typed(settings: object, arguments: Sequence[str]) -> dict[str, Any]:
     """Those of the parsed settings whose flags were given, even with their default values."""
-    flags = {
-        word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
-    }
+    flags = set(_flags(arguments))
     return {name: value for name, value in vars(settings).items() if flags & {name, f"no_{name}"}}
+
+
+def _flags(arguments: Sequence[str]) -> list[str]:
+    return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"]
 
 
 def use_compilation_cache() -> None:

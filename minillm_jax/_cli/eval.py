@@ -36,15 +36,14 @@ def command(
     from bridge._load import checked_cast, open_checkpoint
     from minillm_jax._data.prepare import Preparation, open_prepared, prepare
     from minillm_jax._data.store import HEADER
-    from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer
+    from minillm_jax._data.tokenizer import Tokenizer
     from minillm_jax._files import locate
     from minillm_jax._train.evaluation import evaluate
 
     require(data, "Give --data, the files or the store to score.")
     use_compilation_cache()
     snapshot = checked_cast(open_checkpoint(source, hints).snapshot, "float32")
-    own = Tokenizer(snapshot.companions, source) if TOKENIZER in snapshot.companions else None
-    words = Tokenizer.open(tokenizer) if tokenizer else own
+    words = Tokenizer.of_model(snapshot.companions, tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
         store = open_prepared(data)
         if store is None:
@@ -54,7 +53,7 @@ def command(
         elif store.validation is None and (locate(data[0]) / HEADER).exists():
             raise InputError(f"{data[0]} has no validation split; give the files themselves.")
         assert store is not None
-        store.require_fits(snapshot.config.vocab_size, words)
+        store.require_fits(snapshot.config.vocab_size, words, chat_template)
         figures = evaluate(snapshot, store, seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):
         raise CheckFailed(

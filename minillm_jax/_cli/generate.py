@@ -4,7 +4,7 @@ from typing import Annotated
 import tyro
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import require
+from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import Precision
 
 
@@ -51,7 +51,9 @@ def command(
     require(chat or system is None, "--system needs --chat.")
     use_compilation_cache()
     snapshot = open_checkpoint(source, hints).snapshot
-    words = Tokenizer.open(tokenizer) if tokenizer else Tokenizer(snapshot.companions, source)
+    words = Tokenizer.of_model(snapshot.companions, tokenizer)
+    if words is None:
+        raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
     if chat:
         opening = [{"role": "system", "content": system}] if system else []

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -64,4 +65,6 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] in (["convert"], ["prepare"]):  # So that they remove their unfinished files.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

@@ -102,6 +102,12 @@ def on_devices(source: BatchSource, step: int, batch_size: int, mesh: Mesh) -> B
 
 
 def _windows(bounds: np.ndarray, seq_len: int) -> Int[np.ndarray, "spans 2"]:
+    if long := int((np.diff(bounds) > seq_len + 1).sum()):
+        log.warning(
+            "%d of the records to score are longer than %d tokens, and are read in windows that do "
+            "not see each other; see --seq-len.",
+            *(long, seq_len),
+        )
     spans = [
         (at, min(at + seq_len + 1, end))
         for start, end in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)

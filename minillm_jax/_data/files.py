@@ -13,7 +13,7 @@ from minillm_jax._errors import InputError, import_extra, log, require
 from minillm_jax._files import local_copy, locate, refuse_lfs_pointer
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-FIELDS = ("input_ids", "messages", "prompt", "completion", "tools")
+FIELDS = ("input_ids", "attention_mask", "labels", "messages", "prompt", "completion", "tools")
 BLOCK_CHARACTERS = 2**20
 
 Row = tuple[str, dict[str, Any]]

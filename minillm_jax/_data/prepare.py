@@ -59,8 +59,9 @@ def prepare(
     sources: Sequence[str], out: epath.Path, how: Preparation, *, force: bool = False
 ) -> None:
     files = find_files(sources)
+    real = Path(str(out)).resolve()
     require(
-        not any(file.is_relative_to(str(out)) for file in files),
+        not any(f.is_relative_to(str(out)) or f.resolve().is_relative_to(real) for f in files),
         f"{out} holds the data itself; write the store to another folder.",
     )
     size = sum(file.stat().st_size for file in files)

@@ -80,7 +80,7 @@ def _records_in(path: Path, text_column: str | None) -> Iterator[Located]:
 def _record(row: dict[str, Any], text_column: str | None) -> Record:
     if text_column is None:
         if row.get("input_ids") is not None:
-            return _token_ids(row["input_ids"])
+            return _unpadded(_token_ids(row["input_ids"]), row)
         if row.get("messages") is not None:
             return Conversation(_messages(row["messages"]), 0, row.get("tools"))
         if "prompt" in row and "completion" in row:
@@ -117,6 +117,29 @@ def _token_ids(ids: Any) -> np.ndarray:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         require(0 <= extreme < 2**31, f"the token id {extreme} is outside any vocabulary.")
     return np.array(ids, np.uint32)
+
+
+def _unpadded(ids: np.ndarray, row: dict[str, Any]) -> np.ndarray:
+    """Hugging Face's rows can come with padding, and with labels of their own."""
+    mask, labels, real = row.get("attention_mask"), row.get("labels"), slice(None)
+    if mask is not None:
+        require(
+            isinstance(mask, list) and set(map(type, mask)) <= {int, bool},
+            "attention_mask must be a list of 0 and 1.",
+        )
+        start, count = (mask.index(1), mask.count(1)) if 1 in mask else (0, 0)
+        require(
+            len(mask) == len(ids) and all(mask[start : start + count]) and set(mask) <= {0, 1},
+            "attention_mask must be as long as input_ids, with 0 only for padding at the ends.",
+        )
+        real = slice(start, start + count)
+    # The first token is never a target, so its label does not matter.
+    require(
+        not isinstance(labels, list) or labels[real][1:] == ids[real][1:].tolist(),
+        "labels differ from input_ids, but all of a row is learnt; remove them, or to learn only "
+        "answers give prompt and completion, or messages.",
+    )
+    return ids[real]
 
 
 def _messages(value: Any) -> Messages:

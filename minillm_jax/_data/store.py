@@ -64,7 +64,17 @@ class Store:
     fingerprint: str
     sources: str = ""
 
-    def require_fits(self, vocab_size: int, tokenizer: Tokenizer | None) -> None:
+    def require_fits(
+        self, vocab_size: int, tokenizer: Tokenizer | None, chat_template: str | None
+    ) -> None:
+        """`chat_template` is the file that the flag names."""
+        if self.tokenizer and self.train.kind == "examples":
+            require(
+                self.tokenizer.with_chat_template(chat_template).chat_template
+                == self.tokenizer.chat_template,
+                f"The data was prepared with another chat template than {chat_template}; prepare "
+                "it again with --chat-template.",
+            )
         require(
             not (tokenizer and self.tokenizer) or tokenizer.same_ids_as(self.tokenizer),
             "The data was prepared with another tokenizer than the model's; prepare it again "

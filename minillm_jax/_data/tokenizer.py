@@ -42,6 +42,7 @@ COMPANION_NAMES = (
 )
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>")
 BYTES_AND_EOS = 257
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_companions(folder: epath.Path | Path, prefix: str = "") -> Companions:
@@ -85,6 +86,17 @@ class Tokenizer:
         named = path.name.endswith(TOKENIZER)
         beside = read_companions(path.parent, path.name.removesuffix(TOKENIZER)) if named else {}
         return cls(beside | {TOKENIZER: path.read_bytes()}, source)
+
+    @classmethod
+    def of_model(cls, companions: Companions, named: str | None) -> "Tokenizer | None":
+        """The model's own, or else the one that `--tokenizer` names."""
+        own = cls(companions) if TOKENIZER in companions else None
+        other = cls.open(named) if named else None
+        require(
+            own is None or other is None or own.same_ids_as(other),
+            f"The tokenizer {named} is not the model's; leave out --tokenizer.",
+        )
+        return own or other
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -173,6 +185,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """With neither BOS nor EOS."""
+        require(not SURROGATE.search(text), f"{text!a:.60} is not UTF-8 text; give it as UTF-8.")
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -181,4 +194,13 @@ class Tokenizer:
     def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:
         """Gives the text that each next token adds, holding back part of a character."""
         pending = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
-        return lambda token: pending.step(self.backend, token) or ""
+
+        def read(token: int) -> str:
+            nonlocal pending
+            try:
+                return pending.step(self.backend, token) or ""
+            except Exception:  # With byte fallback, a bad byte spoils those already shown.
+                pending = tokenizers.decoders.DecodeStream([token], skip_special_tokens=True)
+                return "\N{REPLACEMENT CHARACTER}" + self.decode([token])
+
+        return read

@@ -12,9 +12,9 @@ from minillm_jax._data.batches import Batch, BatchSource, Sequences, shuffled
 from minillm_jax._data.files import digest, find_files
 from minillm_jax._data.prepare import Preparation, open_prepared, prepare
 from minillm_jax._data.store import HEADER, Store, open_store
-from minillm_jax._data.tokenizer import TOKENIZER, Companions, Tokenizer
-from minillm_jax._errors import InputError, require
-from minillm_jax._files import local_copy
+from minillm_jax._data.tokenizer import CHAT_TEMPLATE, Companions, Tokenizer
+from minillm_jax._errors import InputError, log, require
+from minillm_jax._files import local_copy, read_json
 from minillm_jax._model.tokens import checked_tokens
 from minillm_jax._storage.run_folder import RunFolder
 from minillm_jax._train import hosts
@@ -44,26 +44,33 @@ def from_files(
     """`companions` are those of the model, and `trained_on` the fingerprint of a run under way."""
     settings, config = resolved.settings, resolved.config
     tokenizer = _tokenizer(resolved, given, companions, resuming=trained_on is not None)
+    chat_template = settings.chat_template if "chat_template" in given else None
     own = run.path / "tokens"
-    store = open_prepared(settings.data) if "data" in given or not (own / HEADER).exists() else None
+    with hosts.together():  # A start that was refused can have left other tokens there.
+        kept = (own / HEADER).exists() and read_json(own / HEADER).get("fingerprint") == trained_on
+    store = None if kept and "data" not in given else open_prepared(settings.data)
     if store is None:
         require(settings.data, "Give --data: a file, a folder or a prepared store.")
         with hosts.together():
-            if hosts.is_first() and (trained_on is None or not (own / HEADER).exists()):
+            if hosts.is_first() and not kept:
                 how = Preparation(
                     tokenizer=tokenizer,
                     vocab_size=config.vocab_size if settings.preset else None,
                     text_column=settings.text_column,
-                    chat_template=settings.chat_template if "chat_template" in given else None,
+                    chat_template=chat_template,
                     validation_fraction=settings.validation_fraction,
                 )
                 prepare(settings.data, own, how, force=(own / HEADER).exists())
         store = open_store(local_copy(own))
         if trained_on and "data" in given:
             require(store.sources == digest(find_files(settings.data)), OTHER_DATA)
+    elif unused := [name for name in ("validation_fraction", "text_column") if name in given]:
+        log.warning("The data is tokens already, so %s can have no effect.", " and ".join(unused))
     require(trained_on in (None, store.fingerprint), OTHER_DATA)
-    store.require_fits(config.vocab_size, tokenizer)
-    return _feed(store, resolved, companions, tokenizer)
+    store.require_fits(config.vocab_size, tokenizer, chat_template)
+    if tokenizer is None and store.tokenizer:
+        tokenizer = store.tokenizer.with_chat_template(chat_template)
+    return _feed(store, resolved, _companions(store, companions, tokenizer))
 
 
 def from_caller(
@@ -112,14 +119,7 @@ def _tokenizer(
     resolved: Resolved, given: Iterable[str], companions: Companions, *, resuming: bool
 ) -> Tokenizer | None:
     settings = resolved.settings
-    tokenizer = models = Tokenizer(companions) if TOKENIZER in companions else None
-    if settings.tokenizer and "tokenizer" in given:
-        tokenizer = Tokenizer.open(settings.tokenizer)
-        require(
-            models is None or tokenizer.same_ids_as(models),
-            f"The tokenizer {settings.tokenizer} is not the model's; leave out --tokenizer.",
-        )
-        tokenizer = models or tokenizer
+    tokenizer = Tokenizer.of_model(companions, settings.tokenizer if "tokenizer" in given else None)
     if tokenizer and "chat_template" in given:
         before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
         require(
@@ -129,17 +129,32 @@ def _tokenizer(
     return tokenizer
 
 
-def _feed(
-    store: Store, resolved: Resolved, companions: Companions, tokenizer: Tokenizer | None
-) -> Feed:
+def _companions(store: Store, models: Companions, tokenizer: Tokenizer | None) -> Companions:
+    """The model keeps its own, unless examples teach it another chat template or EOS."""
+    if tokenizer is None:
+        return models
+    companions, taught = models | tokenizer.files, store.tokenizer
+    if taught is None or store.train.kind == "rows":
+        return companions
+    other_eos = taught.eos_ids[:1] != tokenizer.eos_ids[:1]
+    if store.train.kind == "text":
+        if other_eos:
+            log.warning("The data's documents end with another EOS than the model's.")
+    elif other_eos or taught.chat_template not in (None, tokenizer.chat_template):
+        log.warning("The run takes the data's chat template and EOS, which are not the model's.")
+        template = taught.chat_template or tokenizer.chat_template
+        companions |= taught.files | ({CHAT_TEMPLATE: template.encode()} if template else {})
+    return companions
+
+
+def _feed(store: Store, resolved: Resolved, companions: Companions) -> Feed:
     settings = resolved.settings
     sequences = Sequences(store.train, resolved.seq_len)
     held_out = None
     if (split := store.validation) and (split.mask is None or split.mask.any()):
         held_out = Sequences(split, resolved.seq_len, whole=True) or None
-    # A store's tokenizer comes last, since it has the chat template that the data was made with.
-    for source in (tokenizer, store.tokenizer):
-        companions = companions | (source.files if source else {})
+    if held_out is None and settings.eval_every:
+        log.info("None of the data is held out, so there will be no validation loss.")
     return Feed(
         shuffled(sequences, settings.batch_size, settings.seed),
         store.fingerprint,

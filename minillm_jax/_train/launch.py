@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._files import is_local, locate
+from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder, under
 from minillm_jax._model.weights import count_parameters, fresh_weights
 from minillm_jax._storage.checkpoint import Checkpoint, DamagedCheckpoint
@@ -40,11 +41,15 @@ def train(
     0, or an iterable. Each batch is ids of shape [batch_size, seq_len + 1], or a tuple
     (tokens, targets) or (tokens, targets, mask).
     """
+    require("config" not in settings, "From Python, pass the settings as keywords, not as a file.")
     require("init" not in settings, "From Python, pass model=bridge.load(source) in place of init.")
     require(model is None or "preset" not in settings, "Give a model or a preset, not both.")
     require(batches is None or "data" not in settings, "Give batches or data, not both.")
     plain = jax.tree.map(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x, settings)
-    return launch(checked(plain, "train()"), lambda: Snapshot.of(model) if model else None, batches)
+    given = checked(plain, "train()")
+    if model and "out" in given:
+        _require_same_model(RunFolder(locate(given["out"])), model.config)
+    return launch(given, lambda: Snapshot.of(model) if model else None, batches)
 
 
 def launch(
@@ -131,6 +136,17 @@ def _require_ours(run: RunFolder) -> None:
     )
 
 
+def _require_same_model(run: RunFolder, config: ModelConfig) -> None:
+    """A run that resumes never reads the caller's model, so a wrong one would go unnoticed."""
+    if run.exists() and run.steps():
+        stored = run.record().model
+        free = {name: getattr(stored, name) for name in ("dropout", "context_len", "init")}
+        require(
+            config.replace(**free) == stored,
+            f"{run.path} is a run of another model; choose another out.",
+        )
+
+
 def _begin(init: Snapshot | None, plan: StepPlan) -> TrainState:
     shardings = _shardings(plan)
     if init is None:
@@ -184,6 +200,11 @@ def _announce(
     log.info("Attention: %s (%s).", plan.run.kernel, kernel_reason)
     if done:
         log.info("Resuming from step %d.", done)
+    if moved := [name for name, now in layout.items() if stored.get(name) not in (None, now)]:
+        log.warning(
+            "With another %s, the run rounds differently from here, and may draw other dropout.",
+            " and ".join(moved),
+        )
     if resolved.steps > stored.get("steps", resolved.steps):
         first, last = map(recipe.learning_rate, (stored["steps"], resolved.steps - 1))
         log.warning(
@@ -194,4 +215,8 @@ def _announce(
     elif resolved.steps < recipe.warmup_steps:
         log.warning(
             "The run ends inside its warmup of %d steps; see --warmup-steps.", recipe.warmup_steps
+        )
+    elif resolved.steps > recipe.schedule_steps and not recipe.learning_rate(resolved.steps):
+        log.warning(
+            "The learning rate is 0 after step %d; see --schedule-steps.", recipe.schedule_steps
         )

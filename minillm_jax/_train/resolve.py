@@ -23,6 +23,7 @@ RECIPE = names(Recipe)
 DECIDE_THE_RESULT = [
     *("preset", "init", *MODEL, *RECIPE),
     *("batch_size", "seq_len", "seed", "precision", "text_column", "validation_fraction"),
+    "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
 OF_ONE_LAUNCH = ["out", "profile", "multihost", "coordinator", "num_processes", "process_id"]

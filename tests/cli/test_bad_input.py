@@ -23,6 +23,7 @@ TRAIN = "train --out run --data corpus.txt"
         ("train --out run --data short.txt", "give more data"),
         ("train --out run --data ids.jsonl", "token id 5000"),
         ("train --out corpus.txt --data corpus.txt", "is a file"),
+        (f"{TRAIN} --data short.txt", "--data is given twice"),
         (f"{TRAIN} --n-heads 5", "5 heads do not divide"),
         (f"{TRAIN} --d-model 28", "head size is 7"),
         (f"{TRAIN} --seq-len 129", "past the model's context of 128"),

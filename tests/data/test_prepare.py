@@ -156,3 +156,35 @@ def test_streamed_text_keeps_characters_whole():
     read = TOKENIZER.reader([])
     pieces = [read(token) for token in TOKENIZER.encode(DOCUMENTS[1])]
     assert "".join(pieces) == DOCUMENTS[1] and "" in pieces
+
+
+def test_a_bad_byte_does_not_end_the_stream():
+    vocabulary = {"<0x41>": 0, "<0xFF>": 1, "b": 2}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    read = Tokenizer({"tokenizer.json": backend.to_str().encode()}).reader([])
+    assert "".join(map(read, [0, 1, 2, 2, 0])) == "A\ufffdbbA"
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_padding_is_dropped_and_labels_that_differ_are_refused(suffix, prepare):
+    def write(rows):
+        if suffix == "jsonl":
+            return write_lines("rows.jsonl", rows)
+        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+        pytest.importorskip("pyarrow.parquet").write_table(table, "rows.parquet")
+        return "rows.parquet"
+
+    right = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [5, 6, 7, -100]}
+    left = {"input_ids": [0, 0, 8, 9], "attention_mask": [0, 0, 1, 1], "labels": [-100] * 3 + [9]}
+    assert tokens_of(prepare(write([right, left]))) == [5, 6, 7, 8, 9]
+    assert "2: labels differ" in prepare(write([left, right | {"labels": [5, -100, 7, 0]}]), code=2)
+    assert "only for padding" in prepare(write([left | {"attention_mask": [1, 0, 1, 1]}]), code=2)
+
+
+def test_force_spares_data_that_is_reached_through_a_link(prepare):
+    Path("store").mkdir()
+    Path("store/a.txt").write_text("Some text.")
+    Path("link").symlink_to("store")
+    assert "holds the data itself" in prepare("link", code=2)
+    assert Path("store/a.txt").exists()

@@ -11,6 +11,7 @@ from minillm_jax._train.recipe import PICO_RECIPE, default_recipe
 from tests.support import (
     TINY,
     assert_same_bits,
+    config,
     metrics,
     random_tokens,
     sharp_model,
@@ -64,6 +65,20 @@ def test_resuming_names_what_differs(corpus, minillm):
     corpus.write_text(corpus.read_text() + "more")
     assert "data differs" in minillm(f"{TRAIN} --out run --steps 4", code=2).err
     assert checkpoints() == [2]
+
+
+def test_a_refused_resume_does_not_spoil_the_next(corpus, minillm):
+    minillm("prepare corpus.txt --out store --vocab-size 300")
+    minillm(f"{TRAIN.replace('corpus.txt', 'store')} --out run --steps 2")
+    Path("other.txt").write_text("Other text. " * 99)
+    assert "data differs" in minillm("train --data other.txt --out run --steps 4", code=2).err
+    assert "another microbatch_size" in minillm("train --out run --steps 4 --microbatch-size 4").err
+    assert checkpoints() == [2, 4]
+
+
+def test_a_learning_rate_of_zero_is_announced(corpus, minillm):
+    err = minillm(f"{TRAIN} --out run --steps 13 --final-lr-fraction 0").err
+    assert "rate is 0 after step 12" in err and metrics("run", "lr")[-1] == 0
 
 
 def flip_a_byte(folder):
@@ -120,6 +135,8 @@ def test_the_callers_own_batches_resume_and_leave_their_model_alone():
     assert_same_bits(model.weights(), sharp_model().weights())
     with pytest.raises(InputError, match="ran out at step 7"):
         train(batches=batches, steps=7, **options)
+    with pytest.raises(InputError, match="another model"):
+        train(batches=batches, steps=7, **options | {"model": sharp_model(config(n_layers=1))})
 
 
 @pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
