@@ -57,6 +57,12 @@ class Opened:
         assert self.source.read_training and self.layout
         training, config = self.source.read_training(), self.snapshot.config
         optimizer, step = import_optimizer(training, self.layout, config, self.source.where)
+        if self.source.step not in (None, step):
+            log.warning(
+                "The weights are of step %d, but the optimizer has taken %d; check that they "
+                "belong together.",
+                *(self.source.step, step),
+            )
         return self.snapshot.replace(optimizer=optimizer, step=step)
 
 

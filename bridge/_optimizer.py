@@ -61,7 +61,7 @@ def import_optimizer(
         return found
 
     mu, nu = (layout.to_ours(moment(key), config) for key in ("exp_avg", "exp_avg_sq"))
-    settings |= _schedule(scheduler, groups[0], step)
+    settings |= _schedule(scheduler if isinstance(scheduler, dict) else {}, groups[0], step)
     log.warning(
         "Carried: AdamW's moments at step %d, %s. Not carried: %sclipping, batch size and the "
         "position in the data; `train` takes them as flags.",

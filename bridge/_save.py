@@ -30,7 +30,7 @@ from minillm_jax._errors import log, require
 from minillm_jax._files import PathLike, locate, require_free, staged, to_json
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._progress import Advance, progress
-from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.snapshot import Lazy, Snapshot
 
 if TYPE_CHECKING:
@@ -51,9 +51,13 @@ def save(
 ) -> None:
     """Write the model as "minillm" (a file), or as "pico", "llama" or "jax" (a folder).
 
-    A model that was loaded or trained here brings its tokenizer; `tokenizer` names another.
+    A model that was loaded or trained here brings its tokenizer, but a copy such as `nnx.merge`
+    makes does not. `tokenizer` names one.
     """
-    write(with_tokenizer(checked_cast(Snapshot.of(model), dtype), tokenizer), path, layout, force)
+    snapshot = with_tokenizer(checked_cast(Snapshot.of(model), dtype), tokenizer)
+    if TOKENIZER not in snapshot.companions:
+        log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
+    write(snapshot, path, layout, force)
 
 
 def convert(
@@ -69,16 +73,35 @@ def convert(
 ) -> None:
     """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
     origin, destination = locate(source), locate(path)
-    require(
-        not Path(origin).resolve().is_relative_to(Path(destination).resolve()),
-        f"{path} is or holds the source, which writing there would destroy; choose another path.",
-    )
+    if run := find_run(origin):
+        checkpoints = run[0].path / "checkpoints"
+        require(
+            not _holds(checkpoints, destination),
+            f"{path} is among the source's checkpoints; choose another path.",
+        )
+        _require_spared(checkpoints, path)
+    elif origin.exists():
+        _require_spared(origin, path)
     require_free(destination, force)
     opened = open_checkpoint(source, Hints(**hints))
+    if opened.source:
+        _require_spared(str(opened.source.where), path)
     snapshot = (
         opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
     )
     write(with_tokenizer(checked_cast(snapshot, dtype), tokenizer), path, layout, force)
+
+
+def _holds(outer: PathLike, inner: PathLike) -> bool:
+    return Path(locate(inner)).resolve().is_relative_to(Path(locate(outer)).resolve())
+
+
+def _require_spared(source: PathLike, destination: PathLike) -> None:
+    require(
+        not _holds(destination, source),
+        f"{destination} is or holds the source, which writing there would destroy; choose another "
+        "path.",
+    )
 
 
 def to_torch(model: Decoder, layout: str = "llama") -> "dict[str, torch.Tensor]":
@@ -111,7 +134,7 @@ def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
 def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
     destination = locate(path)
     require(
-        not Path.cwd().is_relative_to(Path(destination).resolve()),
+        not _holds(destination, Path.cwd()),
         f"{path} is or holds the working folder; choose a path inside it.",
     )
     layout = None if layout_name == "jax" else layout_named(layout_name)

@@ -7,7 +7,7 @@ stand-in that only remembers its arguments. So configs are read as data, and not
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 # Stand-ins would make these harmless too, but no checkpoint has an honest reason to name them.
 RUNS_CODE = re.compile(r"(os|posix|nt|sys|subprocess)\..*|builtins\.(eval|exec|open|__import__)")
 UNKNOWN_GLOBAL = re.compile(r"GLOBAL (\S+) (was not an allowed|whose module)")
+# PyTorch fills only true dicts and lists. AttributeDict is Lightning's.
+CONTAINERS: dict[str, Callable[..., Any]] = {
+    "AttributeDict": dict,
+    "defaultdict": lambda *_: {},
+    "deque": lambda *_: [],
+}
 
 
 def import_torch(purpose: str) -> ModuleType:
@@ -46,7 +52,7 @@ class _StandIn:
 def read_pickle(path: Path) -> Any:
     """Its content as dicts, lists, numbers and tensors, which are mapped and not yet read."""
     torch = import_torch(f"Reading {path}")
-    stand_ins: dict[str, type] = {}
+    stand_ins: dict[str, Callable[..., Any]] = {}
     while True:
         try:
             with torch.serialization.safe_globals(
@@ -57,7 +63,9 @@ def read_pickle(path: Path) -> Any:
                 )
         except pickle.UnpicklingError as error:
             unknown = UNKNOWN_GLOBAL.search(str(error))
-            if unknown is None or unknown[1] in stand_ins:
+            name = unknown[1] if unknown else ""
+            name = name if "." in name else f"builtins.{name}"  # PyTorch leaves that module out.
+            if unknown is None or name in stand_ins:
                 raise InputError(
                     f"{path} is not a PyTorch checkpoint that can be read safely; save a dict of "
                     "tensors, numbers and plain configs with torch.save."
@@ -67,10 +75,9 @@ def read_pickle(path: Path) -> Any:
             raise InputError(
                 f"{path} is truncated or not a checkpoint ({cause}); copy it again."
             ) from None
-        name = unknown[1]
         require(not RUNS_CODE.fullmatch(name), f"{path} asks to run {name}, so it was not opened.")
-        is_dict = name.endswith(".AttributeDict")  # Lightning's. PyTorch fills only true dicts.
-        stand_ins[name] = dict if is_dict else type("StandIn", (_StandIn,), {"name": name})
+        container = CONTAINERS.get(name.rpartition(".")[2])
+        stand_ins[name] = container or type("StandIn", (_StandIn,), {"name": name})
 
 
 def write_pickle(path: Path, content: Any) -> None:

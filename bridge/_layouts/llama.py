@@ -53,6 +53,14 @@ def refuse_unsupported(config: Mapping[str, Any], where: object) -> None:
 def _read_config(stated: Stated) -> ModelConfig:
     refuse_unsupported(stated.config, stated.where)
     family = stated.get("model_type")
+    classes = stated.get("architectures")
+    require(
+        family or not classes or classes in [[f"{x}ForCausalLM"] for x in FAMILIES.values()],
+        f"{stated.where} has architectures {classes!r:.60} and no model_type; only Llama, Mistral, "
+        "Qwen2 and Qwen3 are computed.",
+    )
+    # What the model's config leaves out is transformers' default. A trainer's config says nothing.
+    has_defaults = stated.get("num_attention_heads") is not None
     n_heads = stated.setting("n_heads", stated.get("num_attention_heads"))
     queries, keys = (stated.dimension(f"{ATTENTION}.{name}_proj.weight") for name in "qk")
     theta, scaling = _read_rope(stated)
@@ -68,10 +76,9 @@ def _read_config(stated: Stated) -> ModelConfig:
         head_dim=stated.get("head_dim") or (0 if queries == d_model else queries // n_heads),
         ffn_dim=stated.size("intermediate_size", "model.layers.0.mlp.gate_proj.weight"),
         context_len=_read_context(stated),
-        # A config that leaves these out means transformers' defaults. No config means nothing.
-        rope_theta=stated.setting("rope_theta", theta, 10_000.0 if stated.config else None),
+        rope_theta=stated.setting("rope_theta", theta, 10_000.0 if has_defaults else None),
         norm_eps=stated.setting(
-            "norm_eps", stated.get("rms_norm_eps"), 1e-6 if stated.config else None
+            "norm_eps", stated.get("rms_norm_eps"), 1e-6 if has_defaults else None
         ),
         rope_scaling=scaling,
         tie_embeddings=stated.tied,
@@ -142,7 +149,8 @@ def _write_config(config: ModelConfig, companions: Companions) -> dict[str, Any]
     if window == context:
         context = max(context, source.get("max_position_embeddings", 0))
     elif window and window < context:
-        source["sliding_window"] = None
+        source |= {"sliding_window": None, "use_sliding_window": False}
+        source.pop("layer_types", None)
     scaling: dict[str, Any] | None = None
     if (ours := config.rope_scaling) is not None:
         scaling = {"rope_type": ours.kind, "factor": ours.factor}

@@ -38,7 +38,7 @@ class Stated:
         return shape[axis]
 
     def setting(self, name: str, stated: Any, usual: float | None = None) -> Any:
-        """One that no shape tells. Without a config, falling back on the `usual` is announced."""
+        """One that no shape tells. Falling back on the `usual` is announced."""
         hint, flag = getattr(self.hints, name), f"--{name.replace('_', '-')}"
         require(
             None in (hint, stated) or hint == stated or name == "context_len",
@@ -51,14 +51,9 @@ class Stated:
                 f"{self.where} does not say what {name} is, and the weights cannot tell; give it "
                 f"with {flag} ({name}= in Python).",
             )
-            if not self.config:
-                log.warning(
-                    "%s has no config, so %s is taken to be %g; see %s.",
-                    self.where,
-                    name,
-                    usual,
-                    flag,
-                )
+            log.warning(
+                "%s has no %s, so it is taken to be %g; see %s.", self.where, name, usual, flag
+            )
             return usual
         require(
             type(value) in (int, float) and (value > 0 or name == "norm_eps"),

@@ -66,6 +66,10 @@ def parity(
         trainers = Trainers(model, side, exact, run, judge)
         if gradients or train_steps:
             _require_same_training(model, side)
+            require(
+                np.ptp(ids, axis=1).any(),
+                "With one token repeated, q's and k's gradients are only rounding; vary the input.",
+            )
         if gradients:
             by_weight = trainers.gradient_rows(ids)
             report.rows += by_weight.values()

@@ -99,7 +99,9 @@ def _closest_layout(opened: Opened) -> Layout:
 def _config_object(opened: Opened, layout: Layout) -> Any:
     snapshot = opened.snapshot
     if layout.name != "llama":
-        return SimpleNamespace(**layout.write_config(snapshot.config, {}))
+        config = snapshot.config
+        of_a_fork = {"rope_theta": config.rope_theta, "norm_eps": config.norm_eps}
+        return SimpleNamespace(**of_a_fork | layout.write_config(config, {}))
     fields = layout.write_config(layout.fit(snapshot).config, snapshot.companions)
     # transformers reads the file's own config where there is one, so a fault in our reading shows.
     stated = companion_json(snapshot.companions, SOURCE_CONFIG) if opened.layout is layout else {}

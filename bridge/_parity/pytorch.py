@@ -104,7 +104,15 @@ class TorchSide:
                 if path in modules:
                     watch(block, modules[path], stack)
             logits = self.logits(tokens, precision).cpu()
-        return logits, {block: Call(inputs[block], output) for block, output in outputs.items()}
+
+        def by_position(x: Tensor) -> Tensor:  # A module may fold the batch into the positions.
+            folded = x.is_floating_point() and x.shape[:-1] == (tokens.numel(),)
+            return x.reshape(*tokens.shape, -1) if folded else x
+
+        return logits, {
+            block: Call(by_position(inputs[block]), by_position(output))
+            for block, output in outputs.items()
+        }
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:

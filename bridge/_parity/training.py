@@ -118,10 +118,10 @@ class Trainers:
             for name in keys
             if keys[name] in values
         }
-        return {
-            name: x.read()
-            for name, x in self.side.layout.to_ours(theirs, self.model.config).items()
-        }
+        layout = self.side.layout
+        if layout.embed not in theirs:  # A tied pair goes by the name that was registered first.
+            theirs[layout.embed] = theirs.pop(layout.head)
+        return {name: x.read() for name, x in layout.to_ours(theirs, self.model.config).items()}
 
     def _update(self, trained: Mapping[str, object]) -> Tensor:
         return torch.cat(

@@ -14,10 +14,15 @@ from minillm_jax._model.config import minillm_ffn_dim
 Hidden = Float[Tensor, "batch time d_model"]
 
 
+def _norm(config: Any) -> Norm:
+    return Norm(config.d_model, getattr(config, "norm_eps", 1e-6))
+
+
 class _Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.heads, self.dropout, self.theta = config.n_heads, config.dropout, 10_000.0
+        theta = getattr(config, "rope_theta", 10_000.0)
+        self.heads, self.dropout, self.theta = config.n_heads, config.dropout, theta
         self.qkv = linear(config.d_model, 3 * config.d_model)
         self.proj = linear(config.d_model, config.d_model)
 
@@ -48,9 +53,9 @@ class _Layer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.dropout = config.dropout
-        self.norm1 = Norm(config.d_model, 1e-6)
+        self.norm1 = _norm(config)
         self.attn = _Attention(config)
-        self.norm2 = Norm(config.d_model, 1e-6)
+        self.norm2 = _norm(config)
         self.ffn = _FeedForward(config.d_model, minillm_ffn_dim(config.d_model, config.ffn_mult))
 
     def forward(self, x: Hidden) -> Hidden:
@@ -60,14 +65,17 @@ class _Layer(nn.Module):
 
 
 class GPT(nn.Module):
-    """`config` is a mapping or an object with mini-llm's eight fields."""
+    """`config` is a mapping or an object with mini-llm's eight fields.
+
+    A fork's may have `rope_theta` and `norm_eps` too.
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.cfg = config = SimpleNamespace(**config) if isinstance(config, Mapping) else config
         self.embed = nn.Embedding(config.vocab_size, config.d_model)
         self.blocks = nn.ModuleList(_Layer(config) for _ in range(config.n_layers))
-        self.norm = Norm(config.d_model, 1e-6)
+        self.norm = _norm(config)
         self.head = linear(config.d_model, config.vocab_size)
         if config.tie_embeddings:
             self.head.weight = self.embed.weight

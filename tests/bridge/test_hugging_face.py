@@ -77,6 +77,7 @@ def test_transformers_4_spellings_are_read_and_written(key):
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": None, "architectures": ["MiniCPMForCausalLM"]}, "MiniCPM"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"rope_theta": 1e4}, "transformers 4 and 5 would disagree"),
         ({"intermediate_size": 10**9}, "disagree with the config"),
@@ -100,6 +101,15 @@ def test_a_sliding_window_caps_the_context_and_survives_a_round_trip(caplog):
     bridge.save(model, "back")
     back = transformers.AutoModelForCausalLM.from_pretrained("back")
     assert error(logits_of(back, TOKENS), logits_of(module, TOKENS)) < 1e-6
+
+
+def test_a_context_past_the_window_is_exported_without_the_window():
+    sliding = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    hugging_face("qwen2", **sliding).save_pretrained("model")
+    bridge.convert("model", "ours", "jax")
+    bridge.convert("ours", "back", "llama", context_len=32)
+    back, tokens = transformers.AutoModelForCausalLM.from_pretrained("back"), TOKENS[:, :32]
+    assert error(bridge.load("ours", context_len=32)(tokens), logits_of(back, tokens)) < 1e-5
 
 
 def test_an_old_repository_with_a_pickle_and_rope_tables():

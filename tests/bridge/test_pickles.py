@@ -1,6 +1,7 @@
 """Files as PyTorch trainers really save them."""
 
 import argparse
+import collections
 import dataclasses
 import json
 import os
@@ -14,7 +15,7 @@ import pytest
 
 import bridge
 from minillm_jax import InputError
-from tests.pytorch import SHAPES, assert_same_tensors, fields, torch, twin
+from tests.pytorch import SHAPES, assert_same_tensors, fields, hugging_face, torch, twin
 
 MODULE = twin("minillm")
 STATE, FIELDS = MODULE.state_dict(), fields("minillm")
@@ -146,3 +147,44 @@ def test_unusable_pickles_say_why(minillm):
     assert "save model.state_dict()" in minillm("inspect module.pt", code=2).err
     torch.save({name: x.to(torch.int8) for name, x in STATE.items()}, "int8.pt")
     assert "Quantised" in minillm("inspect int8.pt", code=2).err
+
+
+def test_whatever_else_a_trainer_saved_is_passed_over():
+    optimizer = torch.optim.AdamW(MODULE.parameters())
+    extras = {
+        "history": collections.defaultdict(list, loss=[1.0]),
+        "recent": collections.deque([1.0, 2.0], maxlen=5),
+        "epochs": range(3),
+        "scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10),
+    }
+    for name, extra in extras.items():
+        torch.save({"model": STATE, "config": FIELDS, name: extra}, f"{name}.pt")
+        assert_loads(f"{name}.pt")
+
+
+def test_a_trainers_config_is_not_taken_for_the_models(minillm):
+    flags = "--n-heads 6 --context-len 64"
+    torch.save({"model": hugging_face().state_dict(), "config": {"lr": 1e-3}}, "llama.pt")
+    assert "--rope-theta" in minillm(f"inspect llama.pt {flags}", code=2).err
+    torch.save({"model": twin("pico").state_dict(), "config": {"lr": 1e-3}}, "pico.pt")
+    assert "rope_theta, so it is taken to be 10000" in minillm(f"inspect pico.pt {flags}").err
+
+
+def test_a_forks_theta_is_read_and_verified(minillm):
+    torch.save({"model": STATE, "config": FIELDS | {"rope_theta": 5e5, "norm_eps": 0.1}}, "fork.pt")
+    minillm("convert fork.pt out --to jax --verify")
+    assert bridge.load("out").config.rope_theta == 5e5
+
+
+def test_an_optimizer_of_another_step_is_reported(minillm):
+    torch.save({"model": STATE, "config": FIELDS, "step": 2}, "best.pt")
+    torch.save(torch.optim.AdamW(MODULE.parameters()).state_dict(), "optimizer.pt")
+    err = minillm("convert best.pt out --to jax --with-optimizer").err
+    assert "of step 2, but the optimizer has taken 0" in err
+
+
+def test_a_scheduler_that_is_only_named_is_not_carried(minillm):
+    state = torch.optim.AdamW(MODULE.parameters()).state_dict()
+    content = {"model": STATE, "config": FIELDS, "optimizer": state, "lr_scheduler": "cosine"}
+    torch.save(content, "ckpt.pt")
+    assert "rate is held" in minillm("convert ckpt.pt out --to jax --with-optimizer").err

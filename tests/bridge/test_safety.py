@@ -112,3 +112,28 @@ def test_inspect_says_what_a_checkpoint_is(minillm):
     assert facts["bytes"] == 2 * facts["parameters"] == 2 * MODEL.num_params(non_embedding=False)
     assert facts["config"]["n_kv_heads"] == 2
     assert "n_kv_heads" in minillm("inspect model").out
+
+
+def test_force_spares_the_checkpoints_inside_the_source(minillm):
+    bridge.save(sharp_model(), "run", "jax")
+    bridge.save(sharp_model(), "theirs/checkpoint-5")
+    for paths in ("run run/checkpoints", "run run/checkpoints/0", "theirs theirs/checkpoint-5"):
+        assert "source" in minillm(f"convert {paths} --to llama --force", code=2).err
+    minillm("convert run run/export --to llama")
+    assert_same_bits(bridge.load("run").weights(), bridge.load("theirs").weights())
+
+
+def test_sigterm_leaves_no_unfinished_files():
+    bridge.save(sharp_model(), "model")
+    program = (
+        "import signal; from bridge import _save; from minillm_jax._cli.main import main;"
+        "_save.write_companions = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
+    )
+    command = [sys.executable, "-c", program, "convert", "model", "new/out", "--to", "llama"]
+    assert subprocess.run(command, check=False).returncode == 143
+    assert not list(Path("new").iterdir())
+
+
+def test_saving_without_a_tokenizer_says_so(caplog):
+    bridge.save(sharp_model(), "model")
+    assert "gets no tokenizer" in caplog.text

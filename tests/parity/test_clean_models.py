@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import bridge
-from minillm_jax import Decoder
+from minillm_jax import Decoder, InputError
 from tests.pytorch import (
     any_module,
     assert_same_tensors,
@@ -99,3 +99,16 @@ def test_a_live_module_is_left_as_it_was_found():
 def test_no_false_alarm_on_smollm2(precision, minillm):
     line = f"parity HuggingFaceTB/SmolLM2-135M --precision {precision} --seq-len 96 --json"
     assert json.loads(minillm(line).out)["ok"]
+
+
+def test_a_module_may_fold_its_batch_and_register_its_head_first():
+    module = twin("minillm")
+    module._modules = {"head": module.head} | module._modules
+    for block in module.blocks:
+        block.forward = lambda x, b=block: (
+            (h := x + b.attn(b.norm1(x))) + b.ffn(b.norm2(h).flatten(0, 1)).view_as(h)
+        )
+    model = bridge.from_torch(module)
+    bridge.assert_parity(model, module, seq_len=16, gradients=True)
+    with pytest.raises(InputError, match="one token repeated"):
+        bridge.parity(model, module, np.full((1, 16), 5), gradients=True)
