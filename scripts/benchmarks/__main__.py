@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -57,6 +58,8 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
+    if flags.names == ["tpu"]:  # It only compiles, so libtpu must not go looking for a TPU.
+        os.environ["JAX_PLATFORMS"] = "cpu"
     print(machine())
     for name in flags.names or USUAL[machine().platform].split():
         benchmarks(flags.originals, flags.rounds)[name]()
