@@ -27,7 +27,7 @@ from minillm_jax._data.tokenizer import (
     write_companions,
 )
 from minillm_jax._errors import log, require
-from minillm_jax._files import PathLike, locate, require_free, staged, to_json
+from minillm_jax._files import PathLike, holds, locate, require_free, staged, to_json
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.run_folder import RunFolder, find_run
@@ -74,9 +74,9 @@ def convert(
     """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
     origin, destination = locate(source), locate(path)
     if run := find_run(origin):
-        checkpoints = run[0].path / "checkpoints"
+        checkpoints = run[0].checkpoints
         require(
-            not _holds(checkpoints, destination),
+            not holds(checkpoints, destination),
             f"{path} is among the source's checkpoints; choose another path.",
         )
         _require_spared(checkpoints, path)
@@ -92,13 +92,9 @@ def convert(
     write(with_tokenizer(checked_cast(snapshot, dtype), tokenizer), path, layout, force)
 
 
-def _holds(outer: PathLike, inner: PathLike) -> bool:
-    return Path(locate(inner)).resolve().is_relative_to(Path(locate(outer)).resolve())
-
-
 def _require_spared(source: PathLike, destination: PathLike) -> None:
     require(
-        not _holds(destination, source),
+        not holds(destination, source),
         f"{destination} is or holds the source, which writing there would destroy; choose another "
         "path.",
     )
@@ -134,7 +130,7 @@ def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
 def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
     destination = locate(path)
     require(
-        not _holds(destination, Path.cwd()),
+        not holds(destination, Path.cwd()),
         f"{path} is or holds the working folder; choose a path inside it.",
     )
     layout = None if layout_name == "jax" else layout_named(layout_name)
@@ -203,7 +199,7 @@ def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
 
 def _special_ids(companions: Companions) -> dict[str, int | None]:
     """Left out, transformers would stop at Llama's ids, which here are ordinary tokens."""
-    tokenizer = Tokenizer(companions) if TOKENIZER in companions else None
+    tokenizer = Tokenizer.of_model(companions, None)
     bos, eos = (tokenizer.bos_ids, tokenizer.eos_ids) if tokenizer else ([], [])
     return {"bos_token_id": next(iter(bos), None), "eos_token_id": next(iter(eos), None)}
 

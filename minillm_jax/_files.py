@@ -31,6 +31,11 @@ def locate(path: PathLike) -> epath.Path:
     return epath.Path(path)
 
 
+def holds(outer: PathLike, inner: PathLike) -> bool:
+    """Whether `inner` is `outer` or lies under it, once links are followed."""
+    return Path(locate(inner)).resolve().is_relative_to(Path(locate(outer)).resolve())
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minillm-jax"
 

@@ -14,7 +14,7 @@ from minillm_jax._data.records import kind_of, read_records, texts_of
 from minillm_jax._data.store import HEADER, Entries, Store, open_nanogpt, open_store, write_store
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import local_copy, locate, staged
+from minillm_jax._files import holds, local_copy, locate, staged
 from minillm_jax._progress import progress
 
 TOKENIZER_SAMPLE_BYTES = 2**24
@@ -59,9 +59,8 @@ def prepare(
     sources: Sequence[str], out: epath.Path, how: Preparation, *, force: bool = False
 ) -> None:
     files = find_files(sources)
-    real = Path(str(out)).resolve()
     require(
-        not any(f.is_relative_to(str(out)) or f.resolve().is_relative_to(real) for f in files),
+        not any(file.is_relative_to(str(out)) or holds(out, file) for file in files),
         f"{out} holds the data itself; write the store to another folder.",
     )
     size = sum(file.stat().st_size for file in files)

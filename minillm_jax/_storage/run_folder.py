@@ -61,8 +61,12 @@ class RunFolder:
         for stale in self.companions().keys() - companions.keys():
             (self.path / stale).unlink()
 
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.path / "checkpoints"
+
     def checkpoint_path(self, step: int) -> epath.Path:
-        return self.path / "checkpoints" / str(step)
+        return self.checkpoints / str(step)
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
@@ -72,7 +76,7 @@ class RunFolder:
 
     def begun_steps(self) -> list[int]:
         """Committed or not."""
-        folder = self.path / "checkpoints"
+        folder = self.checkpoints
         names = [child.name for child in folder.iterdir()] if folder.exists() else []
         return sorted(int(name) for name in names if name.isdecimal())
 
