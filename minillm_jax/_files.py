@@ -31,9 +31,10 @@ def locate(path: PathLike) -> epath.Path:
     return epath.Path(path)
 
 
-def holds(outer: PathLike, inner: PathLike) -> bool:
-    """Whether `inner` is `outer` or lies under it, once links are followed."""
-    return Path(locate(inner)).resolve().is_relative_to(Path(locate(outer)).resolve())
+def holds(outer: PathLike, *paths: PathLike) -> bool:
+    """Whether any of `paths` is `outer` or lies under it, once links are followed."""
+    real = Path(locate(outer)).resolve()
+    return any(Path(locate(path)).resolve().is_relative_to(real) for path in paths)
 
 
 def cache_folder() -> Path:

@@ -60,7 +60,7 @@ def prepare(
 ) -> None:
     files = find_files(sources)
     require(
-        not any(file.is_relative_to(str(out)) or holds(out, file) for file in files),
+        not (any(file.is_relative_to(str(out)) for file in files) or holds(out, *files)),
         f"{out} holds the data itself; write the store to another folder.",
     )
     size = sum(file.stat().st_size for file in files)
