@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from bridge._files.pickles import lazy_tensor
@@ -24,13 +25,17 @@ from minillm_jax._data.tokenizer import SOURCE_CONFIG
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import PathLike, local_copy, locate, to_json
 from minillm_jax._hub import is_hub_id
+from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.weights import check_shapes
-from minillm_jax._storage.run_folder import find_run
+from minillm_jax._model.skeleton import check_shapes
+from minillm_jax._storage.run_folder import RunFolder, find_run
+from minillm_jax._storage.saved import Saved
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
 
 if TYPE_CHECKING:
     import torch
+
+M = TypeVar("M", bound=nnx.Module)
 
 ROPE_TABLES = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|rope_cos|rope_sin|_freqs_cis)")
 
@@ -43,15 +48,14 @@ class Opened:
     source: Source | None = None
     tensors: Lazy | None = None
     """As the file has them, under the layout's names."""
+    why_no_optimizer: str = "The source has no optimizer state"
 
     @property
     def has_optimizer(self) -> bool:
         return bool(self.source.read_training if self.source else self.snapshot.optimizer)
 
     def with_optimizer(self) -> Snapshot:
-        require(
-            self.has_optimizer, "The source has no optimizer state; leave out --with-optimizer."
-        )
+        require(self.has_optimizer, f"{self.why_no_optimizer}; leave out --with-optimizer.")
         if self.source is None:
             return self.snapshot
         assert self.source.read_training and self.layout
@@ -66,13 +70,27 @@ class Opened:
         return self.snapshot.replace(optimizer=optimizer, step=step)
 
 
-def load(source: PathLike, *, dtype: DTypeLike = jnp.float32, **hints: Any) -> Decoder:
+@overload
+def load(source: PathLike, *, dtype: DTypeLike = ..., into: M, **hints: Any) -> M: ...
+@overload
+def load(source: PathLike, *, dtype: DTypeLike = ..., **hints: Any) -> Decoder: ...
+def load(
+    source: PathLike,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    into: nnx.Module | None = None,
+    **hints: Any,
+) -> nnx.Module:
     """The model in a file, a folder, a run folder or a Hub repository, in whichever layout.
+
+    A run of your own module needs that module as `into`, since no code is stored. The result is a
+    copy of it that holds the stored arrays, and `into` is left unchanged.
 
     What a file does not say comes from `n_heads`, `context_len`, `rope_theta` and `norm_eps`.
     `revision` picks a Hub repository's branch, tag or commit.
     """
-    return checked_cast(open_checkpoint(source, Hints(**hints)).snapshot, dtype).to_model()
+    saved = open_saved(source, Hints(**hints), dtype)
+    return saved.fill(saved.home(into, source))
 
 
 def from_torch(
@@ -85,18 +103,47 @@ def from_torch(
     return checked_cast(recognise(live_source(module), Hints(**hints)).snapshot, dtype).to_model()
 
 
+def open_saved(name: PathLike, hints: Hints, dtype: DTypeLike | None) -> Saved:
+    """The arrays of the stock decoder or of any other module."""
+    if own_modules_run(name) and (found := find_run(locate(name))):
+        saved = found[0].saved(found[1])
+        if saved.config:
+            saved = saved.replace(config=_with_hints(saved.config, hints, name))
+        else:
+            unused = [key for key, x in vars(hints).items() if x and key != "context_len"]
+            require(not unused, f"{name} has no config, so {', '.join(unused)} cannot apply to it.")
+        saved = saved.replace(seq_len=hints.context_len or saved.seq_len)
+    else:
+        saved = Saved.of_snapshot(open_checkpoint(name, hints).snapshot)
+    return saved.replace(weights=checked_weights(saved.weights, dtype))
+
+
+def own_modules_run(name: PathLike) -> RunFolder | None:
+    """The run that `name` names, if it is of another module than the stock decoder."""
+    found = find_run(locate(name))
+    return found[0] if found and found[0].record().module else None
+
+
+def _with_hints(config: ModelConfig, hints: Hints, where: object) -> ModelConfig:
+    stated = Stated(where, {}, {}, 0, False, hints)
+    for setting in ("n_heads", "rope_theta", "norm_eps"):
+        stated.setting(setting, getattr(config, setting))
+    return dataclasses.replace(
+        config, context_len=stated.setting("context_len", config.context_len)
+    )
+
+
 def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
-    """Reads headers and checks them. No weight is read until it is wanted."""
+    """The stock decoder. Headers are read and checked, but no weight until it is wanted."""
     path = locate(name)
     if run := find_run(path):
-        snapshot = run[0].snapshot(run[1])
-        stated = Stated(name, {}, {}, 0, False, hints)
-        for setting in ("n_heads", "rope_theta", "norm_eps"):
-            stated.setting(setting, getattr(snapshot.config, setting))
-        context_len = stated.setting("context_len", snapshot.config.context_len)
-        return Opened(
-            snapshot.replace(config=dataclasses.replace(snapshot.config, context_len=context_len))
-        )
+        snapshot, record = run[0].snapshot(run[1]), run[0].record()
+        opened = Opened(snapshot.replace(config=_with_hints(snapshot.config, hints, name)))
+        if record.settings is None:
+            return opened
+        cause = "trains with its own optimizer=" if record.optimizer else "has frozen weights"
+        why = f"Only AdamW's state for every weight can be carried, and this run {cause}"
+        return dataclasses.replace(opened, why_no_optimizer=why)
     if path.exists():
         require(not hints.revision, f"{name} is a path here, so it has no --revision.")
         return recognise(open_source(local_copy(path)), hints)
@@ -136,6 +183,10 @@ def recognise(source: Source, hints: Hints) -> Opened:
 
 
 def checked_cast(snapshot: Snapshot, dtype: DTypeLike | None) -> Snapshot:
+    return snapshot.replace(weights=checked_weights(snapshot.weights, dtype))
+
+
+def checked_weights(weights: Lazy, dtype: DTypeLike | None) -> Lazy:
     """Each weight, as it is read, is cast to `dtype` and looked over for NaN and infinity."""
     try:
         wanted = None if dtype is None else usable_dtype(jnp.dtype(dtype).name, "dtype", "the call")
@@ -156,17 +207,18 @@ def checked_cast(snapshot: Snapshot, dtype: DTypeLike | None) -> Snapshot:
             log.warning("%s has %d NaN or infinite values.", name, bad)
         return cast
 
-    weights = {
+    return {
         name: LazyArray(
             w.shape, w.dtype if wanted is None else wanted, functools.partial(read, name, w)
         )
-        for name, w in snapshot.weights.items()
+        for name, w in weights.items()
     }
-    return snapshot.replace(weights=weights)
 
 
 def _count_not_finite(array: np.ndarray) -> int:
-    blocks = np.array_split(array, 1 + array.size // 2**22)  # No second copy of a large matrix.
+    blocks = np.array_split(
+        np.atleast_1d(array), 1 + array.size // 2**22
+    )  # No second copy of a large matrix.
     return sum(int(np.count_nonzero(~np.isfinite(block.astype(np.float32)))) for block in blocks)
 
 

@@ -13,12 +13,11 @@ from bridge._layouts import detect
 from bridge._layouts.table import Layout
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.weights import Shape, check_shapes
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.skeleton import check_shapes
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Optimizer, Snapshot
-from minillm_jax._train.recipe import PICO_RECIPE, Recipe
+from minillm_jax._train.recipe import PICO_RECIPE, SCHEDULE, Recipe
 from minillm_jax._train.settings import names
-
-SCHEDULE = ("schedule", "warmup_steps", "schedule_steps", "final_lr_fraction")
 
 
 def import_optimizer(

@@ -1,12 +1,15 @@
 """From a snapshot or a Flax model to any layout, on disk or as a state dict."""
 
+import dataclasses
 import functools
 import importlib.resources
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from etils import epath
+from flax import nnx
 from jax.typing import DTypeLike
 
 from bridge._files.pickles import to_tensor, write_pickle
@@ -15,7 +18,7 @@ from bridge._hints import Hints
 from bridge._layouts import layout_named
 from bridge._layouts.reshape import changes_between
 from bridge._layouts.table import Layout
-from bridge._load import checked_cast, open_checkpoint
+from bridge._load import checked_cast, checked_weights, open_checkpoint
 from bridge._optimizer import export_optimizer
 from minillm_jax._data.tokenizer import (
     GENERATION_CONFIG,
@@ -29,19 +32,23 @@ from minillm_jax._data.tokenizer import (
 from minillm_jax._errors import log, require
 from minillm_jax._files import PathLike, holds, locate, require_free, staged, to_json
 from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.stock import what_differs
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.run_folder import RunFolder, find_run
+from minillm_jax._storage.saved import Saved
 from minillm_jax._storage.snapshot import Lazy, Snapshot
 
 if TYPE_CHECKING:
     import torch
+
+Stored = TypeVar("Stored", bound=Snapshot | Saved)
 
 SHARD_BYTES = 640 * 2**20  # What a conversion to llama holds in memory.
 PICO_CODE = ("pico.py", "pico_hf.py")
 
 
 def save(
-    model: Decoder,
+    model: nnx.Module,
     path: PathLike,
     layout: str = "llama",
     *,
@@ -51,13 +58,20 @@ def save(
 ) -> None:
     """Write the model as "minillm" (a file), or as "pico", "llama" or "jax" (a folder).
 
-    A model that was loaded or trained here brings its tokenizer, but a copy such as `nnx.merge`
-    makes does not. `tokenizer` names one.
+    Only "jax" can hold another module than the stock decoder. A model that was loaded or
+    trained here brings its tokenizer, but a copy such as `nnx.merge` makes does not. `tokenizer`
+    names one.
     """
-    snapshot = with_tokenizer(checked_cast(Snapshot.of(model), dtype), tokenizer)
-    if TOKENIZER not in snapshot.companions:
+    is_own = layout == "jax" and what_differs(model)
+    source = with_tokenizer(Saved.of(model) if is_own else Snapshot.of(model), tokenizer)
+    source = source.replace(weights=checked_weights(source.weights, dtype))
+    if TOKENIZER not in source.companions:
         log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
-    write(snapshot, path, layout, force)
+    if isinstance(source, Snapshot):
+        write(source, path, layout, force)
+        return
+    with staged(_destination(path), force=force) as target:
+        RunFolder(locate(target)).write_saved(source)
 
 
 def convert(
@@ -127,12 +141,16 @@ def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
     return fit
 
 
-def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
-    destination = locate(path)
+def _destination(path: PathLike) -> epath.Path:
     require(
-        not holds(destination, Path.cwd()),
+        not holds(path, Path.cwd()),
         f"{path} is or holds the working folder; choose a path inside it.",
     )
+    return locate(path)
+
+
+def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
+    destination = _destination(path)
     layout = None if layout_name == "jax" else layout_named(layout_name)
     require(
         layout_name != "minillm"
@@ -204,11 +222,11 @@ def _special_ids(companions: Companions) -> dict[str, int | None]:
     return {"bos_token_id": next(iter(bos), None), "eos_token_id": next(iter(eos), None)}
 
 
-def with_tokenizer(snapshot: Snapshot, source: PathLike | None) -> Snapshot:
+def with_tokenizer(snapshot: Stored, source: PathLike | None) -> Stored:
     if source is None:
         return snapshot
     kept = {name: file for name, file in snapshot.companions.items() if name == SOURCE_CONFIG}
-    return snapshot.replace(companions=Tokenizer.open(str(source)).files | kept)
+    return dataclasses.replace(snapshot, companions=Tokenizer.open(str(source)).files | kept)
 
 
 def _counted(arrays: Lazy, advance: Advance) -> Lazy:

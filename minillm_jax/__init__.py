@@ -1,6 +1,6 @@
 """A Llama-style decoder in JAX that computes what its PyTorch originals compute.
 
-Only the names in `__all__` are public.
+Only the names in `__all__`, here and in `layers` and `losses`, are public.
 """
 
 from typing import TYPE_CHECKING
@@ -8,19 +8,27 @@ from typing import TYPE_CHECKING
 from minillm_jax._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from minillm_jax import layers, losses
     from minillm_jax._errors import CheckFailed, InputError
     from minillm_jax._generate import generate
+    from minillm_jax._inspection import activations, score
     from minillm_jax._model.config import ModelConfig, RopeScaling
     from minillm_jax._model.decoder import Decoder
+    from minillm_jax._train.events import Event
     from minillm_jax._train.launch import train
 
 __all__ = [
     "CheckFailed",
     "Decoder",
+    "Event",
     "InputError",
     "ModelConfig",
     "RopeScaling",
+    "activations",
     "generate",
+    "layers",
+    "losses",
+    "score",
     "train",
 ]
 
@@ -29,8 +37,11 @@ __getattr__, __dir__ = lazy_exports(
     {
         "_errors": ["CheckFailed", "InputError"],
         "_generate": ["generate"],
+        "_inspection": ["activations", "score"],
         "_model.config": ["ModelConfig", "RopeScaling"],
         "_model.decoder": ["Decoder"],
+        "_train.events": ["Event"],
         "_train.launch": ["train"],
     },
+    ("layers", "losses"),
 )

@@ -1,69 +1,35 @@
-"""Sampling, as mini-llm's `generate` does it, with a KV cache and a compiled loop."""
+"""Continuing prompts, with a KV cache and a compiled loop wherever the model allows them."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
 
-from minillm_jax._errors import require
-from minillm_jax._model.cache import KVCache
+from minillm_jax._errors import log, require
+from minillm_jax._model import traits
+from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.cache import KVCache, OpenCache
 from minillm_jax._model.config import Precision
-from minillm_jax._model.decoder import Decoder, cached_hidden_states, unembed
+from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.tokens import check_ids
+from minillm_jax._model.probes import decodes_with_a_cache
+from minillm_jax._model.protocol import LAST_STEPS, overrides
+from minillm_jax._model.pure import Split, for_inference
+from minillm_jax._model.tokens import check_ids, check_length
+from minillm_jax._sampler import Progress, Sampler
+from minillm_jax._uncached import Rereader
 
 Prompts = Int[Array | np.ndarray, "batch time"] | Sequence[Sequence[int]]
 Chunk = tuple[Int[np.ndarray, "batch new"], Bool[np.ndarray, " batch"]]
 
 SHORTEST_BUCKET = 16
-BLOCK = 256
-
-
-@dataclass(frozen=True)
-class Sampler:
-    temperature: float = 1.0
-    top_k: int | None = 50
-    top_p: float | None = None
-    eos_ids: tuple[int, ...] = ()
-    valid_vocab: int | None = None
-
-    def __post_init__(self) -> None:
-        require(math.isfinite(self.temperature), "temperature must be a finite number.")
-        require((self.top_k or 0) >= 0, f"top_k is {self.top_k}; give 0 or None for no limit.")
-        require(self.top_p is None or 0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
-        require(self.valid_vocab is None or self.valid_vocab > 0, "valid_vocab must be positive.")
-
-    def restrict(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch valid"]:
-        """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
-        logits = logits[:, : self.valid_vocab] / max(self.temperature, 1e-5)
-        logits -= logits.max(-1, keepdims=True)  # So that exp cannot overflow.
-        if self.top_k and self.top_k < logits.shape[-1]:
-            lowest = jax.lax.top_k(logits, self.top_k)[0].min(-1, keepdims=True)
-            logits = jnp.where(logits < lowest, -jnp.inf, logits)
-        if self.top_p is not None and self.top_p < 1:
-            ranked = jnp.sort(logits, descending=True)
-            shares = jax.nn.softmax(ranked)
-            needed = jnp.cumsum(shares, -1) - shares < self.top_p
-            lowest = jnp.where(needed, ranked, jnp.inf).min(-1, keepdims=True)
-            logits = jnp.where(logits < lowest, -jnp.inf, logits)
-        return logits
-
-
-class _Progress(NamedTuple):
-    made: Int[Array, ""]
-    last: Int[Array, " batch"]
-    finished: Bool[Array, " batch"]
-    finite: Bool[Array, ""]
-    key: PRNGKeyArray
 
 
 def generate(
-    model: Decoder,
+    model: nnx.Module,
     prompts: Prompts,
     max_new_tokens: int = 64,
     temperature: float = 1.0,
@@ -74,58 +40,70 @@ def generate(
     *,
     top_p: float | None = None,
     precision: Precision | None = None,
+    context_len: int | None = None,
 ) -> Chunk:
     """Continue each prompt. Returns the new tokens, and which rows met an `eos_id`.
 
     Prompts may differ in length. A finished row repeats its EOS, and all stop when all have
     finished. Ids from `valid_vocab` up are never drawn. `top_k=1` is greedy.
+
+    `model` is any NNX module from ids to logits. It reads at most the last `context_len` tokens:
+    by default its config's, and all of them if it has none.
     """
     eos_ids = () if eos_id is None else tuple(np.ravel(eos_id).tolist())
     sampler = Sampler(temperature, top_k, top_p, eos_ids, valid_vocab)
-    chunks = list(stream(model, prompts, max_new_tokens, sampler, seed, precision, max_new_tokens))
+    options = (seed, precision, max_new_tokens, context_len)
+    chunks = list(stream(model, prompts, max_new_tokens, sampler, *options))
     none = np.zeros((len(prompts), 0), np.int32), np.zeros(len(prompts), bool)
     return np.concatenate([new for new, _ in [none, *chunks]], axis=1), [none, *chunks][-1][1]
 
 
 def stream(
-    model: Decoder,
+    model: nnx.Module,
     prompts: Prompts,
     max_new_tokens: int,
     sampler: Sampler,
     seed: int = 0,
     precision: Precision | None = None,
     chunk_size: int = 1,
+    context_len: int | None = None,
 ) -> Iterator[Chunk]:
     """Yield the new tokens, at most `chunk_size` a row at a time, and the rows finished so far."""
-    config, run = model.config, model._run(precision)
-    rows = _checked_rows(prompts, config.vocab_size)
+    run, rows = traits.execution_for(model, precision), _checked_rows(prompts)
     require(max_new_tokens >= 0, f"max_new_tokens is {max_new_tokens}; it cannot be negative.")
     require(0 <= seed < 2**32, f"seed is {seed}; choose one from 0 to 2**32 - 1.")
-    check_ids(np.array(sampler.eos_ids), config.vocab_size, "EOS id")
-    batch, longest = len(rows), max(map(len, rows))
-    state = _Progress(
-        jnp.int32(0),
-        jnp.zeros(batch, jnp.int32),
-        jnp.zeros(batch, bool),
-        jnp.bool(True),
-        jax.random.key(seed),
+    require(
+        context_len is None or context_len > 0, f"context_len is {context_len}; give 1 or more."
     )
-    made, cache, cached_until = 0, None, 0
+    check_length(context_len or 0, traits.context_len(model))
+    longest = max(map(len, rows))
+    context = context_len or traits.context_len(model) or _bucket(longest + max_new_tokens)
+    vocab_size = traits.vocab_size(model, min(longest, context))
+    check_ids(np.concatenate(rows), vocab_size)
+    check_ids(np.array(sampler.eos_ids), vocab_size, "EOS id")
+    rows = [row.astype(np.int32) for row in rows]
+
+    weights, state = for_inference(model), Progress.start(len(rows), seed)
+    cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
+    made, cache, cached_until, reread = 0, None, 0, Rereader(weights, run)
     while made < max_new_tokens:
-        if cache is None or made >= cached_until:
+        if cache is not None and made < cached_until:
+            stop = min(made + chunk_size, cached_until)
+            state, cache, buffer = _decode(weights, cache, state, stop, sampler, run)
+            new = np.asarray(buffer)[:, : int(state.made) - made]
+        else:
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
             # one. A rolling cache would give other logits.
-            windows = [row[-config.context_len :] for row in rows]
-            cached_until = min(max_new_tokens, max(made + 1, config.context_len - longest + 1))
-            tokens, padding = _left_padded(windows, config.context_len)
-            room = cached_until - made - 1
-            capacity = tokens.shape[1] + (room and _bucket(room))
-            state, cache = _prefill(model, tokens, padding, state, sampler, run, capacity)
+            windows = [row[-context:] for row in rows]
+            width = min(_bucket(max(map(len, windows))), context)
+            if cached:
+                cached_until = min(max_new_tokens, max(made + 1, context - longest + 1))
+                room = cached_until - made - 1
+                capacity, padded = width + (room and _bucket(room)), _left_padded(windows, width)
+                state, cache = _prefill(weights, *padded, state, sampler, run, capacity)
+            else:
+                state = sampler.draw(reread(windows, width), state)
             new = np.asarray(state.last)[:, None]
-        else:
-            stop = min(made + chunk_size, cached_until)
-            state, cache, buffer = _decode(model, cache, state, stop, sampler, run)
-            new = np.asarray(buffer)[:, : int(state.made) - made]
         require(state.finite, "The model's logits are not finite; check its weights for NaN.")
         made, finished = made + new.shape[1], np.array(state.finished)
         rows = [np.concatenate([row, more]) for row, more in zip(rows, new, strict=True)]
@@ -134,15 +112,22 @@ def stream(
             return
 
 
-def _checked_rows(prompts: Prompts, vocab_size: int) -> list[np.ndarray]:
+def _can_use_a_cache(model: nnx.Module, length: int) -> bool:
+    if not isinstance(model, Decoder):
+        return False
+    if decodes_with_a_cache(model, length):
+        return True
+    log.warning("With a KV cache this model gives other logits, so it is sampled slowly, without.")
+    return False
+
+
+def _checked_rows(prompts: Prompts) -> list[np.ndarray]:
     rows = [np.asarray(row) for row in prompts]
     require(
         rows and all(row.ndim == 1 and row.size and row.dtype.kind in "iu" for row in rows),
         "Prompts must be rows of at least one token id each; for one prompt, pass [ids].",
     )
-    for row in rows:
-        check_ids(row, vocab_size)
-    return [row.astype(np.int32) for row in rows]
+    return rows
 
 
 def _bucket(length: int) -> int:
@@ -152,67 +137,51 @@ def _bucket(length: int) -> int:
 
 
 def _left_padded(
-    rows: list[np.ndarray], most: int
+    rows: list[np.ndarray], width: int
 ) -> tuple[Int[np.ndarray, "batch time"], Int[np.ndarray, " batch"]]:
-    width = min(_bucket(max(map(len, rows))), most)
     padding = np.array([width - len(row) for row in rows], np.int32)
     return np.stack([np.pad(row, (width - len(row), 0)) for row in rows]), padding
 
 
-def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
-    """A block of tokens, and then one of them: a few hundred random numbers, not one a token."""
-    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
-    blocks, keys = padded.reshape(len(logits), -1, BLOCK), jax.random.split(key)
-    block = jax.random.categorical(keys[0], jnp.log(jnp.exp(blocks).sum(-1)))
-    return block * BLOCK + jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])
-
-
-def _draw(
-    model: Decoder,
-    hidden: Float[Array, "batch 1 d_model"],
-    state: _Progress,
-    sampler: Sampler,
-    run: Execution,
-) -> _Progress:
-    logits = unembed(model, hidden, run)[:, 0]
-    drawn = _categorical(jax.random.fold_in(state.key, state.made), sampler.restrict(logits))
-    token = jnp.where(state.finished, state.last, drawn)
-    finished = jnp.isin(token, jnp.array(sampler.eos_ids, jnp.int32))
-    finite = state.finite & jnp.isfinite(logits).all()
-    return _Progress(state.made + 1, token, finished, finite, state.key)
+def _next_logits(
+    model: Split, tokens: Int[Array, "batch time"], cache: OpenCache, run: Execution
+) -> Float[Array, "batch vocab"]:
+    decoder = bind(model.module(), Binding(run, cache=cache))
+    with run.as_default():
+        if any(overrides(decoder, Decoder, method) for method in LAST_STEPS):
+            return decoder(tokens)[:, -1].astype(jnp.float32)
+        # Of a long prompt, only the last position goes through the head.
+        return decoder.unembed(decoder.hidden_states(tokens)[:, -1:])[:, 0]
 
 
 @jax.jit(static_argnames=("sampler", "run", "capacity"))
 def _prefill(
-    model: Decoder,
+    model: Split,
     tokens: Int[Array, "batch time"],
     padding: Int[Array, " batch"],
-    state: _Progress,
+    state: Progress,
     sampler: Sampler,
     run: Execution,
     capacity: int,
-) -> tuple[_Progress, KVCache]:
-    cache = KVCache.empty(model.config, len(tokens), capacity, run.matmul_dtype)
-    hidden, cache = cached_hidden_states(
-        model, tokens, cache._replace(padding=padding), run, is_empty=True
-    )
-    return _draw(model, hidden[:, -1:], state, sampler, run), cache
+) -> tuple[Progress, KVCache]:
+    cache = OpenCache.empty(padding, capacity, tokens.shape[1])
+    return sampler.draw(_next_logits(model, tokens, cache, run), state), cache.close()
 
 
 @jax.jit(static_argnames=("sampler", "run"), donate_argnames="cache")
 def _decode(
-    model: Decoder, cache: KVCache, state: _Progress, stop: int, sampler: Sampler, run: Execution
-) -> tuple[_Progress, KVCache, Int[Array, "batch capacity"]]:
-    Carry = tuple[_Progress, KVCache, Array]
+    model: Split, cache: KVCache, state: Progress, stop: int, sampler: Sampler, run: Execution
+) -> tuple[Progress, KVCache, Int[Array, "batch capacity"]]:
+    Carry = tuple[Progress, KVCache, Array]
 
     def unfinished(carry: Carry) -> Bool[Array, ""]:
         return (carry[0].made < stop) & ~carry[0].finished.all()
 
     def one_token(carry: Carry) -> Carry:
         before, cache, new = carry
-        hidden, cache = cached_hidden_states(model, before.last[:, None], cache, run)
-        after = _draw(model, hidden, before, sampler, run)
-        return after, cache, new.at[:, before.made - state.made].set(after.last)
+        opened = OpenCache(cache, cache.capacity, 1)
+        after = sampler.draw(_next_logits(model, before.last[:, None], opened, run), before)
+        return after, opened.close(), new.at[:, before.made - state.made].set(after.last)
 
     new = jnp.zeros((len(state.last), cache.capacity), jnp.int32)
     return jax.lax.while_loop(unfinished, one_token, (state, cache, new))

@@ -12,6 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import ModelConfig
 
+Axes = tuple[str | None, ...]
+"""The logical name of each dimension of an array."""
+
 AXES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "model": ("fsdp",),
@@ -48,22 +51,26 @@ class MeshShape(NamedTuple):
     def batch_shards(self) -> int:
         return self.data * self.fsdp
 
-    def obstacle(self, devices: int, config: ModelConfig, batch_size: int) -> str | None:
+    def obstacle(self, devices: int, config: ModelConfig | None, batch_size: int) -> str | None:
         if math.prod(self) != devices:
             return f"needs {math.prod(self)} devices, but there are {devices}"
-        for parts, size, what in (
-            (self.batch_shards, batch_size, f"the batch of {batch_size}"),
-            (self.tensor, config.n_heads, f"the {config.n_heads} heads"),
-            (self.tensor, config.n_kv_heads, f"the {config.n_kv_heads} KV heads"),
-            (self.tensor, config.ffn_dim, f"the feed-forward width of {config.ffn_dim}"),
-            (self.fsdp, config.d_model, f"the model's width of {config.d_model}"),
-        ):
+        divided = [(self.batch_shards, batch_size, f"the batch of {batch_size}")]
+        if config is not None:
+            divided += [
+                (self.tensor, config.n_heads, f"the {config.n_heads} heads"),
+                (self.tensor, config.n_kv_heads, f"the {config.n_kv_heads} KV heads"),
+                (self.tensor, config.ffn_dim, f"the feed-forward width of {config.ffn_dim}"),
+                (self.fsdp, config.d_model, f"the model's width of {config.d_model}"),
+            ]
+        for parts, size, what in divided:
             if size % parts:
                 return f"does not divide {what} into {parts} equal parts"
         return None
 
 
-def possible_meshes(devices: int, config: ModelConfig, batch_size: int) -> Iterator[MeshShape]:
+def possible_meshes(
+    devices: int, config: ModelConfig | None, batch_size: int
+) -> Iterator[MeshShape]:
     """Those that divide the work, the least tensor and then the least FSDP parallelism first."""
     for tensor in divisors(devices):
         for fsdp in divisors(devices // tensor):
@@ -73,7 +80,7 @@ def possible_meshes(devices: int, config: ModelConfig, batch_size: int) -> Itera
 
 
 def choose_mesh(
-    asked: str | None, devices: int, config: ModelConfig, batch_size: int, *, large: bool
+    asked: str | None, devices: int, config: ModelConfig | None, batch_size: int, *, large: bool
 ) -> MeshShape:
     """The mesh asked for. By default each device holds a whole model, unless that is `large`."""
     possible = list(possible_meshes(devices, config, batch_size))
@@ -108,6 +115,31 @@ def sharding(mesh: Mesh, *axes: str | None, shape: Sequence[int] = ()) -> NamedS
         if size % math.prod(mesh.shape[name] for name in AXES.get(axis, ()))
     }
     return NamedSharding(mesh, partition(*(None if axis in uneven else axis for axis in axes)))
+
+
+def parameter_sharding(mesh: Mesh, axes: Axes | None, shape: Sequence[int]) -> NamedSharding:
+    """Without logical axes, FSDP and then tensor parallelism take the largest axis they divide."""
+    if axes is not None:
+        return sharding(mesh, *axes, shape=shape)
+    left = list(shape)
+    taken: list[tuple[str, ...]] = [() for _ in shape]
+    for name in ("fsdp", "tensor"):
+        parts = mesh.shape[name]
+        if parts > 1 and (fitting := [size for size in left if size and size % parts == 0]):
+            index = left.index(max(fitting))
+            left[index] //= parts
+            taken[index] += (name,)
+    return NamedSharding(mesh, PartitionSpec(*(names or None for names in taken)))
+
+
+def check_axes(axes: Axes, shape: Sequence[int], name: str) -> None:
+    known = [axis for axis in AXES if axis != "batch"]
+    split = [AXES.get(axis) for axis in axes if axis is not None]
+    require(
+        len(axes) == len(shape) and {*axes} <= {*known, None} and len({*split}) == len(split),
+        f"{name} has the shape {tuple(shape)} and the logical axes {axes}. Give each dimension "
+        f"None or one of {known}, with at most one 'model' and one of the others.",
+    )
 
 
 def divisors(number: int) -> list[int]:

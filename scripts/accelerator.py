@@ -22,9 +22,11 @@ def checks() -> list[Check]:
 
     import bridge
     from minillm_jax import ModelConfig
-    from minillm_jax._model.attention import causal_attention, choose_kernel, plain_attention
+    from minillm_jax._model.attention import attention, plain_attention
     from minillm_jax._model.dropout import Dropout
     from minillm_jax._model.execution import Execution
+    from minillm_jax._model.kernels import choose_kernel
+    from minillm_jax._model.visibility import Visibility
 
     def error(found: jax.Array, expected: jax.Array | np.ndarray) -> float:
         difference = np.asarray(found, np.float64) - expected
@@ -45,7 +47,9 @@ def checks() -> list[Check]:
     )
 
     def fused(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return causal_attention(q, k, v, None, Dropout(), Execution("mixed", kernel))
+        return attention(
+            q, k, v, Visibility(), Dropout(), Execution("mixed", kernel, shortcuts=True)
+        )
 
     def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         visible = jnp.tri(1024, dtype=bool)[None]

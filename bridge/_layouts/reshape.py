@@ -8,7 +8,8 @@ import numpy as np
 
 from minillm_jax._errors import InputError
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.weights import Shape, weight_shapes
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.snapshot import Snapshot
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from bridge._hints import Hints
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.weights import Shape
+from minillm_jax._model.initial import Shape
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,11 @@ import numpy as np
 
 from bridge._layouts.stated import Stated
 from minillm_jax._data.tokenizer import Companions
+from minillm_jax._errors import require
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.weights import Shape, weight_shapes
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.skeleton import first_few
+from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
 
 Table = Mapping[str, tuple[str, ...]]
@@ -68,6 +71,9 @@ class Layout:
     def to_theirs(self, arrays: Lazy, config: ModelConfig) -> Lazy:
         """For weights, and for anything else of their shapes: gradients, AdamW's moments."""
         shapes, converted = self.shapes(config), {}
+        placed = {name for ours in self.table(config).values() for name in ours}
+        unplaced = [name for name in arrays if name not in placed]
+        require(not unplaced, f"The {self.name} layout has no place for {first_few(unplaced)}.")
         for theirs, ours in self.table(config).items():
             parts = [self._paired(name, arrays[name], config, to_halves=False) for name in ours]
             converted[theirs] = parts[0] if len(parts) == 1 else _stacked(parts, shapes[theirs])

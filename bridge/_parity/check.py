@@ -1,5 +1,6 @@
 """The parity check from end to end."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -182,7 +183,7 @@ def _input(
         seq_len is None or seq_len > 1, f"seq_len is {seq_len}; attention needs 2 tokens or more."
     )
     length = seq_len or min(config.context_len, DEFAULT_LENGTH)
-    check_length(length, config)
+    check_length(length, config.context_len)
     if text is not None:
         tokenizer = Tokenizer(ours.companions, "The model")
         tokens = [(tokenizer.bos_ids + tokenizer.encode(text))[:length]]
@@ -190,13 +191,13 @@ def _input(
     elif tokens is None:
         tokens = random.integers(config.vocab_size, size=(1, length))
     on_host = tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens
-    return np.asarray(checked_tokens(on_host, config))[:, :seq_len]
+    return np.asarray(checked_tokens(on_host, config.vocab_size, config.context_len))[:, :seq_len]
 
 
 def _require_same_training(model: Decoder, side: TorchSide) -> None:
     config = model.config
     separate = len(list(side.module.parameters())) == len(
-        side.layout.table(config.replace(tie_embeddings=False))
+        side.layout.table(dataclasses.replace(config, tie_embeddings=False))
     )
     theirs = their_config(config, side)
     same_shapes = (theirs.n_kv_heads, theirs.ffn_dim) == (config.n_kv_heads, config.ffn_dim)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.rope import frequencies
+from minillm_jax._model.rope import Rope, frequencies
 
 Hidden = Float[Tensor, "batch time width"]
 
@@ -64,7 +64,9 @@ class Exact:
         )
         if config.qk_norm:
             q, k = self._norm(f"{name}.q_norm", q), self._norm(f"{name}.k_norm", k)
-        angles = torch.from_numpy(np.outer(np.arange(time), frequencies(config, np.float64)))
+        angles = torch.from_numpy(
+            np.outer(np.arange(time), frequencies(Rope.of(config), np.float64))
+        )
         turned = (torch.complex(*part.chunk(2, -1)) * torch.exp(1j * angles) for part in (q, k))
         q, k = (torch.cat([part.real, part.imag], -1) for part in turned)
         group = config.n_heads // config.n_kv_heads

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +11,15 @@ import torch
 from jaxtyping import Array, Int
 from torch import Tensor
 
+from bridge._parity.findings import Row
 from bridge._parity.pytorch import Call
-from bridge._parity.report import Row
 from bridge._parity.tolerance import Judge, as_float64, relative_l2
-from minillm_jax._model.decoder import Decoder, embed, unembed
+from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.context import Context
+from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.layers import Context
-from minillm_jax._model.rope import rotation_at
+from minillm_jax._model.pure import Split
+from minillm_jax._model.rope import Rope
 
 LEVELS = {"embed": "embedding", "attention": "attention", "ffn": "feed-forward", "head": "head"}
 SINGLE_TOKENS = 4
@@ -32,21 +33,26 @@ def flax_blocks(model: Decoder, run: Execution) -> Callable[[str, Tensor], Array
     """Runs one of the model's own modules on an input from PyTorch."""
 
     @functools.partial(jax.jit, static_argnums=0)
-    def apply(level: str, module: Any, x: Array) -> Array:
+    def apply(level: str, part: Split, x: Array) -> Array:
+        binding = Binding(run)
+        module = bind(part.module(), binding)
+        if level == "embedding":
+            return module.embed_tokens(x).astype(run.residual_dtype)
+        if level == "head":
+            return module.unembed(x)
         x = x.astype(run.residual_dtype)
         if level == "attention":
-            rotation = rotation_at(model.config, jnp.arange(x.shape[1])[None])
-            return module(x, Context(run, rotation))[0]
-        return module(x, run) if level == "feed-forward" else module(x)
+            return module(x, Context(binding, x.shape[1], Rope.of(model.config)))
+        return module(x)
 
     def block(name: str, x: Tensor) -> Array:
         if name == "embed":
-            return embed(model, jnp.asarray(x.numpy(), jnp.int32), run)
+            return apply("embedding", Split.of(model), jnp.asarray(x.numpy(), jnp.int32))
         hidden = jnp.asarray(x.float().numpy())
         if name == "head":
-            return unembed(model, hidden, run)
+            return apply("head", Split.of(model), hidden)
         owner = model.layers[int(name.split(".")[1])] if "." in name else model
-        return apply(level_of(name), getattr(owner, name.rpartition(".")[2]), hidden)
+        return apply(level_of(name), Split.of(getattr(owner, name.rpartition(".")[2])), hidden)
 
     return block
 

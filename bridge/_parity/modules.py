@@ -1,10 +1,7 @@
 """The PyTorch module that a checkpoint is compared through."""
 
 import contextlib
-import importlib.util
 import inspect
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +15,8 @@ from bridge._layouts.table import Layout
 from bridge._load import Opened
 from bridge._save import fitted, state_dict
 from minillm_jax._data.tokenizer import SOURCE_CONFIG, companion_json
-from minillm_jax._errors import InputError, import_extra, require
+from minillm_jax._errors import InputError, import_extra
+from minillm_jax._user_code import building, named_object, required_arguments
 
 
 def reference_module(opened: Opened) -> nn.Module:
@@ -44,33 +42,15 @@ def users_module(address: str, opened: Opened) -> nn.Module:
 
     A class, or a function of the config, is built and then given the checkpoint's weights.
     """
-    file, _, name = address.rpartition(":")
-    require(file.endswith(".py") and name, f"Write --torch-module as FILE.py:NAME, not {address}.")
-    require(Path(file).is_file(), f"There is no Python file at {file}; check the path.")
-    spec = importlib.util.spec_from_file_location("users_torch_module", file)
-    assert spec and spec.loader
-    sys.modules[spec.name] = code = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(Path(file).resolve().parent))  # As when the file is run.
-    with contextlib.redirect_stdout(sys.stderr):
-        try:
-            spec.loader.exec_module(code)
-            require(
-                hasattr(code, name), f"{file} defines no {name}; name a module, class or function."
-            )
-            return _made(getattr(code, name), opened)
-        except InputError:
-            raise
-        except Exception as error:  # The user's own code can raise anything.
-            raise InputError(
-                f"{address} could not be built ({type(error).__name__}: {error})."
-            ) from error
+    maker = named_object(address, "--torch-module")
+    with building(address):
+        return _made(maker, opened)
 
 
 def _made(maker: Any, opened: Opened) -> nn.Module:
     if isinstance(maker, nn.Module):
         return maker
-    parameters = inspect.signature(maker).parameters.values()
-    takes_config = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+    takes_config = bool(required_arguments(maker))
     module = (
         maker(_config_object(opened, opened.layout or _closest_layout(opened)))
         if takes_config

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from bridge._parity.report import Report
+from bridge._parity.findings import Findings
 
 LEFT, RIGHT, TOP, BOTTOM = 64, 880, 12, 212
 SMALLEST = 1e-10  # Where an error of exactly 0 is drawn.
@@ -22,7 +22,7 @@ class Series(NamedTuple):
     """None leaves a point out."""
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     blocks = [row for row in report.rows if row.level not in NOT_BLOCKS]
     charts = []
     if blocks:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge._parity.report import Row
+from bridge._parity.findings import Row
 
 FLOAT32_ROUNDING, BFLOAT16_ROUNDING = 2.0**-24, 2.0**-9
 

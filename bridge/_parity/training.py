@@ -13,15 +13,19 @@ from torch import Tensor
 
 from bridge._files.pickles import lazy_tensor
 from bridge._parity.exact import Exact
+from bridge._parity.findings import Row
 from bridge._parity.forward import next_tokens, token_losses
 from bridge._parity.pytorch import TorchSide
-from bridge._parity.report import Row
 from bridge._parity.tolerance import Judge, as_float64
 from minillm_jax._data.batches import Batch
-from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.decoder import BLANK, Decoder
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.skeleton import Skeleton
+from minillm_jax._objective import Objective
+from minillm_jax._train.optimizers import Optimizer
 from minillm_jax._train.recipe import Recipe
-from minillm_jax._train.step import StepPlan, compile_step, first_state, loss_and_gradients
+from minillm_jax._train.state import TrainState
+from minillm_jax._train.step import StepPlan, compile_step, loss_and_gradients
 
 # High enough that a fault in the optimizer shows, and low enough that rounding does not grow.
 RECIPE = Recipe(lr=1e-3, schedule="constant")
@@ -45,7 +49,9 @@ class Trainers:
     def gradient_rows(self, tokens: np.ndarray) -> dict[str, Row]:
         """By our name for each weight."""
         compute = jax.jit(functools.partial(loss_and_gradients, self._plan()))
-        flax = compute(self._flax_weights(), _batch(tokens), jax.random.key(0))[1]
+        flax = compute(TrainState(self._flax_weights(), {}, {}), _batch(tokens), jax.random.key(0))[
+            1
+        ]
         pytorch = self._under_our_names(
             _gradients(self._torch_forward, self._torch_weights(), tokens)
         )
@@ -65,11 +71,8 @@ class Trainers:
 
     def step_rows(self, batches: Sequence[np.ndarray]) -> tuple[list[Row], dict[str, list[float]]]:
         """The rows, and the loss curves."""
-        take_step, state, flax_losses = (
-            compile_step(self._plan()),
-            first_state(self._flax_weights()),
-            [],
-        )
+        plan, weights, flax_losses = self._plan(), self._flax_weights(), []
+        take_step, state = compile_step(plan), TrainState(weights, {}, plan.optimizer.init(weights))
         for done, tokens in enumerate(batches):
             state, result = take_step(state, _batch(tokens), np.int32(done), np.float32(RECIPE.lr))
             flax_losses.append(float(result.loss))
@@ -91,7 +94,9 @@ class Trainers:
         return [curve, update], {"flax": flax_losses, "pytorch": torch_losses}
 
     def _plan(self) -> StepPlan:
-        return StepPlan(dataclasses.replace(self.model.config, dropout=0.0), RECIPE, self.run)
+        model = Decoder(dataclasses.replace(self.model.config, dropout=0.0), weights=BLANK)
+        objective = Objective(Skeleton.of(model), dataclasses.replace(self.run, shortcuts=True))
+        return StepPlan(objective, Optimizer.of("adamw", RECIPE))
 
     def _flax_weights(self) -> dict[str, jax.Array]:
         return {name: jnp.array(w, jnp.float32) for name, w in self.model.weights().items()}

@@ -4,8 +4,8 @@ import dataclasses
 import math
 
 from bridge._layouts.reshape import widened
+from bridge._parity.findings import Row
 from bridge._parity.pytorch import TorchSide
-from bridge._parity.report import Row
 from bridge._parity.tolerance import relative_l2
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._storage.snapshot import Lazy, Snapshot

@@ -19,7 +19,11 @@ NO_HINTS = Hints()
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
     """Call `command` with the flags that its signature and docstring describe."""
-    for flag in ("data", "eos_id"):  # Of a list given twice, the parser would keep the last.
+    for flag in (
+        "data",
+        "eos_id",
+        "freeze",
+    ):  # Of a list given twice, the parser would keep the last.
         require(
             _flags(arguments).count(flag) < 2,
             f"--{flag.replace('_', '-')} is given twice; give it once, followed by all its values.",

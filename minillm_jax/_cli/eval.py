@@ -18,6 +18,7 @@ def command(
     text_column: str | None = None,
     chat_template: str | None = None,
     json: bool = False,
+    module: str | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Score a model: loss, perplexity, tokens and, where there is text, bits per byte.
@@ -32,18 +33,28 @@ def command(
         text_column: The field that holds the text, if it is not called text.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         json: Print one JSON object.
+        module: FILE.py:NAME, the module that a run of your own model was trained from.
     """
-    from bridge._load import checked_cast, open_checkpoint
+    from bridge._load import open_saved
     from minillm_jax._data.prepare import Preparation, open_prepared, prepare
     from minillm_jax._data.store import HEADER
     from minillm_jax._data.tokenizer import Tokenizer
     from minillm_jax._files import locate
+    from minillm_jax._model.traits import vocab_size
     from minillm_jax._train.evaluation import evaluate
+    from minillm_jax._train.maker import named_module
+    from minillm_jax._train.trainee import Trainee
 
     require(data, "Give --data, the files or the store to score.")
     use_compilation_cache()
-    snapshot = checked_cast(open_checkpoint(source, hints).snapshot, "float32")
-    words = Tokenizer.of_model(snapshot.companions, tokenizer)
+    saved = open_saved(source, hints, "float32")
+    model = Trainee(
+        saved.home(named_module(module, saved.config), source), saved.config, saved.arrays
+    )
+    if seq_len is None and model.decoder_config is None:
+        seq_len = saved.seq_len
+    seq_len = model.sequence_length(seq_len)
+    words = Tokenizer.of_model(saved.companions, tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
         store = open_prepared(data)
         if store is None:
@@ -53,8 +64,8 @@ def command(
         elif store.validation is None and (locate(data[0]) / HEADER).exists():
             raise InputError(f"{data[0]} has no validation split; give the files themselves.")
         assert store is not None
-        store.require_fits(snapshot.config.vocab_size, words, chat_template)
-        figures = evaluate(snapshot, store, seq_len, batch_size, precision)
+        store.require_fits(vocab_size(model.module, seq_len), words, chat_template)
+        figures = evaluate(model, store, seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):
         raise CheckFailed(
             f"The score is not finite ({figures}); check the weights with `minillm inspect`."

@@ -23,6 +23,7 @@ def command(
     chat_template: str | None = None,
     tokenizer: str | None = None,
     precision: Precision = "float32",
+    module: str | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Continue a prompt, printing the text as it is made.
@@ -41,17 +42,22 @@ def command(
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         tokenizer: A tokenizer.json, its folder or a Hub id, if the checkpoint has none.
         precision: bfloat16 halves the memory that the weights take.
+        module: FILE.py:NAME, the module that a run of your own model was trained from.
     """
-    from bridge._load import checked_cast, open_checkpoint
+    from bridge._load import open_saved
     from minillm_jax._data.chat import ChatTemplate
     from minillm_jax._data.tokenizer import Tokenizer
-    from minillm_jax._generate import Sampler, stream
+    from minillm_jax._generate import stream
+    from minillm_jax._model.traits import decoder_config
+    from minillm_jax._sampler import Sampler
+    from minillm_jax._train.maker import named_module
 
     require(prompt, "Give --prompt, the text to continue.")
     require(chat or system is None, "--system needs --chat.")
     use_compilation_cache()
-    snapshot = open_checkpoint(source, hints).snapshot
-    words = Tokenizer.of_model(snapshot.companions, tokenizer)
+    saved = open_saved(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
+    home = saved.home(named_module(module, saved.config), source)
+    words = Tokenizer.of_model(saved.companions, tokenizer)
     if words is None:
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
@@ -65,10 +71,12 @@ def command(
         rows = [words.bos_ids + words.encode(text) or words.eos_ids[:1] for text in prompt]
     stops = eos_id or tuple(words.eos_ids + (ChatTemplate(words).end_of_turn_ids() if chat else []))
     sampler = Sampler(temperature, top_k, top_p, stops, words.vocab_size)
-    model = checked_cast(snapshot, "bfloat16" if precision == "bfloat16" else "float32").to_model()
+    model = saved.fill(home)
+    # A module that states no context reads no further back than it learnt to.
+    context = None if decoder_config(model) else saved.seq_len
     readers = [words.reader([] if chat else row) for row in rows]
     texts = ["" if chat else text for text in prompt]
-    for new, _ in stream(model, rows, max_new_tokens, sampler, seed, precision):
+    for new, _ in stream(model, rows, max_new_tokens, sampler, seed, precision, 1, context):
         for index, [token] in enumerate(new.tolist()):
             texts[index] += "" if token in stops else readers[index](token)
         print(texts[0], end="", flush=True)  # The other rows wait their turn.

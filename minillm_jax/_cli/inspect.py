@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show
@@ -15,25 +16,32 @@ def command(
         scan: Read every weight too, and report those with NaN or infinite values.
         json: Print one JSON object.
     """
-    from bridge._load import checked_cast, open_checkpoint
+    from bridge._load import checked_weights, open_checkpoint, open_saved, own_modules_run
     from minillm_jax._data.tokenizer import TOKENIZER
-    from minillm_jax._model.weights import count_parameters
+    from minillm_jax._storage.saved import Saved
 
-    opened = open_checkpoint(source, hints)
-    snapshot, weights = opened.snapshot, (opened.tensors or opened.snapshot.weights).values()
+    if run := own_modules_run(source):
+        saved, layout, tensors = open_saved(source, hints, None), "jax", None
+        has_optimizer = run.record().settings is not None
+    else:
+        opened = open_checkpoint(source, hints)
+        saved, tensors = Saved.of_snapshot(opened.snapshot), opened.tensors
+        layout, has_optimizer = opened.layout.name if opened.layout else "jax", opened.has_optimizer
     if scan:
-        for weight in checked_cast(snapshot, None).weights.values():
+        for weight in (saved.weights if run else checked_weights(saved.weights, None)).values():
             weight.read()
-    config = dataclasses.asdict(snapshot.config)
-    del config["init"]
+    weights = (tensors or saved.weights).values()
+    config = dataclasses.asdict(saved.config) if saved.config else {}
+    config.pop("init", None)
     facts = {
-        "layout": opened.layout.name if opened.layout else "jax",
-        "parameters": count_parameters(snapshot.config),
+        "layout": layout,
+        **({"module": saved.differs} if saved.differs else {}),
+        "parameters": sum(math.prod(weight.shape) for weight in saved.weights.values()),
         "bytes": sum(weight.nbytes for weight in weights),
         "dtypes": dict(collections.Counter(weight.dtype.name for weight in weights)),
-        "step": snapshot.step,
-        "optimizer": opened.has_optimizer,
-        "tokenizer": TOKENIZER in snapshot.companions,
+        "step": saved.step,
+        "optimizer": has_optimizer,
+        "tokenizer": TOKENIZER in saved.companions,
     }
     show(facts | ({"config": config} if json else config), json)
 

@@ -7,7 +7,8 @@ from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation
 from minillm_jax._errors import import_extra, require
 
 if TYPE_CHECKING:
-    from bridge._parity.report import Report, Row
+    from bridge._parity.findings import Row
+    from bridge._parity.report import Report
 
 MOST_FAILED_ROWS = 6
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from minillm_jax._cli._common import parse, show, typed
 from minillm_jax._cli.train import open_init, with_config_file
-from minillm_jax._errors import CheckFailed, require
+from minillm_jax._errors import CheckFailed, InputError, require
 from minillm_jax._files import locate
 from minillm_jax._train.settings import ShapeSettings, TrainSettings
 
@@ -40,22 +40,23 @@ def main(arguments: Sequence[str]) -> None:
     from minillm_jax._model.weights import flops_per_token
     from minillm_jax._plan.search import search
     from minillm_jax._plan.topology import GIB, Topology
-    from minillm_jax._train.placement import chosen
-    from minillm_jax._train.resolve import resolve
+    from minillm_jax._train.resolve import Parts, resolve
 
     topology = Topology.parse(flags.topology)
     given = {"batch_size": max(TrainSettings.batch_size, topology.chips)}
     given |= with_config_file(dict(passed_on))
-    init = open_init(given)
-    resolved = resolve(given, init.config if init else None)
+    resolved = resolve(given, Parts(open_init=lambda: open_init(given)))
+    work, steps = resolved.workload, resolved.cadence.steps
+    if work.config is None:
+        raise InputError("plan estimates from a Decoder's config, and this module has none.")
     compiled = search(resolved, topology, flags.packed)
     if flags.save_program and compiled.program:
         locate(flags.save_program).write_text(compiled.program)
-    batch_size, memory = resolved.settings.batch_size, topology.chip.memory
-    layout, fits = chosen(compiled.plan, batch_size), compiled.peak_bytes <= memory
+    batch_size, memory = work.batch_size, topology.chip.memory
+    layout, fits = compiled.placement.settings(), compiled.peak_bytes <= memory
     flops = flags.mfu * topology.chip.flops * topology.chips
-    speed = flops / flops_per_token(resolved.config, resolved.seq_len)
-    seconds = batch_size * resolved.seq_len / speed
+    speed = flops / flops_per_token(work.config, work.seq_len)
+    seconds = batch_size * work.seq_len / speed
     command = _train_command(passed_on | {"batch_size": batch_size} | layout)
     facts = {
         "topology": topology.name,
@@ -78,7 +79,7 @@ def main(arguments: Sequence[str]) -> None:
         "attention": compiled.attention,
         "collectives": compiled.collectives or None,
         "estimate": f"{speed:,.0f} tokens/s, {seconds:.3g} s a step and "
-        f"{seconds * resolved.steps / 3600:.3g} h for {resolved.steps:,} steps, "
+        f"{seconds * steps / 3600:.3g} h for {steps:,} steps, "
         f"if MFU is {flags.mfu:.0%} (not measured)",
         "command": facts["command"],
     }
@@ -97,5 +98,5 @@ def _train_command(settings: Mapping[str, Any]) -> str:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            words += [f"--{flag}", str(value)]
+            words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
     return shlex.join(words)

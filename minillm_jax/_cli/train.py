@@ -11,7 +11,7 @@ from minillm_jax._errors import CheckFailed, InputError
 from minillm_jax._train.settings import TrainSettings, names, read_toml
 
 if TYPE_CHECKING:
-    from minillm_jax._storage.snapshot import Snapshot
+    from minillm_jax._storage.saved import Saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +34,13 @@ def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
     return from_file | flags
 
 
-def open_init(given: Mapping[str, Any]) -> "Snapshot | None":
-    from bridge._load import checked_cast, open_checkpoint
+def open_init(given: Mapping[str, Any]) -> "Saved | None":
+    from bridge._load import open_saved
 
     if "init" not in given:
         return None
     hints = Hints(**{name: given[name] for name in names(Hints) if name in given})
-    return checked_cast(open_checkpoint(given["init"], hints).snapshot, "float32")
+    return open_saved(given["init"], hints, "float32")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -48,10 +48,11 @@ def main(arguments: Sequence[str]) -> None:
     import jax
 
     from minillm_jax._train.launch import launch
+    from minillm_jax._train.resolve import Parts
 
     use_compilation_cache()
     try:
-        launch(given, lambda: open_init(given))
+        launch(given, Parts(open_init=lambda: open_init(given)))
     except (InputError, CheckFailed):
         raise
     except Exception:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from minillm_jax._data.store import Split
 from minillm_jax._errors import log, require
@@ -22,8 +22,11 @@ class Batch(NamedTuple):
     tokens: Int[Array | np.ndarray, "batch time"]
     targets: Int[Array | np.ndarray, "batch time"]
     mask: Float[Array | np.ndarray, "batch time"]
+    """The weight of each target in the loss: 0 on padding and on what is not to be learnt."""
     segments: Int[Array | np.ndarray, "batch time"] | None = None
     """Which packed example each position belongs to."""
+    key: PRNGKeyArray | None = None
+    """For a loss's own random draws. It follows from the seed, the step and the microbatch."""
 
 
 BatchSource = Callable[[int, range], Batch]
@@ -36,9 +39,11 @@ class Sequences:
     With `whole`, for scoring, every target is in exactly one sequence.
     """
 
-    def __init__(self, split: Split, seq_len: int, *, whole: bool = False) -> None:
+    def __init__(
+        self, split: Split, seq_len: int, *, whole: bool = False, pack: bool = True
+    ) -> None:
         self.split, self.seq_len = split, seq_len
-        self.packed = split.kind == "examples"
+        self.packed = pack and split.kind == "examples"
         self._rows: Sequence[Sequence[Span]] | np.ndarray = ()
         if split.kind == "text":
             self._count = (len(split.tokens) - 1 + whole * (seq_len - 1)) // seq_len

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._errors import require
+from minillm_jax._model.visibility import Visibility
+
+OTHER_MODELS = "The cache has another number of layers; make it with this model's new_cache."
 
 
 class LayerCache(NamedTuple):
@@ -39,25 +42,60 @@ class KVCache(NamedTuple):
     padding: Int[Array, " batch"]
     """Slots before each row's first token. Rows of unequal length are padded on the left."""
 
-    @classmethod
-    def empty(cls, config: ModelConfig, batch: int, capacity: int, dtype: DTypeLike) -> "KVCache":
-        shape = (batch, config.n_kv_heads, capacity, config.head_dim)
-        layers = tuple(
-            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-            for _ in range(config.n_layers)
-        )
-        return cls(layers, jnp.int32(0), jnp.zeros(batch, jnp.int32))
-
     @property
     def capacity(self) -> int:
         return self.layers[0].keys.shape[2]
 
-    def next_positions(self, time: int) -> Int[Array, "batch time"]:
-        """Negative for padding."""
-        return self.length + jnp.arange(time)[None] - self.padding[:, None]
 
-    def visible_to_next(self, time: int) -> Bool[Array, "batch time capacity"]:
-        reader = self.next_positions(time)[:, :, None]
-        slot = (jnp.arange(self.capacity)[None] - self.padding[:, None])[:, None]
+class OpenCache:
+    """A cache during one forward pass. Each attention that runs takes the next layer of it."""
+
+    def __init__(self, before: KVCache, capacity: int, time: int) -> None:
+        """A cache with no layers yet gets them, in whichever shapes the model's attention has."""
+        self.before, self.capacity, self.time = before, capacity, time
+        self.written: list[LayerCache] = []
+
+    @classmethod
+    def empty(cls, padding: Int[Array, " batch"], capacity: int, time: int) -> "OpenCache":
+        return cls(KVCache((), jnp.int32(0), padding), capacity, time)
+
+    @property
+    def was_empty(self) -> bool:
+        return not self.before.layers
+
+    @property
+    def positions(self) -> Int[Array, "batch time"]:
+        """Negative for padding."""
+        return self.before.length + jnp.arange(self.time)[None] - self.before.padding[:, None]
+
+    @property
+    def fits(self) -> Bool[Array, ""]:
+        return self.before.length + self.time <= self.capacity
+
+    def mask(self, visible: Visibility) -> Bool[Array, "batch time capacity"]:
+        reader = self.positions[:, :, None]
+        slot = (jnp.arange(self.capacity)[None] - self.before.padding[:, None])[:, None]
         # Padding sees itself, so that its softmax has something to normalise.
-        return (slot <= reader) & ((slot >= 0) | (slot == reader))
+        return visible.in_reach(reader, slot) & ((slot >= 0) | (slot == reader))
+
+    def write(
+        self,
+        keys: Float[Array, "batch time kv_heads dim"],
+        values: Float[Array, "batch time kv_heads dim"],
+        dtype: DTypeLike,
+    ) -> LayerCache:
+        def buffer(x: Array) -> Array:
+            return jnp.zeros((len(x), x.shape[2], self.capacity, x.shape[3]), dtype)
+
+        if self.was_empty:
+            layer = LayerCache(buffer(keys), buffer(values))
+        else:
+            require(len(self.written) < len(self.before.layers), OTHER_MODELS)
+            layer = self.before.layers[len(self.written)]
+        self.written.append(layer.write(keys, values, self.before.length))
+        return self.written[-1]
+
+    def close(self) -> KVCache:
+        require(self.written, "The model's attention does not use context.attend, so has no cache.")
+        require(len(self.before.layers) in (0, len(self.written)), OTHER_MODELS)
+        return KVCache(tuple(self.written), self.before.length + self.time, self.before.padding)

@@ -10,6 +10,9 @@ from minillm_jax._errors import InputError, require
 Precision = Literal["float32", "mixed", "bfloat16"]
 Remat = Literal["none", "minimal", "full"]
 
+FREE_TO_CHANGE = ("dropout", "context_len")
+"""The fields that may change once a model has its weights."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
@@ -90,7 +93,7 @@ class ModelConfig:
         """A named model, with any fields changed: `preset("demo", n_layers=2)`."""
         if name not in PRESETS:
             raise InputError(f"There is no preset {name!r}; choose one of {', '.join(PRESETS)}.")
-        return PRESETS[name].replace(**changes)
+        return ModelConfig(**PRESETS[name] | changes)
 
     def replace(self, **changes: Any) -> "ModelConfig":
         """A copy with some fields changed. Sizes that followed the width or the heads still do."""
@@ -115,53 +118,42 @@ def _require_count(name: str, value: object) -> None:
     require(type(value) is int and value > 0, f"{name} is {value!r}; give a positive whole number.")
 
 
-def _pico(d_model: int) -> ModelConfig:
-    return ModelConfig(
-        vocab_size=50304,
-        context_len=2048,
-        d_model=d_model,
-        n_layers=12,
-        n_heads=12,
-        n_kv_heads=4,
-        ffn_dim=4 * d_model,
-        tie_embeddings=False,
-        init="pico",
-    )
+def shared_fields(config: ModelConfig) -> ModelConfig:
+    """Without the fields that a subclass adds, which no stored format knows."""
+    return ModelConfig(**{f.name: getattr(config, f.name) for f in dataclasses.fields(ModelConfig)})
 
 
+def function_differences(found: ModelConfig, expected: ModelConfig) -> list[str]:
+    """The fields that make the same weights compute other logits."""
+    return [
+        f"{name} is {getattr(found, name)}, not {getattr(expected, name)}"
+        for name in (field.name for field in dataclasses.fields(ModelConfig))
+        if name not in (*FREE_TO_CHANGE, "init") and getattr(found, name) != getattr(expected, name)
+    ]
+
+
+def _preset(
+    vocab_size: int, context_len: int, d_model: int, n_layers: int, n_heads: int, **more: Any
+) -> dict[str, Any]:
+    sizes = {"vocab_size": vocab_size, "context_len": context_len, "d_model": d_model}
+    return sizes | {"n_layers": n_layers, "n_heads": n_heads} | more
+
+
+def _pico(width: int) -> dict[str, Any]:
+    untied = _preset(50304, 2048, width, 12, 12, n_kv_heads=4, tie_embeddings=False)
+    return untied | {"ffn_dim": 4 * width, "init": "pico"}
+
+
+# What each preset states. A size that it leaves out follows the width and the heads.
 PRESETS = {
-    "demo": ModelConfig(vocab_size=2048, context_len=128, d_model=128, n_layers=4, n_heads=4),
-    "minillm-12m": ModelConfig(
-        vocab_size=4096, context_len=256, d_model=384, n_layers=6, n_heads=6
-    ),
-    "minillm-124m": ModelConfig(
-        vocab_size=50304, context_len=1024, d_model=768, n_layers=12, n_heads=12
-    ),
+    "demo": _preset(2048, 128, 128, 4, 4),
+    "minillm-12m": _preset(4096, 256, 384, 6, 6),
+    "minillm-124m": _preset(50304, 1024, 768, 12, 12),
     "pico-tiny": _pico(96),
     "pico-small": _pico(384),
     "pico-medium": _pico(768),
     "pico-large": _pico(1536),
-    "smollm2-135m": ModelConfig(
-        vocab_size=49152,
-        context_len=8192,
-        d_model=576,
-        n_layers=30,
-        n_heads=9,
-        n_kv_heads=3,
-        ffn_dim=1536,
-        norm_eps=1e-5,
-        rope_theta=1e5,
-    ),
-    "llama3-8b": ModelConfig(
-        vocab_size=128256,
-        context_len=8192,
-        d_model=4096,
-        n_layers=32,
-        n_heads=32,
-        n_kv_heads=8,
-        ffn_dim=14336,
-        tie_embeddings=False,
-        norm_eps=1e-5,
-        rope_theta=5e5,
-    ),
+    "smollm2-135m": _preset(49152, 8192, 576, 30, 9, n_kv_heads=3, norm_eps=1e-5, rope_theta=1e5),
+    "llama3-8b": _preset(128256, 8192, 4096, 32, 32, n_kv_heads=8, ffn_dim=14336)
+    | {"tie_embeddings": False, "norm_eps": 1e-5, "rope_theta": 5e5},
 }

@@ -1,41 +1,58 @@
 """The decoder: an embedding, the blocks, a norm and a head."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from minillm_jax._errors import require
-from minillm_jax._model.attention import Segments
-from minillm_jax._model.cache import KVCache
+from minillm_jax._model.binding import Bindable, Binding, bind
+from minillm_jax._model.cache import KVCache, OpenCache
 from minillm_jax._model.config import ModelConfig, Precision
-from minillm_jax._model.dropout import Dropout
+from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.layers import Block, Context, Hidden, RMSNorm
+from minillm_jax._model.initial import Draw
 from minillm_jax._model.linear import matmul
-from minillm_jax._model.loss import Head, PerToken, cross_entropy, shares_of_mean
-from minillm_jax._model.rope import rotation_at
+from minillm_jax._model.loss import Head, shares_of_mean
+from minillm_jax._model.protocol import summed_loss
+from minillm_jax._model.pure import Split, write_back
+from minillm_jax._model.rope import Rope
+from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
+from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
-from minillm_jax._model.weights import (
-    Weights,
-    check_shapes,
-    count_parameters,
-    fresh_weights,
-    weight_shapes,
-)
+from minillm_jax.layers import Attention, Block, Hidden, Linear, RMSNorm
 
+T = TypeVar("T")
 Logits = Float[Array, "batch time vocab"]
 
+BLANK: Mapping[str, Any] = {}
+"""As `weights`, it leaves a `Draw` in the place of each."""
 
-class Decoder(nnx.Module):
+
+class Options(TypedDict, total=False):
+    precision: Precision | None
+    """"mixed" is PyTorch's autocast. By default "bfloat16" for such weights, else "float32"."""
+    dropout_key: PRNGKeyArray | None
+    """Dropout applies only when there is one."""
+    positions: Tokens | None
+    """For RoPE. By default each example counts its own tokens from 0."""
+    attention_mask: Tokens | None
+    """1 on tokens and 0 on padding, which no token attends to."""
+    segments: Tokens | None
+    """Numbers the examples that are packed in a row. Each attends only to itself."""
+
+
+class Decoder(Bindable):
     """A Llama-style decoder. Give `rngs` for fresh weights, or `weights` by their stored names.
 
-    Every call takes a `precision`: "float32", "mixed" (PyTorch's autocast) or "bfloat16". The
-    default is "bfloat16" for bfloat16 weights and "float32" otherwise.
+    `__call__` is `unembed(hidden_states(tokens))`, and `hidden_states` begins with `embed_tokens`.
+    Override any of them, or swap any layer: the loss, the cache and the trainer all follow.
     """
 
     def __init__(
@@ -46,64 +63,86 @@ class Decoder(nnx.Module):
         weights: Mapping[str, Array | np.ndarray] | None = None,
     ) -> None:
         require((rngs is None) != (weights is None), "Give Decoder either rngs= or weights=.")
-        if rngs is not None:
-            weights = fresh_weights(config, rngs.params())
-        assert weights is not None
-        check_shapes(
-            {name: w.shape for name, w in weights.items()}, weight_shapes(config), "weights"
-        )
-        arrays = {name: _on_device(weight) for name, weight in weights.items()}
+        table, axes = (config.vocab_size, config.d_model), ("vocab", "model")
+        spread = 1.0 if config.init == "pico" else 0.02
         self.config = config
-        self.embed = nnx.Param(arrays["embed"])
-        self.layers = nnx.List(
-            Block(config, under(f"layers.{index}.", arrays)) for index in range(config.n_layers)
-        )
-        self.norm = RMSNorm(arrays["norm"], config.norm_eps)
-        self.head = None if config.tie_embeddings else nnx.Param(arrays["head"])
+        self.embed = Draw(table, "normal", spread).parameter(axes, None)
+        self.layers = nnx.List(Block(config, rngs=None) for _ in range(config.n_layers))
+        self.norm = RMSNorm(config, rngs=None)
+        head = None if config.tie_embeddings else Draw.matrix(config, table).parameter(axes, None)
+        self.head = nnx.data(head)
+        if weights is not BLANK:
+            _fill(declared_weights(self), rngs, weights)
+        if rngs is not None:
+            _DRAWN[id(self)] = self
 
-    def __call__(
-        self,
-        tokens: Tokens,
-        *,
-        precision: Precision | None = None,
-        dropout_key: PRNGKeyArray | None = None,
-    ) -> Logits:
-        """float32 logits. Dropout applies only when it is given a key."""
-        return _logits(self, checked_tokens(tokens, self.config), dropout_key, self._run(precision))
+    def __call__(self, tokens: Tokens, **options: Unpack[Options]) -> Logits:
+        """float32 logits."""
+        return self._compiled(_logits, options, self._checked(tokens))
+
+    def embed_tokens(self, tokens: Tokens) -> Hidden:
+        if isinstance(self.embed, nnx.Module):
+            return self.embed(tokens)
+        # An id that no check could see gives NaN, never another token's row.
+        return self.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+    def hidden_states(self, tokens: Tokens, **options: Unpack[Options]) -> Hidden:
+        """The residual stream after the last block and the final norm."""
+        return self._compiled(_hidden_states, options, self._checked(tokens))
+
+    def unembed(self, hidden: Hidden) -> Logits:
+        if isinstance(self.head, nnx.Module):
+            return self.head(hidden).astype(jnp.float32)
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        logits = matmul(self._execution(), rows, self._head_matrix(), jnp.float32)
+        return logits.reshape(*hidden.shape[:-1], -1)
+
+    def hidden_and_head(self, tokens: Tokens) -> tuple[Hidden, Head] | None:
+        """The two factors of the logits, from which a loss can take them a chunk at a time."""
+        if isinstance(self.head, nnx.Module):
+            return None
+        return self.hidden_states(tokens), self._head_matrix()
 
     def loss(
         self,
         tokens: Tokens,
         targets: Tokens,
         mask: Float[Array | np.ndarray, "batch time"] | None = None,
-        *,
-        precision: Precision | None = None,
-        dropout_key: PRNGKeyArray | None = None,
+        **options: Unpack[Options],
     ) -> Float[Array, ""]:
         """sum(loss * mask) / max(sum(mask), 1). A target of -100 adds 0, but still counts."""
-        tokens = checked_tokens(tokens, self.config)
-        targets = checked_tokens(targets, self.config, targets=True)
+        tokens = self._checked(tokens)
+        targets = checked_tokens(targets, self.config.vocab_size, targets=True)
         shares = shares_of_mean(jnp.ones(tokens.shape) if mask is None else jnp.asarray(mask))
         require(
             tokens.shape == targets.shape == shares.shape,
             f"Tokens {tokens.shape}, targets {targets.shape} and mask {shares.shape} "
             "must have the same shape.",
         )
-        return _loss(self, tokens, targets, shares, dropout_key, self._run(precision))
+        return self._compiled(summed_loss, options, tokens, targets, shares)
 
     def new_cache(
         self, batch_size: int, capacity: int, *, precision: Precision | None = None
     ) -> KVCache:
         """Room for `capacity` tokens a row, to be filled by `extend`."""
         require(min(batch_size, capacity) > 0, "A cache needs a positive batch size and capacity.")
-        check_length(capacity, self.config)
-        return KVCache.empty(self.config, batch_size, capacity, self._run(precision).matmul_dtype)
+        check_length(capacity, self.config.context_len)
+        from minillm_jax._model.probes import decodes_with_a_cache  # It knows this class.
+
+        cache = _empty_cache(Split.of(self), batch_size, capacity, self._execution(precision))
+        works = decodes_with_a_cache(self, capacity)
+        require(
+            isinstance(works, jax.core.Tracer) or works,
+            "With a KV cache this model gives other logits, as when a layer mixes positions by "
+            "itself; call it on the whole sequence.",
+        )
+        return cache._replace(length=jnp.where(works, cache.length, capacity + 1))  # Gives NaN.
 
     def extend(
         self, tokens: Tokens, cache: KVCache, *, precision: Precision | None = None
     ) -> tuple[Logits, KVCache]:
         """The logits of `tokens` read after what the cache holds, and a cache that holds both."""
-        tokens = checked_tokens(tokens, self.config)
+        tokens = self._checked(tokens)
         batch, time = tokens.shape
         require(
             batch == len(cache.padding), f"The cache has {len(cache.padding)} rows, not {batch}."
@@ -113,136 +152,141 @@ class Decoder(nnx.Module):
             needed <= cache.capacity,
             f"{needed} tokens do not fit a cache of {cache.capacity}; make it with more capacity.",
         )
-        return _extend(self, tokens, cache, self._run(precision))
+        result, changed = _extend(Split.of(self), tokens, cache, self._execution(precision))
+        write_back(self, changed)
+        return result
 
-    def weights(self) -> Weights:
-        """Every weight under its stored name."""
-        found = {}
-        for path, variable in nnx.to_flat_state(nnx.state(self, nnx.Param)):
-            name = ".".join(map(str, path)).removesuffix(".weight").replace(".bias", "_bias")
-            found[name] = variable[...]
-        return {name: found[name] for name in weight_shapes(self.config)}
+    def weights(self) -> Arrays:
+        """Every parameter under its stored name."""
+        found = {name: x for name, held, x in named_leaves(self) if isinstance(held, nnx.Param)}
+        usual = declared_weights(Decoder(self.config, weights=BLANK))
+        return {name: found[name] for name in usual if name in found} | found
 
     def num_params(self, non_embedding: bool = True) -> int:
         """As mini-llm counts: a tied head once, and by default without the embedding."""
-        embedding = self.config.vocab_size * self.config.d_model
-        return count_parameters(self.config) - (embedding if non_embedding else 0)
+        sizes = {name: np.size(weight) for name, weight in self.weights().items()}
+        return sum(sizes.values()) - non_embedding * sizes.get("embed", 0)
 
-    def _run(self, precision: Precision | None) -> Execution:
-        natural: Precision = "bfloat16" if self.embed.dtype == jnp.bfloat16 else "float32"
-        return Execution(precision or natural)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "config" and "layers" in vars(self):  # Layers that followed the old one go on.
+            for _, part in nnx.iter_modules(self.layers):
+                if isinstance(part, Attention | Block) and part.dropout == self.config.dropout:
+                    part.dropout = value.dropout
+                if isinstance(part, Attention) and part.rope == Rope.of(self.config):
+                    part.rope = Rope.of(value)
+        super().__setattr__(name, value)
+
+    def _head_matrix(self) -> Head:
+        matrix = self.embed if self.head is None else self.head
+        require(isinstance(matrix, nnx.Variable), "With embed swapped, set a head of its own too.")
+        return matrix[...]
+
+    def _checked(self, tokens: Tokens) -> Tokens:
+        return checked_tokens(tokens, self.config.vocab_size, self.config.context_len)
+
+    def _execution(self, precision: Precision | None = None) -> Execution:
+        dtype = getattr(self.embed, "dtype", None)
+        run = self._binding.run if self._binding else Execution.natural_for(dtype)
+        return dataclasses.replace(run, precision=precision) if precision else run
+
+    def _compiled(self, function: Callable[..., T], options: Options, *arrays: Any) -> T:
+        """`function` of this model bound to the options, as one program."""
+        given: dict[str, Any] = {name: x for name, x in options.items() if x is not None}
+        for name in options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"A Decoder takes no argument {name!r}.")
+        if self._binding and not given:  # Whoever bound it is tracing it.
+            return function(self, *arrays)
+        run = self._execution(given.pop("precision", None))
+        given = {name: jnp.asarray(value) for name, value in given.items()}
+        result, changed = _bound_call(Split.of(self), function, run, given, arrays)
+        write_back(self, changed)
+        return result
 
 
-def under(prefix: str, weights: Mapping[str, Array]) -> Weights:
-    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+_DRAWN: weakref.WeakValueDictionary[int, Decoder] = weakref.WeakValueDictionary()
 
 
-def _on_device(weight: Any) -> Array:
-    # On a CPU, JAX would otherwise share the caller's buffer and change when it does.
-    return jnp.asarray(weight.copy()) if isinstance(weight, np.ndarray) else weight
+def has_fresh_weights(model: Decoder) -> bool:
+    """Whether this very object was built with `rngs`. Of a copy, nothing is known."""
+    return id(model) in _DRAWN
 
 
-# The forward pass itself. It checks nothing and expects to be traced.
-
-_KEPT = {
-    "minimal": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
-def embed(model: Decoder, tokens: Tokens, run: Execution) -> Hidden:
-    # An id that no check could see gives NaN, never another token's row.
-    rows = model.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
-    return run.shard(rows.astype(run.residual_dtype), "batch")
-
-
-def hidden_states(
-    model: Decoder,
-    tokens: Tokens,
-    run: Execution,
-    dropout_key: PRNGKeyArray | None = None,
-    segments: Tokens | None = None,
-) -> Hidden:
-    positions = jnp.arange(tokens.shape[1])[None]
-    if segments is not None:  # Each packed example starts again from position 0.
-        segments = jnp.asarray(segments)
-        starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), positions, 0)
-        positions = positions - jax.lax.cummax(starts, axis=1)
-    context = Context(run, rotation_at(model.config, positions), segments)
-    dropout = Dropout(model.config.dropout, dropout_key)
-
-    def layer(x: Hidden, numbered: tuple[int | Int[Array, ""], Block]) -> tuple[Hidden, None]:
-        index, block = numbered
-        return block(x, context._replace(dropout=dropout.at(index)))[0], None
-
-    def stack(*weights: Array) -> Array:
-        # Rounded first, the stacked copy and its gradient take half the memory.
-        dtype = run.matmul_dtype if weights[0].ndim == 2 else weights[0].dtype
-        return jnp.stack([weight.astype(dtype) for weight in weights])
-
-    if run.remat != "none":
-        layer = jax.checkpoint(layer, policy=_KEPT[run.remat], prevent_cse=not run.scan)
-    x = embed(model, tokens, run)
-    if run.scan:
-        stacked = jax.tree.map(stack, *model.layers)
-        x, _ = jax.lax.scan(layer, x, (jnp.arange(len(model.layers)), stacked))
-    else:
-        for numbered in enumerate(model.layers):
-            x, _ = layer(x, numbered)
+def _hidden_states(model: Decoder, tokens: Tokens) -> Hidden:
+    binding = model._binding
+    assert binding is not None
+    binding.require_fits(tokens.shape)
+    x = binding.run.shard(model.embed_tokens(tokens).astype(binding.run.residual_dtype), "batch")
+    if binding.recorded is not None:
+        binding.recorded["hidden_states"].append(x)
+    context = Context(binding, tokens.shape[1], Rope.of(model.config))
+    x = through_blocks(list(model.layers), x, context, binding)
+    if binding.cache:  # A write past the end would land on earlier slots: plausible, and wrong.
+        x = jnp.where(binding.cache.fits, x, jnp.nan)
     return model.norm(x)
 
 
-def cached_hidden_states(
-    model: Decoder, tokens: Tokens, cache: KVCache, run: Execution, *, is_empty: bool = False
-) -> tuple[Hidden, KVCache]:
-    """Knowing that the cache `is_empty` lets a long prompt use attention in linear memory."""
-    time = tokens.shape[1]
-    positions = cache.next_positions(time)
-    context = Context(run, rotation_at(model.config, positions), slot=cache.length)
-    if is_empty:
-        segments: Segments = (positions >= 0).astype(jnp.int32)
-        context = context._replace(segments=segments)
-    else:
-        context = context._replace(visible=cache.visible_to_next(time))
-    x, layers = embed(model, tokens, run), []
-    for block, layer in zip(model.layers, cache.layers, strict=True):
-        x, written = block(x, context, layer)
-        assert written is not None
-        layers.append(written)
-    # A write past the end would land on earlier slots and give plausible, wrong logits.
-    x = jnp.where(cache.length + time <= cache.capacity, x, jnp.nan)
-    return model.norm(x), KVCache(tuple(layers), cache.length + time, cache.padding)
+def _logits(model: Decoder, tokens: Tokens) -> Logits:
+    return model.unembed(model.hidden_states(tokens))
 
 
-def head(model: Decoder) -> Head:
-    return (model.embed if model.head is None else model.head)[...]
+@jax.jit(static_argnames=("function", "run"))
+def _bound_call(
+    model: Split, function: Callable[..., T], run: Execution, given: Arrays, arrays: tuple[Any, ...]
+) -> tuple[T, nnx.FlatState]:
+    def call(copy: Decoder) -> T:
+        binding = dataclasses.replace(copy._binding or Binding(run), run=run, **given)  # type: ignore[arg-type]
+        return function(bind(copy, binding), *arrays)
 
-
-def unembed(model: Decoder, hidden: Hidden, run: Execution) -> Logits:
-    rows = hidden.reshape(-1, hidden.shape[-1])
-    return matmul(run, rows, head(model), jnp.float32).reshape(*hidden.shape[:2], -1)
-
-
-@jax.jit(static_argnames="run")
-def _logits(model: Decoder, tokens: Tokens, key: PRNGKeyArray | None, run: Execution) -> Logits:
-    return unembed(model, hidden_states(model, tokens, run, key), run)
-
-
-@jax.jit(static_argnames="run")
-def _loss(
-    model: Decoder,
-    tokens: Tokens,
-    targets: Tokens,
-    shares: PerToken,
-    key: PRNGKeyArray | None,
-    run: Execution,
-) -> Float[Array, ""]:
-    return cross_entropy(run, hidden_states(model, tokens, run, key), head(model), targets, shares)
+    with run.as_default():
+        return model.call(call)
 
 
 @jax.jit(static_argnames="run")
 def _extend(
-    model: Decoder, tokens: Tokens, cache: KVCache, run: Execution
-) -> tuple[Logits, KVCache]:
-    hidden, cache = cached_hidden_states(model, tokens, cache, run)
-    return unembed(model, hidden, run), cache
+    model: Split, tokens: Tokens, cache: KVCache, run: Execution
+) -> tuple[tuple[Logits, KVCache], nnx.FlatState]:
+    opened = OpenCache(cache, cache.capacity, tokens.shape[1])
+    with run.as_default():
+        logits, changed = model.call(lambda copy: bind(copy, Binding(run, cache=opened))(tokens))
+    return (logits, opened.close()), changed
+
+
+@jax.jit(static_argnames=("batch", "capacity", "run"))
+def _empty_cache(model: Split, batch: int, capacity: int, run: Execution) -> KVCache:
+    def after_one_token() -> KVCache:
+        cache = OpenCache.empty(jnp.zeros(batch, jnp.int32), capacity, 1)
+        bind(model.module(), Binding(run, cache=cache))(jnp.zeros((batch, 1), jnp.int32))
+        return cache.close()
+
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(after_one_token))
+
+
+def declared_weights(blank: Decoder) -> dict[str, nnx.Param]:
+    """By stored name, in the order in which a seed numbers them."""
+
+    def walk(module: nnx.Module, path: tuple[str, ...]) -> Iterator[tuple[str, nnx.Param]]:
+        for name, part in vars(module).items():
+            if isinstance(part, nnx.Param):
+                yield stored_name((*path, name), isinstance(module, Linear | RMSNorm)), part
+            elif isinstance(part, Block):  # A seed counts a block's optional vectors last.
+                yield from sorted(walk(part, (*path, name)), key=lambda w: w[0].endswith(optional))
+            elif isinstance(part, nnx.Module):
+                yield from walk(part, (*path, name))
+
+    optional = ("_bias", ".q_norm", ".k_norm")
+    own = ("embed", "layers", "norm", "head")
+    return {name: weight for name, weight in walk(blank, ()) if name.split(".")[0] in own}
+
+
+def _fill(
+    blanks: Mapping[str, nnx.Param], rngs: nnx.Rngs | None, weights: Mapping[str, Any] | None
+) -> None:
+    if weights is not None:
+        check_shapes(shapes_of(weights), shapes_of(blanks), "weights")
+    key = None if rngs is None else rngs.params()
+    for index, (name, parameter) in enumerate(blanks.items()):
+        value = parameter.get_value() if weights is None else weights[name]
+        if isinstance(value, Draw) and key is not None:
+            value = value.sample(key, index)
+        # On a CPU, JAX would otherwise share the caller's buffer and change when it does.
+        parameter.set_value(jnp.asarray(value.copy()) if isinstance(value, np.ndarray) else value)

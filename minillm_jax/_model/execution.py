@@ -1,5 +1,6 @@
 """How a forward pass is carried out, as opposed to which function it computes."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -24,13 +25,19 @@ class Execution:
     remat: Remat = "none"
     """How much of each layer the backward pass computes again instead of keeping."""
     scan: bool = False
-    """Compile one layer and loop over it, instead of compiling each."""
+    """Compile the repeating pattern of layers once and loop over it, instead of compiling each."""
+    shortcuts: bool = False
+    """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
 
     def __post_init__(self) -> None:
         require(
             self.precision in get_args(Precision),
             f"precision is {self.precision!r}; choose float32, mixed or bfloat16.",
         )
+
+    @classmethod
+    def natural_for(cls, weights: DTypeLike | None) -> "Execution":
+        return cls("bfloat16" if weights == jnp.bfloat16 else "float32")
 
     @property
     def matmul_dtype(self) -> DTypeLike:
@@ -47,6 +54,12 @@ class Execution:
     @property
     def batch_shards(self) -> int:
         return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
+
+    def as_default(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps float32's precision in the matmuls of layers that are not ours."""
+        if self.precision == "float32":
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
 
     def einsum(
         self, equation: str, left: Array, right: Array, out: DTypeLike | None = None

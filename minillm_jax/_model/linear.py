@@ -1,13 +1,12 @@
 """Rows times a weight matrix, in the form that each device computes fastest."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from minillm_jax._model.execution import Execution
+from minillm_jax._sharding import Axes
 
 FEW_ROWS = 32
 
@@ -16,8 +15,10 @@ Weight = Float[Array, "out in"]
 Outputs = Float[Array, "rows out"]
 
 
-def linear(run: Execution, x: Inputs, weight: Weight, axes: tuple[str, ...]) -> Outputs:
-    """`axes` are the weight's logical axes."""
+def linear(run: Execution, x: Inputs, weight: Weight, axes: Axes | None) -> Outputs:
+    """`axes` are the weight's logical axes. Without any, the compiler decides what to gather."""
+    if axes is None:
+        return matmul(run, x, weight)
     whole = [None if axis == "model" else axis for axis in axes]
     if run.platform != "cpu":
         weight = weight.astype(run.matmul_dtype)  # Half the bytes to send.
@@ -28,11 +29,10 @@ def linear(run: Execution, x: Inputs, weight: Weight, axes: tuple[str, ...]) -> 
 
 def matmul(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None) -> Outputs:
     if run.platform == "cpu":
-        return _on_cpu(run, x, weight)
+        return (_with_own_backward if run.shortcuts else _on_cpu)(run, x, weight)
     return run.einsum("ti,oi->to", x, weight, out)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _on_cpu(run: Execution, x: Inputs, weight: Weight) -> Outputs:
     """A CPU multiplies bfloat16 faster only into float32, and rounding that again costs a pass."""
     if not 1 < len(x) <= FEW_ROWS:
@@ -48,4 +48,5 @@ def _backward(run: Execution, saved: tuple[Inputs, Weight], d_y: Outputs) -> tup
     return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
 
 
-_on_cpu.defvjp(lambda run, x, weight: (_on_cpu(run, x, weight), (x, weight)), _backward)
+_with_own_backward = jax.custom_vjp(_on_cpu, nondiff_argnums=(0,))
+_with_own_backward.defvjp(lambda run, x, weight: (_on_cpu(run, x, weight), (x, weight)), _backward)

@@ -4,19 +4,21 @@ The gradient is computed in the same sweep as the loss, while each chunk's logit
 head's matmul is not repeated in the backward pass.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.layers import Hidden
 from minillm_jax._model.tokens import IGNORED_TARGET
 
 LOGITS_PER_DEVICE = {"cpu": 2**23, "gpu": 2**28, "tpu": 2**25}
 
+Hidden = Float[Array, "batch time d_model"]
 Head = Float[Array, "vocab d_model"]
 Targets = Int[Array, "batch time"]
 PerToken = Float[Array, "batch time"]
@@ -28,9 +30,23 @@ def shares_of_mean(mask: Float[Array | np.ndarray, "batch time"]) -> PerToken:
     return mask / jnp.maximum(mask.sum(), 1)
 
 
+def log_probs(logits: Float[Array, "batch time vocab"], targets: Targets) -> PerToken:
+    """The log-probability of each target, in float32. A target of -100 gives 0."""
+    everything = jax.nn.log_softmax(logits.astype(jnp.float32))
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
+    return jnp.where(is_target, everything, 0).sum(-1) * _counted(targets, logits.shape[-1])
+
+
+def _counted(targets: Int[Array, "*shape"], vocab: int) -> Float[Array, "*shape"]:
+    """1, or 0 for an ignored target, or NaN for an id that no check could see."""
+    known = (targets >= 0) & (targets < vocab)
+    return jnp.where(known, 1.0, jnp.where(targets == IGNORED_TARGET, 0.0, jnp.nan))
+
+
 def _sweep(
-    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
+    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken, learns: bool
 ) -> tuple[Float[Array, ""], tuple[Hidden, Head, PerToken]]:
+    """The loss and its gradients. XLA drops those that go unused, as when no head `learns`."""
     (batch, time), vocab = targets.shape, len(head)
     devices = 1 if run.mesh is None else run.mesh.size
     wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[run.platform])
@@ -57,8 +73,7 @@ def _sweep(
         total = jnp.exp(shifted).sum(-1, keepdims=True)
         is_target = target[:, None] == jnp.arange(vocab)[None]
         losses = jnp.log(total[:, 0]) - jnp.where(is_target, shifted, 0).sum(-1)
-        known = (target >= 0) & (target < vocab)
-        counted = jnp.where(known, 1.0, jnp.where(target == IGNORED_TARGET, 0.0, jnp.nan))
+        counted = _counted(target, vocab)
         d_logits = jnp.exp(shifted) / total - is_target.astype(jnp.float32)
         d_logits *= (share * counted)[:, None]
         left, right = d_logits.reshape(parts, -1, vocab), x.reshape(parts, -1, x.shape[1])
@@ -70,7 +85,7 @@ def _sweep(
     d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
     d_hidden, losses = by_chunk
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
-    if parts > 1:
+    if parts > 1 and learns:
         # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
         # keeps each device's whole copy until then. It drops a mere optimization barrier.
         d_hidden = jnp.where(jnp.isnan(d_head).any(), jnp.nan, d_hidden)
@@ -78,19 +93,23 @@ def _sweep(
     return (join(losses) * shares).sum(), (d_hidden, d_head, join(losses))
 
 
-def _backward(
-    _: Execution, gradients: tuple[Hidden, Head, PerToken], scale: Float[Array, ""]
-) -> tuple[Hidden, Head, None, PerToken]:
-    d_hidden, d_head, d_shares = (x * scale.astype(x.dtype) for x in gradients)
-    return d_hidden, d_head, None, d_shares
-
-
-def _loss_only(
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def chunked_cross_entropy(
     run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
 ) -> Float[Array, ""]:
-    """The sum of each token's loss times its share. XLA drops the unused gradient's work."""
-    return _sweep(run, hidden, head, targets, shares)[0]
+    """The sum of each token's loss times its share."""
+    return _sweep(run, hidden, head, targets, shares, learns=False)[0]
 
 
-cross_entropy = jax.custom_vjp(_loss_only, nondiff_argnums=(0,))
-cross_entropy.defvjp(_sweep, _backward)
+@functools.partial(chunked_cross_entropy.defjvp, symbolic_zeros=True)
+def _slope(
+    run: Execution, inputs: tuple[Hidden, Head, Targets, PerToken], tangents: tuple[Array, ...]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """A forward rule serves both modes: transposed, it scales the gradients of the sweep."""
+    moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+    loss, (d_hidden, d_head, d_shares) = _sweep(run, *inputs, learns=moving[1])
+    slope = jnp.float32(0)
+    for index, gradient in ((0, d_hidden), (1, d_head), (3, d_shares)):
+        if moving[index]:
+            slope += (gradient.astype(jnp.float32) * tangents[index].astype(jnp.float32)).sum()
+    return loss, slope

@@ -1,21 +1,33 @@
 """Rotary position embeddings."""
 
 import math
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config import ModelConfig, RopeScaling
 
 Rotation = tuple[Float[Array, "#batch time 1 half"], Float[Array, "#batch time 1 half"]]
 
 
-def frequencies(config: ModelConfig, dtype: type = np.float32) -> Float[np.ndarray, " half"]:
+@dataclass(frozen=True)
+class Rope:
+    head_dim: int
+    theta: float
+    scaling: RopeScaling | None = None
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "Rope":
+        return cls(config.head_dim, config.rope_theta, config.rope_scaling)
+
+
+def frequencies(rope: Rope, dtype: type = np.float32) -> Float[np.ndarray, " half"]:
     """Radians per position. Rounded where PyTorch rounds, since position multiplies any error."""
-    exponents = np.arange(0, config.head_dim, 2, dtype=dtype) / config.head_dim
-    rates = 1 / (config.rope_theta ** exponents.astype(np.float64)).astype(dtype)
-    scaling = config.rope_scaling
+    exponents = np.arange(0, rope.head_dim, 2, dtype=dtype) / rope.head_dim
+    rates = 1 / (rope.theta ** exponents.astype(np.float64)).astype(dtype)
+    scaling = rope.scaling
     if scaling is None:
         return rates
     if scaling.kind == "linear":
@@ -26,8 +38,8 @@ def frequencies(config: ModelConfig, dtype: type = np.float32) -> Float[np.ndarr
     return (1 - kept) * rates / scaling.factor + kept * rates
 
 
-def rotation_at(config: ModelConfig, positions: Int[Array, "#batch time"]) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies(config)[None, None, None]
+def rotation_at(rope: Rope, positions: Int[Array, "#batch time"]) -> Rotation:
+    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies(rope)[None, None, None]
     return jnp.cos(angles), jnp.sin(angles)
 
 

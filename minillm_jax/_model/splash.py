@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.visibility import Visibility
 from minillm_jax._sharding import partition
 
 LANES = 128  # Every block is a multiple of this.
@@ -16,10 +17,10 @@ def splash_attention(
     q: Float[Array, "batch time heads dim"],
     k: Float[Array, "batch time kv_heads dim"],
     v: Float[Array, "batch time kv_heads dim"],
-    segments: Int[Array, "batch time"] | None,
+    visible: Visibility,
     run: Execution,
 ) -> Float[Array, "batch time heads dim"]:
-    time, dim = q.shape[1], q.shape[3]
+    time, dim, segments = q.shape[1], q.shape[3], visible.segments
     padding = -time % LANES  # At the end, where no real position can see it.
     length = time + padding
     block = next(size for size in BLOCKS if length % size == 0)
@@ -33,7 +34,10 @@ def splash_attention(
     )
 
     def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
-        mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
+        of_a_head: splash.Mask = splash.CausalMask((length, length))
+        if visible.window is not None:
+            of_a_head = splash.LocalMask((length, length), (visible.window - 1, 0), offset=0)
+        mask = splash.MultiHeadMask([of_a_head] * q.shape[1])
         kernel = splash.make_splash_mha_single_device(
             mask,
             block_sizes=blocks,

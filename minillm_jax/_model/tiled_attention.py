@@ -1,10 +1,11 @@
 """Flash attention in plain XLA, for long sequences on any device.
 
-The scores are visited one tile at a time, on and below the diagonal only, and the backward pass
-computes them again. So the masked half costs nothing, and memory grows linearly with length.
+The scores are visited one tile at a time, and the backward pass computes them again. Tiles that
+are wholly masked cost nothing, and memory grows linearly with length.
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.visibility import Visibility
 
 MASKED = -1e30  # Finite, so that a tile with nothing visible gives no NaN.
 
@@ -22,6 +24,23 @@ RowStatistic = Float[Array, "tiles batch kv_heads rows 1"]
 SegmentTiles = Int[Array, "tiles batch columns"] | None
 Saved = tuple[Rows, Columns, Columns, SegmentTiles, PRNGKeyArray | None, Rows, RowStatistic]
 Index = Int[Array, ""]
+Three = tuple[Array, Array, Array]
+
+
+class _How(NamedTuple):
+    visible: Visibility
+    """Without its segments, which are traced."""
+    dropout_rate: float
+    run: Execution
+
+    def columns(self, row: Index, k: Columns) -> tuple[Index | int, Index | int]:
+        """From which tile, and up to which, anything is visible to a row of tiles."""
+        tiles, size, window = len(k), k.shape[3], self.visible.window
+        if window is None:
+            return 0, row + 1 if self.visible.causal else tiles
+        reach = -(-(window - 1) // size)
+        end = row + 1 if self.visible.causal else jnp.minimum(row + 1 + reach, tiles)
+        return jnp.maximum(row - reach, 0), end
 
 
 def tile_size(time: int, platform: str) -> int:
@@ -33,7 +52,7 @@ def tiled_attention(
     q: Float[Array, "batch time heads dim"],
     k: Float[Array, "batch time kv_heads dim"],
     v: Float[Array, "batch time kv_heads dim"],
-    segments: Int[Array, "batch time"] | None,
+    visible: Visibility,
     dropout: Dropout,
     run: Execution,
 ) -> Float[Array, "batch time heads dim"]:
@@ -48,57 +67,70 @@ def tiled_attention(
         tiles = cut(x).swapaxes(2, 3)
         return tiles.reshape(len(tiles), batch, k.shape[2], -1, dim)
 
-    segment_tiles = None if segments is None else cut(segments)
-    out = _attend(dropout.rate, run, *map(heads_first, (q, k, v)), segment_tiles, dropout.key)
+    segments = None if visible.segments is None else cut(visible.segments)
+    if not visible.causal:  # Nothing else hides the padding at the end.
+        is_real = cut(jnp.ones((batch, time), jnp.int32))
+        segments = is_real if segments is None else 2 * segments + is_real
+    how = _How(visible._replace(segments=None), dropout.rate, run)
+    attend = _with_own_backward if run.shortcuts else _attend
+    out = attend(how, *map(heads_first, (q, k, v)), segments, dropout.key)
     out = out.reshape(-1, batch, heads, size, dim).transpose(1, 0, 3, 2, 4)
     return out.reshape(batch, -1, heads, dim)[:, :time]
 
 
 def _scores(
-    q: Rows, k: Columns, segments: SegmentTiles, i: Index, j: Index, run: Execution
+    how: _How, q: Array, k: Array, segments: SegmentTiles, i: Index, j: Index
 ) -> Float[Array, "batch kv_heads rows columns"]:
-    rows, (size, dim) = q.shape[3], k.shape[3:]
-    scores = run.einsum("bhtd,bhsd->bhts", q[i], k[j], jnp.float32) * dim**-0.5
+    """Of tile `i` of the queries, which is `q`, and tile `j` of the keys, which is `k`."""
+    rows, (size, dim) = q.shape[2], k.shape[2:]
+    scores = how.run.einsum("bhtd,bhsd->bhts", q, k, jnp.float32) * dim**-0.5
     offsets = jnp.arange(size)
-    visible = (i * size + offsets[:, None] >= j * size + offsets[None])[None]
+    visible = how.visible.in_reach(i * size + offsets[:, None], j * size + offsets[None])[None]
     if segments is not None:
         visible &= segments[i][:, :, None] == segments[j][:, None, :]
     return jnp.where(jnp.tile(visible, (1, rows // size, 1))[:, None], scores, MASKED)
 
 
 def _forward(
-    rate: float,
-    run: Execution,
-    q: Rows,
-    k: Columns,
-    v: Columns,
-    segments: SegmentTiles,
-    key: PRNGKeyArray | None,
+    how: _How, q: Rows, k: Columns, v: Columns, segments: SegmentTiles, key: PRNGKeyArray | None
 ) -> tuple[Rows, Saved]:
+    def add_tile(i: Index, j: Index, qkv: Three, sums: Three) -> Three:
+        old_peak, total, out = sums
+        scores = _scores(how, *qkv[:2], segments, i, j)
+        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
+        weights, shrink = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+        kept = Dropout(how.dropout_rate, key).at(i).at(j)(weights)
+        mixed = how.run.einsum("bhts,bhsd->bhtd", kept, qkv[2], jnp.float32)
+        return peak, total * shrink + weights.sum(-1, keepdims=True), out * shrink + mixed
+
     def row_of_tiles(i: Index) -> tuple[Array, Array]:
-        def add_tile(j: Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            old_peak, total, out = sums
-            scores = _scores(q, k, segments, i, j, run)
-            peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-            weights, shrink = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            kept = Dropout(rate, key).at(i).at(j)(weights)
-            mixed = run.einsum("bhts,bhsd->bhtd", kept, v[j], jnp.float32)
-            return peak, total * shrink + weights.sum(-1, keepdims=True), out * shrink + mixed
+        first, end = how.columns(i, k)
+
+        def if_visible(sums: Three, column: Three) -> tuple[Three, None]:
+            j, *kv = column
+            add = functools.partial(add_tile, i, j, (queries, kv[0], kv[1]))
+            return jax.lax.cond((first <= j) & (j < end), add, lambda same: same, sums), None
 
         zero = jnp.zeros(q.shape[1:], jnp.float32)
-        start = (zero[..., :1] + MASKED, zero[..., :1], zero)
-        peak, total, out = jax.lax.fori_loop(0, i + 1, add_tile, start)
+        sums = (zero[..., :1] + MASKED, zero[..., :1], zero)
+        if how.run.shortcuts:
+            sums = jax.lax.fori_loop(
+                first, end, lambda j, sums: add_tile(i, j, (q[i], k[j], v[j]), sums), sums
+            )
+        else:  # JAX can differentiate only a loop of fixed length.
+            queries = q[i]
+            sums, _ = jax.lax.scan(if_visible, sums, (jnp.arange(len(k)), k, v))
+        peak, total, out = sums
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
-    out, log_total = jax.lax.map(row_of_tiles, jnp.arange(len(q)))
+    each = row_of_tiles if how.run.shortcuts else jax.checkpoint(row_of_tiles)
+    out, log_total = jax.lax.map(each, jnp.arange(len(q)))
     return out, (q, k, v, segments, key, out, log_total)
 
 
-def _backward(
-    rate: float, run: Execution, saved: Saved, d_out: Rows
-) -> tuple[Rows, Columns, Columns, None, None]:
+def _backward(how: _How, saved: Saved, d_out: Rows) -> tuple[Rows, Columns, Columns, None, None]:
     q, k, v, segments, key, out, log_total = saved
-    einsum = functools.partial(run.einsum, out=jnp.float32)
+    einsum = functools.partial(how.run.einsum, out=jnp.float32)
     baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True)
 
     # The keys' and values' gradients are summed transposed: on a CPU, a matmul that sums over the
@@ -106,10 +138,10 @@ def _backward(
     q_t, d_out_t = q.mT, d_out.mT
 
     def row_of_tiles(d_kv: tuple[Array, Array], i: Index) -> tuple[tuple[Array, Array], Array]:
-        def add_tile(j: Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def add_tile(j: Index, sums: Three) -> Three:
             d_q, d_k, d_v = sums
-            dropout = Dropout(rate, key).at(i).at(j)
-            weights = jnp.exp(_scores(q, k, segments, i, j, run) - log_total[i])
+            dropout = Dropout(how.dropout_rate, key).at(i).at(j)
+            weights = jnp.exp(_scores(how, q[i], k[j], segments, i, j) - log_total[i])
             d_weights = dropout(einsum("bhtd,bhsd->bhts", d_out[i], v[j]))
             d_scores = weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5
             return (
@@ -119,7 +151,7 @@ def _backward(
             )
 
         start = (jnp.zeros(q.shape[1:], jnp.float32), *d_kv)
-        d_q, d_k, d_v = jax.lax.fori_loop(0, i + 1, add_tile, start)
+        d_q, d_k, d_v = jax.lax.fori_loop(*how.columns(i, k), add_tile, start)
         return (d_k, d_v), d_q
 
     zero = jnp.zeros(k.mT.shape, jnp.float32)
@@ -127,5 +159,9 @@ def _backward(
     return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
 
 
-_attend = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0, 1))
-_attend.defvjp(_forward, _backward)
+def _attend(how: _How, *arrays: Any) -> Rows:
+    return _forward(how, *arrays)[0]
+
+
+_with_own_backward = jax.custom_vjp(_attend, nondiff_argnums=(0,))
+_with_own_backward.defvjp(_forward, _backward)

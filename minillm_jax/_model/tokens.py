@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._model.config import ModelConfig
 
 IGNORED_TARGET = -100
 Tokens = Int[Array | np.ndarray, "batch time"]
@@ -21,15 +20,17 @@ def check_ids(ids: np.ndarray, vocab_size: int, what: str = "Token id") -> None:
         )
 
 
-def check_length(length: int, config: ModelConfig) -> None:
+def check_length(length: int, context_len: int | None) -> None:
     require(
-        length <= config.context_len,
-        f"A sequence of {length} tokens is past the model's context of {config.context_len}; "
+        context_len is None or length <= context_len,
+        f"A sequence of {length} tokens is past the model's context of {context_len}; "
         "use a shorter one.",
     )
 
 
-def checked_tokens(tokens: Any, config: ModelConfig, *, targets: bool = False) -> Tokens:
+def checked_tokens(
+    tokens: Any, vocab_size: int, context_len: int | None = None, *, targets: bool = False
+) -> Tokens:
     """Traced ids cannot be read here. The model turns a bad one into NaN instead."""
     traced = isinstance(tokens, jax.core.Tracer)
     if not traced:
@@ -42,8 +43,8 @@ def checked_tokens(tokens: Any, config: ModelConfig, *, targets: bool = False) -
         f"Tokens must be integers of shape [batch, time], not {tokens.dtype}{list(tokens.shape)}; "
         "for one sequence, pass [ids].",
     )
-    check_length(tokens.shape[1], config)
+    check_length(tokens.shape[1], context_len)
     if traced:
         return tokens if tokens.dtype.itemsize >= 4 else tokens.astype(np.int32)
-    check_ids(tokens[tokens != IGNORED_TARGET] if targets else tokens, config.vocab_size)
+    check_ids(tokens[tokens != IGNORED_TARGET] if targets else tokens, vocab_size)
     return tokens.astype(np.int32)

@@ -6,13 +6,10 @@ import time
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from minillm_jax._data.batches import Batch
-from minillm_jax._model.weights import weight_shapes
-from minillm_jax._sharding import sharding
-from minillm_jax._train.step import StepPlan, TrainState, compile_step, weight_shardings
+from minillm_jax._train.placement import Placement
+from minillm_jax._train.resolve import Resolved
+from minillm_jax._train.step import trace_step
 
 COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -22,7 +19,7 @@ OUT_OF_MEMORY = re.compile(r"(?:Used |HLO temporaries \()([0-9.]+)([KMGT])")
 
 @dataclass(frozen=True)
 class Compiled:
-    plan: StepPlan
+    placement: Placement
     peak_bytes: int
     """On each chip, arguments included."""
     seconds: float
@@ -32,7 +29,7 @@ class Compiled:
     @property
     def attention(self) -> str:
         if self.program is None:
-            return self.plan.run.kernel
+            return self.placement.run.kernel
         return "splash" if re.search(r"splash_mha_fwd.*tpu_custom_call", self.program) else "xla"
 
     @property
@@ -40,34 +37,22 @@ class Compiled:
         return dict(collections.Counter(COLLECTIVE.findall(self.program or "")))
 
 
-def lowered(plan: StepPlan, batch_size: int, seq_len: int, packed: bool) -> jax.stages.Lowered:
-    mesh = plan.run.mesh
-    assert mesh is not None
-    shardings = weight_shardings(plan.config, mesh)
-    weights = {
-        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=shardings[name])
-        for name, shape in weight_shapes(plan.config).items()
-    }
-    ids, mask = (
-        jax.ShapeDtypeStruct((batch_size, seq_len), dtype, sharding=sharding(mesh, "batch"))
-        for dtype in (jnp.int32, jnp.float32)
-    )
-    batch = Batch._make([ids, ids, mask, ids if packed else None])
-    state = TrainState._make([weights] * 3)
-    return compile_step(plan).lower(state, batch, np.int32(0), np.float32(0))
+def traced(resolved: Resolved, placement: Placement, packed: bool) -> jax.stages.Traced:
+    work = resolved.workload
+    return trace_step(resolved.plan(placement), (work.batch_size, work.seq_len), packed)
 
 
-def compile_ahead(plan: StepPlan, batch_size: int, seq_len: int, packed: bool) -> Compiled:
+def compile_ahead(resolved: Resolved, placement: Placement, packed: bool) -> Compiled:
     start = time.perf_counter()
     try:
-        compiled = lowered(plan, batch_size, seq_len, packed).compile()
+        compiled = traced(resolved, placement, packed).lower().compile()
     except jax.errors.JaxRuntimeError as error:
         used = OUT_OF_MEMORY.search(str(error))
         if used is None or "hbm" not in str(error).lower():
             raise
         peak = float(used[1]) * 1024 ** (1 + "KMGT".index(used[2]))
-        return Compiled(plan, int(peak), time.perf_counter() - start, None)
+        return Compiled(placement, int(peak), time.perf_counter() - start, None)
     seconds = time.perf_counter() - start
     memory = compiled.memory_analysis()
     assert memory is not None
-    return Compiled(plan, memory.peak_memory_in_bytes, seconds, compiled.as_text())
+    return Compiled(placement, memory.peak_memory_in_bytes, seconds, compiled.as_text())

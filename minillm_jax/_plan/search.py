@@ -6,11 +6,10 @@ from typing import get_args
 
 from minillm_jax._errors import log
 from minillm_jax._model.config import Remat
-from minillm_jax._model.weights import count_parameters
 from minillm_jax._plan.compiled import Compiled, compile_ahead
 from minillm_jax._plan.topology import GIB, Topology
-from minillm_jax._sharding import MeshShape, choose_mesh, divisors, possible_meshes
-from minillm_jax._train.placement import LARGE_MODEL, place
+from minillm_jax._sharding import MeshShape, divisors, possible_meshes
+from minillm_jax._train.placement import Workload, place
 from minillm_jax._train.resolve import Resolved
 
 STATE_BYTES_PER_PARAMETER = 12
@@ -18,28 +17,23 @@ STATE_BYTES_PER_PARAMETER = 12
 
 def search(resolved: Resolved, topology: Topology, packed: bool) -> Compiled:
     """Settings that are given stay. If nothing fits, this is the layout that came nearest."""
-    settings, devices, memory = resolved.settings, topology.devices(), topology.chip.memory
+    work, devices, memory = resolved.workload, topology.devices(), topology.chip.memory
     tried: list[Compiled] = []
 
     def attempt(mesh: MeshShape, remat: Remat, microbatch: int) -> Compiled:
-        layout = dataclasses.replace(
-            settings, mesh=str(mesh), remat=remat, microbatch_size=microbatch
-        )
-        plan, _ = place(dataclasses.replace(resolved, settings=layout), devices, packed=packed)
-        tried.append(compile_ahead(plan, settings.batch_size, resolved.seq_len, packed))
+        choice = dataclasses.replace(work, mesh=str(mesh), remat=remat, microbatch_size=microbatch)
+        tried.append(compile_ahead(resolved, place(choice, devices, packed=packed), packed))
         log.info(
             "Compiled %s, remat %s, microbatches of %d: %.2f GiB.",
             *(mesh, remat, microbatch, tried[-1].peak_bytes / GIB),
         )
         return tried[-1]
 
-    meshes = list(_meshes(resolved, topology))
-    for remat in [settings.remat] if settings.remat else get_args(Remat):
+    meshes = list(_meshes(work, topology))
+    for remat in [work.remat] if work.remat else get_args(Remat):
         for mesh in meshes:
-            rows = settings.batch_size // mesh.batch_shards
-            *smaller, largest = (
-                [settings.microbatch_size] if settings.microbatch_size else divisors(rows)
-            )
+            rows = work.batch_size // mesh.batch_shards
+            *smaller, largest = [work.microbatch_size] if work.microbatch_size else divisors(rows)
             if (whole := attempt(mesh, remat, largest)).peak_bytes <= memory:
                 return whole
             if not smaller or (least := attempt(mesh, remat, 1)).peak_bytes > memory:
@@ -54,13 +48,12 @@ def search(resolved: Resolved, topology: Topology, packed: bool) -> Compiled:
     return min(tried, key=lambda compiled: compiled.peak_bytes)
 
 
-def _meshes(resolved: Resolved, topology: Topology) -> Iterator[MeshShape]:
+def _meshes(work: Workload, topology: Topology) -> Iterator[MeshShape]:
     """The one that `train` would take, and then the one that splits the state furthest."""
-    settings, config = resolved.settings, resolved.config
-    parameters, work = count_parameters(config), (topology.chips, config, settings.batch_size)
-    usual = choose_mesh(settings.mesh, *work, large=parameters > LARGE_MODEL)
-    furthest = usual if settings.mesh else min(possible_meshes(*work), key=lambda mesh: mesh.data)
-    state = STATE_BYTES_PER_PARAMETER * parameters / (usual.fsdp * usual.tensor)
+    usual = work.mesh_shape(topology.chips)
+    possible = possible_meshes(topology.chips, work.config, work.batch_size)
+    furthest = usual if work.mesh else min(possible, key=lambda mesh: mesh.data)
+    state = STATE_BYTES_PER_PARAMETER * work.parameters / (usual.fsdp * usual.tensor)
     if usual != furthest and state < topology.chip.memory:
         yield usual
     yield furthest

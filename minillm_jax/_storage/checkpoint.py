@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MANIFEST = "checkpoint.json"
 PART_BYTES = 2**28  # What a streamed write holds in memory at once.
+ALWAYS_FINITE = ("weights.", "mu.", "nu.")  # Other state may start at infinity, as a minimum does.
 
 
 class DamagedCheckpoint(InputError):
@@ -41,7 +42,7 @@ class Checkpoint:
             self.entries: dict[str, dict[str, Any]] = manifest["arrays"]
 
     def lazy(self, prefix: str) -> Lazy:
-        """The arrays of one group: "weights.", "mu." or "nu."."""
+        """The arrays of one group, such as "weights."."""
         return {
             name.removeprefix(prefix): LazyArray(
                 tuple(entry["shape"]), np.dtype(entry["dtype"]), functools.partial(self._read, name)
@@ -54,6 +55,8 @@ class Checkpoint:
         """Each host reads only what its own devices hold. Follow it with `verify`."""
 
         def restored(name: str) -> Array:
+            if 0 in self.entries[name]["shape"]:
+                return jax.device_put(self._read(name), shardings[name])
             stored = self._open(name)
             return jax.make_array_from_callback(
                 stored.shape, shardings[name], lambda part: stored[part].read().result()
@@ -74,6 +77,8 @@ class Checkpoint:
         return tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True).result()
 
     def _read(self, name: str) -> np.ndarray:
+        if 0 in (entry := self.entries[name])["shape"]:
+            return np.zeros(entry["shape"], entry["dtype"])
         with self._reading():
             array = self._open(name).read().result()
             self._compare(name, _checksum(array))
@@ -114,7 +119,7 @@ class Writer:
         self.wait()
         entries = {}
         for name, (checksum, finite) in _examine(arrays).items():
-            if not finite:
+            if not finite and name.startswith(ALWAYS_FINITE):
                 raise CheckFailed(f"{name} is not finite after step {step}, so it was not saved.")
             entries[name] = _entry(arrays[name], "arrays-0", checksum)
 
@@ -128,7 +133,7 @@ class Writer:
             folder,
         )
         with _writing(folder):
-            self._checkpointer.save(folder / "arrays-0", args=ocp.args.PyTreeSave(dict(arrays)))
+            self._checkpointer.save(folder / "arrays-0", args=ocp.args.PyTreeSave(_filled(arrays)))
 
     def wait(self) -> None:
         checkpointer, self._checkpointer = self._checkpointer, None
@@ -145,7 +150,7 @@ def write_streamed(folder: epath.Path, arrays: Lazy, step: int) -> None:
         part, values = f"arrays-{index}", {name: arrays[name].read() for name in names}
         entries |= {name: _entry(value, part, _checksum(value)) for name, value in values.items()}
         with _writing(folder), ocp.Checkpointer(_handler()) as checkpointer:
-            checkpointer.save(folder / part, args=ocp.args.PyTreeSave(values))
+            checkpointer.save(folder / part, args=ocp.args.PyTreeSave(_filled(values)))
         values.clear()
     _commit(folder, entries, step, None)
 
@@ -170,6 +175,11 @@ def _handler() -> "orbax.checkpoint.PyTreeCheckpointHandler":
     return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
 
 
+def _filled(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Orbax refuses an array with no elements, of which the manifest says everything."""
+    return {name: array for name, array in arrays.items() if array.size}
+
+
 def _entry(array: Array | np.ndarray, part: str, checksum: Any) -> dict[str, Any]:
     return {
         "part": part,
@@ -187,7 +197,9 @@ def _commit(
 
 def _checksum(array: Any) -> UInt32[Array, ""]:
     """The sum of the bit patterns: exact, and so the same however the array is sharded."""
-    return array.view(f"uint{8 * array.dtype.itemsize}").sum(dtype=np.uint32)
+    bits = min(8 * array.dtype.itemsize, 32)
+    whole = array.reshape(-1) if array.dtype.itemsize > 4 else array
+    return whole.view(f"uint{bits}").sum(dtype=np.uint32)
 
 
 def _examine(arrays: Mapping[str, Array]) -> dict[str, tuple[int, bool]]:

@@ -15,23 +15,35 @@ from etils import epath
 from minillm_jax._data.tokenizer import Companions, read_companions, write_companions
 from minillm_jax._errors import InputError, require, validated
 from minillm_jax._files import read_versioned, to_json, write_whole
-from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.weights import check_shapes, weight_shapes
+from minillm_jax._model.config import ModelConfig, shared_fields
+from minillm_jax._model.skeleton import check_shapes, shapes_of
+from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, write_streamed
-from minillm_jax._storage.snapshot import Optimizer, Snapshot
+from minillm_jax._storage.saved import Saved, needs_its_module
+from minillm_jax._storage.snapshot import Lazy, Optimizer, Snapshot
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "run.json"
-GROUPS = ("weights.", "mu.", "nu.")
+WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    model: ModelConfig
+    model: ModelConfig | None
+    """None for a module that has no config."""
+    module: str | None = None
+    """In words, how the module differs from the stock decoder. None if it is that."""
+    loss_fn: str | None = None
+    """The name of the caller's loss. None for cross-entropy."""
+    optimizer: str | None = None
+    """In words, the kind of optimizer that the caller gave. None for our AdamW."""
     settings: dict[str, Any] | None = None
     """None for a model that came without optimizer state."""
     data: str | None = None
     """The fingerprint of the tokens trained on. None until training has begun here."""
+
+    def __post_init__(self) -> None:
+        require(self.model or self.module, "model is missing")
 
 
 class Best(NamedTuple):
@@ -55,6 +67,7 @@ class RunFolder:
 
     def write(self, record: RunRecord, companions: Companions) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        record = dataclasses.replace(record, model=record.model and shared_fields(record.model))
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
         write_whole(self.path / RECORD, to_json(values))
         write_companions(self.path, companions)
@@ -104,9 +117,9 @@ class RunFolder:
         for step in set(self.begun_steps()) - kept:
             self.remove_checkpoint(step)
 
-    def snapshot(self, which: str = "latest") -> Snapshot:
+    def checkpoint(self, which: str = "latest") -> Checkpoint:
         """`which` is a step, "latest" or "best"."""
-        record, steps = self.record(), self.steps()
+        steps = self.steps()
         require(steps, f"{self.path} has no checkpoint yet; let it train until it saves one.")
         if which == "best":
             if (best := self.best()) is None:
@@ -114,20 +127,50 @@ class RunFolder:
             which = str(best.step)
         step = steps[-1] if which == "latest" else int(which)
         require(step in steps, f"{self.path} has no checkpoint {step}; it has {steps}.")
-        checkpoint = Checkpoint(self.checkpoint_path(step))
-        weights, mu, nu = map(checkpoint.lazy, GROUPS)
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        check_shapes(shapes, weight_shapes(record.model), checkpoint.folder)
-        optimizer = None if record.settings is None else Optimizer(mu, nu, record.settings)
-        ordered = {name: weights[name] for name in weight_shapes(record.model)}
-        return Snapshot(record.model, ordered, self.companions(), step, optimizer)
+        return Checkpoint(self.checkpoint_path(step))
+
+    def saved(self, which: str = "latest") -> Saved:
+        """The model, whichever module it is of."""
+        record, checkpoint = self.record(), self.checkpoint(which)
+        return Saved(
+            *(record.model, record.module, checkpoint.lazy(WEIGHTS), checkpoint.lazy(VARIABLES)),
+            companions=self.companions(),
+            step=checkpoint.step,
+            seq_len=(record.settings or {}).get("seq_len"),
+        )
+
+    def snapshot(self, which: str = "latest") -> Snapshot:
+        """The stock decoder, with AdamW's state if every weight has it."""
+        record = self.record()
+        if record.module or record.model is None:
+            raise needs_its_module(self.path, record.module)
+        checkpoint, expected = self.checkpoint(which), weight_shapes(record.model)
+        weights, mu, nu = map(checkpoint.lazy, (WEIGHTS, *MOMENTS))
+        check_shapes(shapes_of(weights), expected, checkpoint.folder)
+        optimizer = None
+        if record.settings is not None and mu.keys() == weights.keys():
+            optimizer = Optimizer(mu, nu, record.settings)
+        ordered = {name: weights[name] for name in expected}
+        return Snapshot(record.model, ordered, self.companions(), checkpoint.step, optimizer)
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        optimizer, step = snapshot.optimizer, snapshot.step or 0
-        groups = [snapshot.weights] + ([optimizer.mu, optimizer.nu] if optimizer else [])
-        write_streamed(self.checkpoint_path(step), flatten(*groups), step)
-        settings = dict(optimizer.settings) if optimizer else None
-        self.write(RunRecord(model=snapshot.config, settings=settings), snapshot.companions)
+        arrays, settings = prefixed(WEIGHTS, snapshot.weights), None
+        if optimizer := snapshot.optimizer:
+            arrays |= prefixed(MOMENTS[0], optimizer.mu) | prefixed(MOMENTS[1], optimizer.nu)
+            settings = dict(optimizer.settings)
+        record = RunRecord(model=snapshot.config, settings=settings)
+        self._write_model(record, arrays, snapshot.step or 0, snapshot.companions)
+
+    def write_saved(self, saved: Saved) -> None:
+        arrays = prefixed(WEIGHTS, saved.weights) | prefixed(VARIABLES, saved.variables)
+        record = RunRecord(model=saved.config, module=saved.differs)
+        self._write_model(record, arrays, saved.step or 0, saved.companions)
+
+    def _write_model(
+        self, record: RunRecord, arrays: Lazy, step: int, companions: Companions
+    ) -> None:
+        write_streamed(self.checkpoint_path(step), arrays, step)
+        self.write(record, companions)
 
 
 def find_run(path: epath.Path) -> tuple[RunFolder, str] | None:
@@ -144,10 +187,5 @@ def find_run(path: epath.Path) -> tuple[RunFolder, str] | None:
     return None
 
 
-def flatten(*groups: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights, and optionally both moments, under the names that they are stored by."""
-    return {
-        prefix + name: array
-        for prefix, group in zip(GROUPS, groups, strict=False)
-        for name, array in group.items()
-    }
+def prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: array for name, array in arrays.items()}

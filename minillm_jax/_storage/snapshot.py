@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from minillm_jax._data.tokenizer import Companions
+from minillm_jax._errors import InputError
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.weights import Shape
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.stock import what_differs
+from minillm_jax._storage.companions import companions_of, with_companions
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class LazyArray:
         whole = self.read()
         if sharding is None:
             return jax.device_put(whole.copy())
-        return jax.make_array_from_callback(self.shape, sharding, lambda part: whole[part].copy())
+        return jax.make_array_from_callback(
+            self.shape, sharding, lambda part: np.array(whole[part])
+        )
 
 
 Lazy = dict[str, LazyArray]
@@ -66,9 +70,16 @@ class Snapshot:
     optimizer: Optimizer | None = None
 
     @classmethod
-    def of(cls, model: Decoder) -> "Snapshot":
+    def of(cls, model: Any) -> "Snapshot":
+        """A config and weights describe only the stock decoder, so any other is refused."""
+        if differs := what_differs(model):
+            raise InputError(
+                f"The model is {differs}, and this needs the stock decoder, whose function is the "
+                'only one that PyTorch\'s layouts describe. bridge.save with layout="jax" stores '
+                "any module."
+            )
         weights = {name: LazyArray.of(weight) for name, weight in model.weights().items()}
-        return cls(model.config, weights, dict(COMPANIONS.get(model, {})))
+        return cls(model.config, weights, dict(companions_of(model) or {}))
 
     def replace(self, **changes: Any) -> "Snapshot":
         return dataclasses.replace(self, **changes)
@@ -78,9 +89,4 @@ class Snapshot:
 
     def to_model(self) -> Decoder:
         model = Decoder(self.config, weights={n: w.to_devices() for n, w in self.weights.items()})
-        COMPANIONS[model] = self.companions
-        return model
-
-
-# Kept off the model, where megabytes of tokenizer would become part of every jit's cache key.
-COMPANIONS: weakref.WeakKeyDictionary[Decoder, Companions] = weakref.WeakKeyDictionary()
+        return with_companions(model, self.companions)

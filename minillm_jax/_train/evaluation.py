@@ -5,41 +5,42 @@ import numpy as np
 
 from minillm_jax._data.batches import Sequences
 from minillm_jax._data.store import Store
-from minillm_jax._evaluate import score
+from minillm_jax._errors import require
+from minillm_jax._evaluate import Scorer
 from minillm_jax._model.config import Precision
+from minillm_jax._objective import Objective
 from minillm_jax._progress import progress
-from minillm_jax._storage.snapshot import Snapshot
-from minillm_jax._train.placement import place
-from minillm_jax._train.resolve import resolve
-from minillm_jax._train.step import weight_shardings
+from minillm_jax._train.placement import Workload, place
+from minillm_jax._train.state import blank_arrays
+from minillm_jax._train.trainee import Trainee
 
 TOKENS_PER_DEVICE = 4096
 
 
 def evaluate(
-    snapshot: Snapshot,
-    store: Store,
-    seq_len: int | None,
-    batch_size: int | None,
-    precision: Precision,
+    model: Trainee, store: Store, seq_len: int, batch_size: int | None, precision: Precision
 ) -> dict[str, float]:
     """On the validation split if there is one, and otherwise on everything."""
-    split, config, devices = store.validation or store.train, snapshot.config, jax.devices()
-    asked = {"seq_len": seq_len, "batch_size": batch_size, "precision": precision}
-    given = {name: value for name, value in asked.items() if value is not None}
+    require(batch_size is None or batch_size > 0, f"batch_size is {batch_size}; give 1 or more.")
+    split, devices, skeleton = store.validation or store.train, jax.devices(), model.skeleton
     longest = max(int(np.diff(split.bounds).max()) - 1, 1)
-    sequences = Sequences(split, min(resolve(given, config).seq_len, longest), whole=True)
-    rows = batch_size or len(devices) * max(TOKENS_PER_DEVICE // sequences.seq_len, 1)
+    pack = split.kind == "examples" and model.can_pack
+    seq_len = min(seq_len, longest) if model.decoder_config else seq_len
+    sequences = Sequences(split, seq_len, whole=True, pack=pack)
+    rows = batch_size or len(devices) * max(TOKENS_PER_DEVICE // seq_len, 1)
     # Rows of padding cost time but change nothing, so any batch can be made to fit the devices.
     rows = -(-max(min(rows, len(sequences)), 1) // len(devices)) * len(devices)
-    plan, _ = place(resolve(given | {"batch_size": rows}, config), devices, packed=sequences.packed)
-    assert plan.run.mesh is not None
-    shardings = weight_shardings(config, plan.run.mesh)
-    weights = {
-        name: weight.to_devices(shardings[name]) for name, weight in snapshot.weights.items()
-    }
+    work = Workload(
+        config=model.decoder_config,
+        parameters=skeleton.parameters,
+        batch_size=rows,
+        seq_len=seq_len,
+        **model.within_reach({"precision": precision}),
+    )
+    run = place(work, devices, packed=pack).run
+    arrays = model.first_arrays(blank_arrays(skeleton.slots, run.mesh), seed=0)
     with progress("Scoring", len(sequences)) as advance:
-        result = score(config, weights, sequences, rows, plan.run, advance=advance)
+        result = Scorer(Objective(skeleton, run), sequences, rows)(arrays, advance)
     figures = {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}
     if split.n_bytes and store.tokenizer:
         # Nothing comes before a text's first token, so it is not scored and its bytes do not count.

@@ -1,129 +1,117 @@
 """Where a run's batches come from: the files that `--data` names, or the caller."""
 
-import itertools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
-import jax
-import numpy as np
+from etils import epath
 
-from minillm_jax._data.batches import Batch, BatchSource, Sequences, shuffled
+from minillm_jax._data.batches import BatchSource, Sequences, shuffled
 from minillm_jax._data.files import digest, find_files
 from minillm_jax._data.prepare import Preparation, open_prepared, prepare
 from minillm_jax._data.store import HEADER, Store, open_store
-from minillm_jax._data.tokenizer import CHAT_TEMPLATE, Companions, Tokenizer
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._data.tokenizer import CHAT_TEMPLATE, TOKENIZER, Companions, Tokenizer
+from minillm_jax._errors import log, require
 from minillm_jax._files import local_copy, read_json
-from minillm_jax._model.tokens import checked_tokens
-from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._model import traits
 from minillm_jax._train import hosts
-from minillm_jax._train.resolve import Resolved
+from minillm_jax._train.own_batches import OwnBatches
+from minillm_jax._train.trainee import Trainee
 
-OwnBatches = Callable[[int], Any] | Iterable[Any]
-
+CALLERS = "the caller's batches"
 OTHER_DATA = "The data differs from what this run trained on; give the same, or another --out."
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    data: tuple[str, ...]
+    named_now: bool
+    """Whether `data` was given at this start, and is not just remembered."""
+    trained_on: str | None
+    """The fingerprint of the data of a run under way."""
+    tokenizer: str | None
+    chat_template: str | None
+    text_column: str | None
+    validation_fraction: float
+    for_raw_files: tuple[str, ...]
+    """The settings given that have no effect on tokens."""
+    validating: bool
+    batch_size: int
+    seq_len: int
+    seed: int
 
 
 @dataclass(frozen=True)
 class Feed:
     batches: BatchSource
+    batch_size: int
     fingerprint: str
     companions: Companions
     validation: Sequences | None = None
     packed: bool = False
 
 
-def from_files(
-    resolved: Resolved,
-    given: Iterable[str],
-    run: RunFolder,
-    companions: Companions,
-    trained_on: str | None,
-) -> Feed:
-    """`companions` are those of the model, and `trained_on` the fingerprint of a run under way."""
-    settings, config = resolved.settings, resolved.config
-    tokenizer = _tokenizer(resolved, given, companions, resuming=trained_on is not None)
-    chat_template = settings.chat_template if "chat_template" in given else None
-    own = run.path / "tokens"
+def from_files(settings: DataSettings, model: Trainee, own: epath.Path) -> Feed:
+    """`own` is where the run keeps the tokens of raw files."""
+    tokenizer, vocab_size = (
+        _tokenizer(settings, model),
+        traits.vocab_size(model.module, settings.seq_len),
+    )
+    trained_on = settings.trained_on
     with hosts.together():  # A start that was refused can have left other tokens there.
         kept = (own / HEADER).exists() and read_json(own / HEADER).get("fingerprint") == trained_on
-    store = None if kept and "data" not in given else open_prepared(settings.data)
+    store = None if kept and not settings.named_now else open_prepared(settings.data)
     if store is None:
         require(settings.data, "Give --data: a file, a folder or a prepared store.")
         with hosts.together():
             if hosts.is_first() and not kept:
                 how = Preparation(
                     tokenizer=tokenizer,
-                    vocab_size=config.vocab_size if settings.preset else None,
+                    vocab_size=vocab_size if model.is_fresh else None,
                     text_column=settings.text_column,
-                    chat_template=chat_template,
+                    chat_template=settings.chat_template,
                     validation_fraction=settings.validation_fraction,
                 )
                 prepare(settings.data, own, how, force=(own / HEADER).exists())
+                if tokenizer is None and model.config is None and (own / TOKENIZER).exists():
+                    log.warning(
+                        "The module came with no tokenizer, so one was trained on the data. If its "
+                        "weights have learnt another, start again with tokenizer=."
+                    )
         store = open_store(local_copy(own))
-        if trained_on and "data" in given:
+        if trained_on and settings.named_now:
             require(store.sources == digest(find_files(settings.data)), OTHER_DATA)
-    elif unused := [name for name in ("validation_fraction", "text_column") if name in given]:
-        log.warning("The data is tokens already, so %s can have no effect.", " and ".join(unused))
+    else:
+        _note_unused(settings)
     require(trained_on in (None, store.fingerprint), OTHER_DATA)
-    store.require_fits(config.vocab_size, tokenizer, chat_template)
+    store.require_fits(vocab_size, tokenizer, settings.chat_template)
     if tokenizer is None and store.tokenizer:
-        tokenizer = store.tokenizer.with_chat_template(chat_template)
-    return _feed(store, resolved, _companions(store, companions, tokenizer))
+        tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
+    pack = store.train.kind == "examples" and model.can_pack
+    return _feed(store, settings, _companions(store, model.companions, tokenizer), pack)
 
 
-def from_caller(
-    batches: OwnBatches, resolved: Resolved, given: Iterable[str], companions: Companions
-) -> Feed:
-    """A batch is ids of shape [batch, seq_len + 1], or (tokens, targets), or those and a mask."""
-    shape = (resolved.settings.batch_size, resolved.seq_len)
-    numbered = None if callable(batches) else enumerate(batches)
-    current: dict[int, Batch] = {}
-
-    def fetch(step: int) -> Any:
-        if numbered is None:
-            return batches(step)  # type: ignore[operator]
-        # A resumed run passes over the batches that it has already trained on.
-        for _, batch in itertools.dropwhile(lambda pair: pair[0] < step, numbered):
-            return batch
-        raise InputError(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
-
-    def check(batch: Any) -> Batch:
-        if not isinstance(batch, tuple):
-            ids = np.atleast_2d(batch)
-            batch = ids[:, :-1], ids[:, 1:]
-        tokens = checked_tokens(batch[0], resolved.config)
-        targets = checked_tokens(batch[1], resolved.config, targets=True)
-        mask = np.array(batch[2] if batch[2:] else np.ones(tokens.shape), np.float32)
-        require(
-            tokens.shape == targets.shape == mask.shape == shape,
-            f"A batch has {tokens.shape} inputs, {targets.shape} targets and a mask of "
-            f"{mask.shape}, but batch_size and seq_len are {shape}; make them agree.",
-        )
-        return Batch(tokens, targets, mask)
-
-    def rows_of(step: int, rows: range) -> Batch:
-        if step not in current:
-            current.clear()
-            current[step] = check(fetch(step))
-        return jax.tree.map(lambda x: x[rows.start : rows.stop], current[step])
-
-    tokenizer = _tokenizer(resolved, given, companions, resuming=False)
-    return Feed(
-        rows_of, "the caller's batches", companions | (tokenizer.files if tokenizer else {})
+def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> Feed:
+    require(settings.trained_on in (None, CALLERS), "This run trains on files; give data=.")
+    _note_unused(settings)
+    tokenizer, shape = _tokenizer(settings, model), (settings.batch_size, settings.seq_len)
+    source = batches.source(
+        shape, traits.vocab_size(model.module, settings.seq_len), lambda: model.can_pack
     )
+    companions = model.companions | (tokenizer.files if tokenizer else {})
+    return Feed(source, settings.batch_size, CALLERS, companions)
 
 
-def _tokenizer(
-    resolved: Resolved, given: Iterable[str], companions: Companions, *, resuming: bool
-) -> Tokenizer | None:
-    settings = resolved.settings
-    tokenizer = Tokenizer.of_model(companions, settings.tokenizer if "tokenizer" in given else None)
-    if tokenizer and "chat_template" in given:
+def _note_unused(settings: DataSettings) -> None:
+    if unused := " and ".join(settings.for_raw_files):
+        log.warning("The data is tokens already, so %s can have no effect.", unused)
+
+
+def _tokenizer(settings: DataSettings, model: Trainee) -> Tokenizer | None:
+    tokenizer = Tokenizer.of_model(model.companions, settings.tokenizer)
+    if tokenizer and settings.chat_template:
         before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
         require(
-            not resuming or tokenizer.chat_template == before.chat_template,
+            settings.trained_on in (None, CALLERS)
+            or tokenizer.chat_template == before.chat_template,
             "chat_template differs from the run's; leave it out to resume, or change --out.",
         )
     return tokenizer
@@ -147,18 +135,12 @@ def _companions(store: Store, models: Companions, tokenizer: Tokenizer | None) -
     return companions
 
 
-def _feed(store: Store, resolved: Resolved, companions: Companions) -> Feed:
-    settings = resolved.settings
-    sequences = Sequences(store.train, resolved.seq_len)
+def _feed(store: Store, settings: DataSettings, companions: Companions, pack: bool) -> Feed:
+    sequences = Sequences(store.train, settings.seq_len, pack=pack)
     held_out = None
     if (split := store.validation) and (split.mask is None or split.mask.any()):
-        held_out = Sequences(split, resolved.seq_len, whole=True) or None
-    if held_out is None and settings.eval_every:
+        held_out = Sequences(split, settings.seq_len, whole=True, pack=pack) or None
+    if held_out is None and settings.validating:
         log.info("None of the data is held out, so there will be no validation loss.")
-    return Feed(
-        shuffled(sequences, settings.batch_size, settings.seed),
-        store.fingerprint,
-        companions,
-        held_out,
-        sequences.packed,
-    )
+    batches = shuffled(sequences, settings.batch_size, settings.seed)
+    return Feed(batches, settings.batch_size, store.fingerprint, companions, held_out, pack)

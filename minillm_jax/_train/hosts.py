@@ -7,6 +7,7 @@ import signal
 import threading
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import FrameType
 
 import jax
@@ -17,12 +18,19 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._train.settings import TrainSettings
 
 HEARTBEAT_SECONDS = 30
 
 
-def join(settings: TrainSettings) -> None:
+@dataclass(frozen=True)
+class Cluster:
+    multihost: bool = False
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+
+def join(settings: Cluster) -> None:
     """Must come before anything that touches a device. One host makes no look-up of any kind."""
     explicit = (settings.coordinator, settings.num_processes, settings.process_id)
     if jax.distributed.is_initialized() or not (

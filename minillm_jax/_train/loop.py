@@ -1,48 +1,72 @@
 """The training loop. The host stays one step ahead of the devices, so they never wait for it."""
 
 import contextlib
+import functools
 import math
 import signal
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from minillm_jax._data.batches import on_devices
 from minillm_jax._errors import CheckFailed, log
-from minillm_jax._evaluate import score
+from minillm_jax._evaluate import Scorer
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.checkpoint import Writer
-from minillm_jax._storage.run_folder import RunFolder, flatten
+from minillm_jax._storage.companions import with_companions
+from minillm_jax._storage.run_folder import RunFolder
 from minillm_jax._train import hosts
 from minillm_jax._train.allocator import release_freed_memory
+from minillm_jax._train.events import Callback, Event
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
-from minillm_jax._train.resolve import Resolved
-from minillm_jax._train.step import StepPlan, StepResult, TrainState, compile_step
+from minillm_jax._train.state import TrainState
+from minillm_jax._train.step import StepPlan, StepResult, compile_step
 
 PROFILED_STEPS = 3
 
 
-class _Started(NamedTuple):
-    step: int
-    lr: float
-    result: StepResult
+@dataclass(frozen=True, kw_only=True)
+class Cadence:
+    steps: int
+    save_every: int
+    keep: int
+    eval_every: int
+    eval_sequences: int
+    profile: bool
+
+    def is_due(self, every: int, done: int) -> bool:
+        return every > 0 and (done % every == 0 or done == self.steps)
 
 
 class Loop:
-    def __init__(self, run: RunFolder, resolved: Resolved, plan: StepPlan, feed: Feed) -> None:
-        self.run, self.resolved, self.plan, self.feed = run, resolved, plan, feed
-        self.settings = resolved.settings
+    def __init__(
+        self,
+        run: RunFolder,
+        cadence: Cadence,
+        plan: StepPlan,
+        feed: Feed,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        assert plan.objective.run.mesh is not None
+        self.run, self.cadence, self.plan, self.feed = run, cadence, plan, feed
+        self.callbacks, self.mesh = callbacks, plan.objective.run.mesh
+        self.scorer = feed.validation and Scorer(
+            *(plan.objective, feed.validation),
+            *(feed.batch_size // plan.microbatches, cadence.eval_sequences),
+        )
         self.writer = Writer()
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
         self.best_loss = math.inf
 
     def train(self, state: TrainState, done: int) -> TrainState:
-        assert self.plan.run.mesh is not None
-        stop = hosts.StopRequest(self.plan.run.mesh)
+        stop = hosts.StopRequest(self.mesh)
         if (best := self.run.best(until=done)) is not None:
             self.best_loss = best.val_loss
         with contextlib.ExitStack() as stack:
@@ -50,9 +74,9 @@ class Loop:
             if hosts.is_first():
                 self.metrics = stack.enter_context(open_metrics(self.run.path, done))
             stack.callback(self.writer.wait)
-            advance = stack.enter_context(progress("Training", self.resolved.steps, done))
+            advance = stack.enter_context(progress("Training", self.cadence.steps, done))
             state, done, signalled = self._steps(state, done, stop, advance)
-        if done < self.resolved.steps:
+        if done < self.cadence.steps:
             log.warning("Stopped and saved at step %d; the same command resumes the run.", done)
             raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
         log.info("Finished step %d; the run is in %s.", done, self.run.path)
@@ -61,30 +85,34 @@ class Loop:
     def _steps(
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance
     ) -> tuple[TrainState, int, int]:
-        settings, total, mesh = self.settings, self.resolved.steps, self.plan.run.mesh
-        assert mesh is not None
+        cadence, schedule = self.cadence, self.plan.optimizer.schedule
         take_step = compile_step(self.plan)
-        traced_from = min(done + 2, total - 1)  # Past the compilation, if the run is long enough.
-        unread, signalled, self.clock = None, 0, time.perf_counter()
+        traced_from = min(done + 2, cadence.steps - 1)  # Past the compilation, if there is room.
+        unwritten, signalled, self.clock = None, 0, time.perf_counter()
         with contextlib.ExitStack() as trace:
-            while done < total and not signalled:
-                if settings.profile and done == traced_from:
+            while done < cadence.steps and not signalled:
+                if cadence.profile and done == traced_from:
                     trace.enter_context(jax.profiler.trace(str(self.run.path / "profile")))
-                batch = on_devices(self.feed.batches, done, settings.batch_size, mesh)
-                lr = self.plan.recipe.learning_rate(done)
-                state, result = take_step(state, batch, np.int32(done), np.float32(lr))
+                batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
+                lr = schedule.learning_rate(done) if schedule else None
+                state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
                 done += 1
-                if unread:
-                    self._report(unread, advance)
-                unread, signalled = _Started(done, lr, result), stop.agreed()
-                validating = settings.eval_every and (
-                    done % settings.eval_every == 0 or done == total
+                if unwritten:
+                    self._write(unwritten, advance)
+                validating = self.scorer and cadence.is_due(cadence.eval_every, done)
+                row = functools.partial(
+                    self._row, done, lr, result, batch.tokens.size, state if validating else None
                 )
-                saving = done % settings.save_every == 0 or done == total or signalled
+                unwritten = Event(done, row, functools.partial(self._copy_of_model, state))
+                # Every host must validate, whatever its callbacks ask for.
+                val_loss = unwritten.metrics["val_loss"] if validating else None
+                self._call_back(unwritten)
+                signalled = stop.agreed()
+                saving = cadence.is_due(cadence.save_every, done) or signalled
                 # A CPU may have taken the step on this thread, and then there is no wait to hide.
                 if validating or saving or (jax.process_count() == 1 and result.loss.is_ready()):
-                    val_loss = self._report(unread, advance, state if validating else None)
-                    unread = None
+                    self._write(unwritten, advance)
+                    unwritten = None
                     if saving or (val_loss is not None and val_loss < self.best_loss):
                         self._save(state, done, val_loss)
                     self.clock = time.perf_counter()
@@ -92,34 +120,47 @@ class Loop:
                     trace.close()
         return state, done, signalled
 
-    def _report(
-        self, started: _Started, advance: Advance, validate: TrainState | None = None
-    ) -> float | None:
-        """Wait for a step and log it. Returns the validation loss, if it was asked for."""
-        loss, grad_norm = map(float, jax.device_get(started.result))
+    def _row(
+        self,
+        step: int,
+        lr: float | None,
+        result: StepResult,
+        tokens: int,
+        validate: TrainState | None,
+    ) -> dict[str, float]:
+        """Waits for a step, and validates the state if there is one."""
+        loss, grad_norm, own = jax.tree.map(float, jax.device_get(result))
         before, self.clock = self.clock, time.perf_counter()
-        speed = self.settings.batch_size * self.resolved.seq_len / (self.clock - before)
-        row = {"step": started.step, "loss": loss, "lr": started.lr, "grad_norm": grad_norm}
-        row["tokens_per_s"] = round(speed, 1)
-        if validate is not None and self.feed.validation is not None:
-            row["val_loss"] = score(
-                *(self.plan.config, validate.weights, self.feed.validation),
-                self.settings.batch_size // self.plan.microbatches,
-                self.plan.run,
-                most_sequences=self.settings.eval_sequences,
-            ).loss
-        if not all(map(math.isfinite, row.values())):
+        row = {"step": step, "loss": loss} | ({} if lr is None else {"lr": lr})
+        row |= {"grad_norm": grad_norm, "tokens_per_s": round(tokens / (self.clock - before), 1)}
+        if validate is not None and self.scorer:
+            own |= {f"val_{name}": x for name, x in self.scorer(validate.of_module).means.items()}
+        if not all(map(math.isfinite, (loss, grad_norm, own.get("val_loss", 0)))):
             raise CheckFailed(
-                f"Step {started.step} is not finite (loss {loss}, gradient norm {grad_norm}, "
-                f"validation loss {row.get('val_loss')}), so training stopped and did not save it. "
+                f"Step {step} is not finite (loss {loss}, gradient norm {grad_norm}, "
+                f"validation loss {own.get('val_loss')}), so training stopped and did not save it. "
                 "Start a run with a lower --lr, using --init to keep the last checkpoint's weights."
             )
+        return row | own
+
+    def _call_back(self, event: Event) -> None:
+        try:
+            for callback in self.callbacks:
+                callback(event)
+        finally:
+            event._close()
+
+    def _copy_of_model(self, state: TrainState) -> Any:
+        model = self.plan.objective.skeleton.fill(jax.tree.map(jnp.copy, state.of_module))
+        return with_companions(model, self.feed.companions)
+
+    def _write(self, event: Event, advance: Advance) -> None:
+        row = event.metrics
         if self.metrics:
             self.metrics.write(row)
-        advance(1, f"step {started.step}  loss {loss:.4f}  {speed:,.0f} tokens/s")
+        advance(1, "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s".format(**row))
         if "val_loss" in row:
-            log.info("Step %d: validation loss %.4f.", started.step, row["val_loss"])
-        return row.get("val_loss")
+            log.info("Step %d: validation loss %.4f.", event.step, row["val_loss"])
 
     def _save(self, state: TrainState, step: int, val_loss: float | None) -> None:
         self.writer.wait()
@@ -129,7 +170,7 @@ class Loop:
                 self.metrics.make_durable()
                 self.run.remove_checkpoint(step)  # What a kill or damage left of an earlier try.
         self.writer.save(
-            *(self.run.checkpoint_path(step), flatten(*state), step, val_loss),
-            on_commit=lambda: self.run.prune(step, self.settings.keep),
+            *(self.run.checkpoint_path(step), state.stored(), step, val_loss),
+            on_commit=lambda: self.run.prune(step, self.cadence.keep),
         )
         self.best_loss = min(self.best_loss, math.inf if val_loss is None else val_loss)

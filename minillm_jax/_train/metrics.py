@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -61,4 +62,6 @@ def open_metrics(run: epath.Path, steps_done: int) -> Iterator[MetricsLog]:
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
-    return (json.dumps(row) + "\n").encode()
+    """JSON has no NaN, which a loss's own metric may be."""
+    strict = {name: x if x is not None and math.isfinite(x) else None for name, x in row.items()}
+    return (json.dumps(strict) + "\n").encode()

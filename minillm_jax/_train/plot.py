@@ -29,7 +29,7 @@ def plot(runs: Sequence[str], out: str) -> None:
         require(rows, f"{run} has no steps in a {METRICS}; name a run folder that has trained.")
         colour, steps = f"C{index % 10}", np.array([row["step"] for row in rows])
         for name, axes in panels.items():
-            values = np.array([row[name] for row in rows])
+            values = np.array([row.get(name, np.nan) for row in rows])
             axes.plot(steps, values, color=colour, alpha=0.2, linewidth=0.8)
             groups = np.array_split(np.stack([steps, values], 1), min(len(rows), POINTS_PER_CURVE))
             means = np.array([group.mean(0) for group in groups]).T
@@ -43,6 +43,9 @@ def plot(runs: Sequence[str], out: str) -> None:
         axes.set(title=PANELS[name], xlabel="Step")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
+        if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+            axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
+            axes.set(xticks=[], yticks=[])
         if name != "loss":
             axes.set_ylim(bottom=0)
     legend = figure.legend(

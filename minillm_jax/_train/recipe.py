@@ -2,11 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
 
 from minillm_jax._errors import require
 
 Schedule = Literal["cosine", "linear", "constant"]
+
+ADAMW = ("beta1", "beta2", "adam_eps", "weight_decay", "decay")
+SCHEDULE = ("schedule", "warmup_steps", "schedule_steps", "final_lr_fraction")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +43,22 @@ class Recipe:
         require(0 <= self.final_lr_fraction <= 1, "final_lr_fraction must be between 0 and 1.")
 
     def learning_rate(self, steps_done: int) -> float:
-        """Rises linearly from 0, falls to its final value at `schedule_steps`, and stays there."""
-        if steps_done < self.warmup_steps:
-            return self.lr * steps_done / self.warmup_steps
-        if self.schedule == "constant":
-            return self.lr
+        return float(self.rate_at(steps_done, np))
+
+    def rate_at(self, steps_done: Any, arrays: ModuleType) -> Any:
+        """Rises linearly from 0, falls to its final value at `schedule_steps`, and stays there.
+
+        `arrays` is NumPy, or `jax.numpy` for a step count that is traced.
+        """
         span = max(self.schedule_steps - self.warmup_steps, 1)
-        progress = min((steps_done - self.warmup_steps) / span, 1)
-        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.lr * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
+        progress = arrays.minimum((steps_done - self.warmup_steps) / span, 1)
+        left = (
+            1 - progress if self.schedule == "linear" else (1 + arrays.cos(math.pi * progress)) / 2
+        )
+        falling = self.lr * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
+        rising = self.lr * steps_done / max(self.warmup_steps, 1)
+        later = self.lr if self.schedule == "constant" else falling
+        return arrays.where(steps_done < self.warmup_steps, rising, later)
 
 
 PICO_RECIPE = Recipe(

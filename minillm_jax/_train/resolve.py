@@ -1,114 +1,151 @@
-"""From the settings given, the preset and what a run has stored, to the settings in force."""
+"""Settles everything about a run once, and cuts it into the piece that each part needs.
+
+It draws on the settings given, the preset, the caller's code and what the run has stored.
+"""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from minillm_jax._errors import log, require, validated
+import jax
+from flax import nnx
+
+from minillm_jax import losses
+from minillm_jax._errors import require, validated
 from minillm_jax._files import locate
-from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.tokens import check_length
-from minillm_jax._sharding import MeshShape
-from minillm_jax._storage.run_folder import RunRecord
+from minillm_jax._objective import Objective, default_loss
+from minillm_jax._storage.run_folder import RunFolder, RunRecord
+from minillm_jax._storage.saved import Saved
+from minillm_jax._train.choose_model import choose_model
+from minillm_jax._train.feed import DataSettings
+from minillm_jax._train.hosts import Cluster
+from minillm_jax._train.loop import Cadence
+from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
+from minillm_jax._train.own_batches import OwnBatches
+from minillm_jax._train.placement import Placement, Workload
 from minillm_jax._train.recipe import Recipe, default_recipe
-from minillm_jax._train.settings import TrainSettings, names
+from minillm_jax._train.remembered import MODEL, RECIPE, require_same_parts, with_remembered
+from minillm_jax._train.settings import TrainSettings, names, piece
+from minillm_jax._train.step import StepPlan
+from minillm_jax._train.trainee import Trainee
 
 DEFAULT_STEPS = 1000
-LONGEST_DEFAULT_SEQUENCE = 2048
-
-MODEL = [name for name in names(ModelConfig) if name in names(TrainSettings) and name != "init"]
-RECIPE = names(Recipe)
-DECIDE_THE_RESULT = [
-    *("preset", "init", *MODEL, *RECIPE),
-    *("batch_size", "seq_len", "seed", "precision", "text_column", "validation_fraction"),
-    "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
-]
-PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
-OF_ONE_LAUNCH = ["out", "profile", "multihost", "coordinator", "num_processes", "process_id"]
+OF_ONE_LAUNCH = ["out", "module", "profile", *names(Cluster)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What comes as code, and so is no setting."""
+
+    module: nnx.Module | None = None
+    open_init: Callable[[], Saved | None] = lambda: None
+    """Called only for a new run."""
+    loss_fn: losses.LossFn | None = None
+    optimizer: OptimizerChoice = None
+    batches: OwnBatches | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Resolved:
-    settings: TrainSettings
-    config: ModelConfig
-    recipe: Recipe
-    seq_len: int
-    steps: int
-
-    def values(self) -> dict[str, Any]:
-        """What a run stores, so that it can be resumed with no flag but `--out`."""
-        values = dataclasses.asdict(self.settings) | dataclasses.asdict(self.recipe)
-        values |= {name: getattr(self.config, name) for name in MODEL}
-        values |= {"seq_len": self.seq_len, "steps": self.steps}
-        values["data"] = [str(locate(path)) for path in self.settings.data]
-        return {name: value for name, value in values.items() if name not in OF_ONE_LAUNCH}
+    model: Trainee
+    data: DataSettings
+    workload: Workload
+    cadence: Cadence
+    plan: Callable[[Placement], StepPlan]
+    record: RunRecord
+    """What the run stores, but for the placement and the data's fingerprint."""
 
 
-def resolve(given: Mapping[str, Any], pretrained: ModelConfig | None) -> Resolved:
-    """For a new run, from a preset or else from the config of the weights that it starts from."""
-    settings = validated(TrainSettings, given, "Settings")
-    changes = {name: given[name] for name in MODEL if name in given}
-    if pretrained is None:
-        settings = dataclasses.replace(settings, preset=settings.preset or "demo")
-        config = ModelConfig.preset(settings.preset or "demo", **changes)
-        seq_len = settings.seq_len or config.context_len
+def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None) -> Resolved:
+    """`run` is the one to resume, if there is one."""
+    before, kind = run.record() if run else None, kind_of(parts.optimizer)
+    unused = [name for name in UNUSED_SETTINGS[kind] if name in given]
+    require(
+        not unused,
+        f"The optimizer is {kind}, so {' and '.join(unused)} cannot reach it. Set that in the "
+        "optimizer itself; optimizer=lambda schedule: optax.sgd(schedule) takes our schedule.",
+    )
+    if run and before:
+        values = with_remembered(given, before, jax.device_count())
+        source: Saved | None = Saved(before.model, before.module, {}, companions=run.companions())
     else:
-        config = dataclasses.replace(pretrained, **_harmless(changes, pretrained))
-        seq_len = settings.seq_len or min(config.context_len, LONGEST_DEFAULT_SEQUENCE)
-    check_length(seq_len, config)
-    usual = default_recipe(None if pretrained else settings.preset)
-    steps = settings.steps or usual.schedule_steps or DEFAULT_STEPS
-    if not usual.schedule_steps:
-        span = given.get("schedule_steps", steps)
-        usual = dataclasses.replace(usual, schedule_steps=span, warmup_steps=min(span // 20, 2000))
-    recipe = dataclasses.replace(usual, **{name: given[name] for name in RECIPE if name in given})
-    return Resolved(settings, config, recipe, seq_len, steps)
-
-
-def resume(given: Mapping[str, Any], record: RunRecord, devices: int) -> Resolved:
-    """Settings that are not given again stay as the run stored them."""
-    stored = {name: value for name, value in (record.settings or {}).items() if value is not None}
-    if record.data is None:
-        return _adopt(given, stored, record.model)
-    differing = [
-        f"{name} was {stored.get(name)}, now {given[name]}"
-        for name in DECIDE_THE_RESULT
-        if name in given and given[name] != stored.get(name)
-    ]
-    require(
-        not differing,
-        f"These settings differ from the run's and would change its result: "
-        f"{'; '.join(differing)}. Leave them out to resume, or choose another --out.",
-    )
-    if "mesh" in given or math.prod(MeshShape.parse(stored["mesh"])) != devices:
-        stored = {name: value for name, value in stored.items() if name not in PLACEMENT}
-    return resolve(stored | dict(given), record.model)
-
-
-def _adopt(given: Mapping[str, Any], carried: dict[str, Any], config: ModelConfig) -> Resolved:
-    """A run that was converted with its optimizer knows only some settings."""
-    require(
-        "preset" not in given and "init" not in given,
-        "This run already has its model; leave out --preset and --init to continue it.",
-    )
-    require("steps" in given, "Give --steps, the total to continue this run to.")
-    if "schedule" not in carried and "schedule" not in given:
-        log.warning("The optimizer came without a schedule, so the learning rate is held.")
-    if "clip_norm" not in carried and "clip_norm" not in given:
-        log.warning("The optimizer came without clipping, so there is none; see --clip-norm.")
-    for name in RECIPE:
-        if name in given and carried.get(name, given[name]) != given[name]:
-            log.warning("%s was carried as %s, and is now %s.", name, carried[name], given[name])
-    held = {"clip_norm": 0.0, "schedule": "constant", "warmup_steps": 0}
-    return resolve(held | {n: carried[n] for n in RECIPE if n in carried} | dict(given), config)
-
-
-def _harmless(changes: dict[str, Any], pretrained: ModelConfig) -> dict[str, Any]:
-    for name, value in changes.items():
-        require(
-            name in ("dropout", "context_len") or value == getattr(pretrained, name),
-            f"{name} is {getattr(pretrained, name)} in the weights, and cannot become {value}.",
+        values, source = dict(given), parts.open_init()
+    where = str(run.path if run else given.get("init"))
+    model, preset = choose_model(values, parts.module, source, where)
+    values |= {"preset": preset} if preset else {}
+    if parts.batches and not {"batch_size", "seq_len"} <= values.keys():
+        values = (
+            dict(zip(("batch_size", "seq_len"), parts.batches.first_shape(), strict=True)) | values
         )
-    return changes
+    values = model.within_reach(values)
+    values["seq_len"] = model.sequence_length(values.get("seq_len"), whole_context=bool(preset))
+    steps, recipe = _recipe(values, preset)
+    values = dataclasses.asdict(validated(TrainSettings, values | {"steps": steps}, "Settings"))
+
+    loss_fn = parts.loss_fn or default_loss(model.module)
+    own_loss = None if loss_fn is losses.cross_entropy else _name_of(loss_fn)
+    stored = _to_store(values, model, recipe, kind)
+    record = RunRecord(
+        model=model.config, module=model.differs, loss_fn=own_loss, optimizer=kind, settings=stored
+    )
+    if before:
+        require_same_parts(before, record)
+    optimizer, frozen = Optimizer.of(parts.optimizer, recipe), model.frozen(values["freeze"])
+
+    def plan(placement: Placement) -> StepPlan:
+        objective = Objective(model.skeleton, placement.run, loss_fn, frozen)
+        microbatches = placement.microbatches
+        return StepPlan(objective, optimizer, microbatches, values["seed"], values["deterministic"])
+
+    sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
+    return Resolved(
+        model=model,
+        data=_data(values, given, before),
+        workload=piece(Workload, values | sizes),
+        cadence=piece(Cadence, values),
+        plan=plan,
+        record=record,
+    )
+
+
+def _recipe(values: Mapping[str, Any], preset: str | None) -> tuple[int, Recipe]:
+    """The run's total of steps, and its recipe."""
+    usual = default_recipe(preset)
+    steps = values.get("steps") or usual.schedule_steps or DEFAULT_STEPS
+    if not usual.schedule_steps:
+        span = values.get("schedule_steps", steps)
+        usual = dataclasses.replace(usual, schedule_steps=span, warmup_steps=min(span // 20, 2000))
+    return steps, dataclasses.replace(usual, **{n: values[n] for n in RECIPE if n in values})
+
+
+def _data(
+    values: Mapping[str, Any], given: Mapping[str, Any], before: RunRecord | None
+) -> DataSettings:
+    """A run has its own copy of the tokenizer and the template, so only those named now count."""
+    now = {
+        "tokenizer": given.get("tokenizer"),
+        "chat_template": given.get("chat_template"),
+        "named_now": "data" in given,
+        "for_raw_files": tuple(n for n in ("validation_fraction", "text_column") if n in given),
+        "trained_on": before and before.data,
+        "validating": values["eval_every"] > 0,
+    }
+    return piece(DataSettings, {**values, **now})
+
+
+def _to_store(
+    values: Mapping[str, Any], model: Trainee, recipe: Recipe, optimizer: str | None
+) -> dict[str, Any]:
+    """So that the run can be resumed with no flag but `--out`."""
+    stored = {**values, **dataclasses.asdict(recipe), **dict.fromkeys(UNUSED_SETTINGS[optimizer])}
+    stored |= {name: getattr(model.config, name, None) for name in MODEL}
+    stored["data"] = [str(locate(path)) for path in values["data"]]
+    return {name: value for name, value in stored.items() if name not in OF_ONE_LAUNCH}
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)

@@ -4,12 +4,14 @@ import dataclasses
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from minillm_jax._errors import InputError, require, require_known, validated
 from minillm_jax._files import read_text
 from minillm_jax._model.config import Precision, Remat
 from minillm_jax._train.recipe import Schedule
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,10 @@ class ShapeSettings:
     preset: str | None = None
     init: str | None = None
     """Start at step 0 from this checkpoint's weights: a file, a folder or a Hub id."""
+    module: str | None = None
+    """FILE.py:NAME, your own NNX module, or a class or function that makes it."""
+    freeze: tuple[str, ...] = ()
+    """Weights that do not learn, as patterns over their stored names, such as 'layers.0.*'."""
     vocab_size: int | None = None
     """Rows of the embedding, and the size of a tokenizer trained for the run."""
     context_len: int | None = None
@@ -140,12 +146,18 @@ def names(settings: type) -> list[str]:
     return [field.name for field in dataclasses.fields(settings)]
 
 
+def piece(kind: type[T], values: Mapping[str, Any]) -> T:
+    """One part's own settings, out of all of them."""
+    return kind(**{name: values[name] for name in names(kind) if name in values})
+
+
 def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
     """The settings given, with their names, types and ranges checked."""
     require_known(given, names(TrainSettings), where)
     values = {name: value for name, value in given.items() if value is not None}
-    if isinstance(values.get("data"), str):
-        values["data"] = [values["data"]]
+    for name in ("data", "freeze"):
+        if isinstance(values.get(name), str):
+            values[name] = [values[name]]
     for name, value in values.items():
         is_switch = TrainSettings.__dataclass_fields__[name].type in (bool, bool | None)
         require(is_switch or not isinstance(value, bool), f"{where}: {name} cannot be {value}.")

@@ -1,136 +1,125 @@
-"""One optimizer step, compiled whole: every microbatch, the clipping and AdamW."""
+"""One optimizer step, compiled whole: every microbatch, the clipping and the update."""
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from minillm_jax._data.batches import Batch
-from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.decoder import Decoder, head, hidden_states
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.loss import cross_entropy, shares_of_mean
-from minillm_jax._model.weights import Weights, weight_specs
+from minillm_jax._model.skeleton import Arrays
+from minillm_jax._objective import Objective, Outcome
 from minillm_jax._sharding import sharding
-from minillm_jax._train.recipe import Recipe
-
-Scalar = Float[Array, ""]
-
-
-class TrainState(NamedTuple):
-    weights: Weights
-    mu: Weights
-    nu: Weights
+from minillm_jax._train.optimizers import Optimizer
+from minillm_jax._train.state import TrainState, blank_state
+from minillm_jax.losses import Scalar
 
 
 class StepResult(NamedTuple):
     loss: Scalar
     grad_norm: Scalar
     """Before clipping."""
+    metrics: dict[str, Scalar]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StepPlan:
     """Everything that the compiled step holds constant."""
 
-    config: ModelConfig
-    recipe: Recipe
-    run: Execution
+    objective: Objective
+    optimizer: Optimizer
     microbatches: int = 1
     seed: int = 0
     deterministic: bool = False
 
 
-def weight_shardings(config: ModelConfig, mesh: Mesh) -> dict[str, NamedSharding]:
-    return {
-        name: sharding(mesh, *spec.axes, shape=spec.shape)
-        for name, spec in weight_specs(config).items()
-    }
-
-
-def first_state(weights: Weights) -> TrainState:
-    return TrainState(weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)))
-
-
 def compile_step(plan: StepPlan) -> jax.stages.Wrapped:
     """`state, result = step(state, batch, steps_done, lr)`, which uses up the state given."""
     layout = None
-    if plan.run.mesh is not None:
-        shardings = weight_shardings(plan.config, plan.run.mesh)
-        layout = (TrainState._make([shardings] * 3), sharding(plan.run.mesh))
+    if (mesh := plan.objective.run.mesh) is not None:
+        layout = (blank_state(plan.objective, plan.optimizer).shardings(), sharding(mesh))
     options = {"xla_gpu_deterministic_ops": True} if plan.deterministic else None
     step = functools.partial(train_step, plan)
     return jax.jit(step, donate_argnums=0, out_shardings=layout, compiler_options=options)
+
+
+def trace_step(plan: StepPlan, shape: tuple[int, int], packed: bool) -> jax.stages.Traced:
+    """For batches of this shape, with no array in existence."""
+    assert plan.objective.run.mesh is not None
+    rows = sharding(plan.objective.run.mesh, "batch")
+    ids, mask = (jax.ShapeDtypeStruct(shape, x, sharding=rows) for x in (jnp.int32, jnp.float32))
+    batch = Batch._make([ids, ids, mask, ids if packed else None, None])
+    state = blank_state(plan.objective, plan.optimizer)
+    return compile_step(plan).trace(state, batch, np.int32(0), np.float32(0))
 
 
 def train_step(
     plan: StepPlan, state: TrainState, batch: Batch, steps_done: Int[Array, ""], lr: Scalar
 ) -> tuple[TrainState, StepResult]:
     key = jax.random.fold_in(jax.random.split(jax.random.key(plan.seed))[1], steps_done)
-    loss, gradients = loss_and_gradients(plan, state.weights, batch, key)
-    grad_norm = optax.tree.norm(gradients)
-    if plan.recipe.clip_norm:
+    learning = state.learning(plan.objective.frozen)
+    (loss, outcome), gradients = loss_and_gradients(plan, state, batch, key)
+    grad_norm, clipped = optax.tree.norm(gradients), gradients
+    if plan.optimizer.clip_norm:
         # PyTorch's formula. optax's has no 1e-6.
-        scale = jnp.minimum(1.0, plan.recipe.clip_norm / (grad_norm + 1e-6))
-        gradients = optax.tree.scale(scale, gradients)
-    return adamw(plan, state, gradients, steps_done, lr), StepResult(loss, grad_norm)
+        scale = jnp.minimum(1.0, plan.optimizer.clip_norm / (grad_norm + 1e-6))
+        clipped = optax.tree.scale(scale, gradients)
+
+    def loss_at(weights: Arrays) -> Scalar:
+        moved = state._replace(weights=state.weights | weights)
+        return loss_and_gradients(plan, moved, batch, key, differentiate=False)[0][0]
+
+    # What optax's line searches and plateau schedules ask for.
+    extras = {"value": loss, "grad": gradients, "value_fn": loss_at}
+    if plan.optimizer.is_ours:
+        extras = {"steps_done": steps_done, "lr": lr}
+    with jax.named_scope("optimizer"):
+        learnt, moments = plan.optimizer.update(clipped, state.optimizer, learning, **extras)
+    after = TrainState(state.weights | learnt, outcome.variables, moments)
+    return after, StepResult(loss, grad_norm, outcome.metrics)
 
 
 def loss_and_gradients(
-    plan: StepPlan, weights: Weights, batch: Batch, key: PRNGKeyArray
-) -> tuple[Scalar, Weights]:
-    # Shares of the whole step's mean, since microbatches can differ in how many tokens count.
-    batch = batch._replace(mask=shares_of_mean(batch.mask))
+    plan: StepPlan, state: TrainState, batch: Batch, key: PRNGKeyArray, differentiate: bool = True
+) -> tuple[tuple[Scalar, Outcome], Arrays]:
+    """Of the whole batch. The module's variables pass from one microbatch to the next."""
+    objective, learning = plan.objective, state.learning(plan.objective.frozen)
 
-    @jax.value_and_grad
-    def of_microbatch(weights: Weights, part: Batch, key: PRNGKeyArray) -> Scalar:
-        model = Decoder(plan.config, weights=weights)
-        hidden = hidden_states(model, part.tokens, plan.run, key, part.segments)
-        return cross_entropy(plan.run, hidden, head(model), part.targets, part.mask)
+    def loss(weights: Arrays, variables: Arrays, *inputs: Any) -> tuple[Scalar, Outcome]:
+        return objective(state.weights | weights | variables, *inputs, training=True)
+
+    def of_microbatch(*inputs: Any) -> tuple[tuple[Scalar, Outcome], Arrays]:
+        if differentiate:
+            return jax.value_and_grad(loss, has_aux=True)(learning, *inputs)
+        return loss(learning, *inputs), {}
+
+    if plan.microbatches == 1:
+        return of_microbatch(state.variables, batch, key)
+    total = objective.count(batch)
 
     def accumulate(
-        total: tuple[Scalar, Weights], inputs: tuple[Batch, PRNGKeyArray]
-    ) -> tuple[tuple[Scalar, Weights], None]:
-        return optax.tree.add(total, of_microbatch(weights, *inputs)), None
+        carried: tuple[Arrays, Arrays], inputs: tuple[Batch, PRNGKeyArray]
+    ) -> tuple[tuple[Arrays, Arrays], Any]:
+        summed, variables = carried
+        (value, outcome), gradients = of_microbatch(variables, *inputs)
+        share = jnp.where(total == 0, 1 / plan.microbatches, objective.count(inputs[0]) / total)
+        # The mean over a microbatch in which nothing counts may well be NaN.
+        gradients, figures = jax.tree.map(
+            lambda x: jnp.where(share == 0, 0, share * x), (gradients, (value, outcome.metrics))
+        )
+        return (optax.tree.add(summed, gradients), outcome.variables), figures
 
     def split(x: Array) -> Array:
         # Rows are dealt out in turn, so that each stays on the device that it arrived on.
         parts = x.reshape(-1, plan.microbatches, x.shape[1]).swapaxes(0, 1)
-        return plan.run.shard(parts, None, "batch")
+        return objective.run.shard(parts, None, "batch")
 
-    if plan.microbatches == 1:
-        return of_microbatch(weights, batch, key)
     inputs = (jax.tree.map(split, batch), jax.random.split(key, plan.microbatches))
-    zero = (jnp.float32(0), optax.tree.zeros_like(weights))
-    return jax.lax.scan(accumulate, zero, inputs)[0]
-
-
-@jax.named_scope("adamw")
-def adamw(
-    plan: StepPlan, state: TrainState, gradients: Weights, steps_done: Int[Array, ""], lr: Scalar
-) -> TrainState:
-    recipe = plan.recipe
-    decayed = {
-        name: recipe.decay == "all" or len(spec.shape) == 2
-        for name, spec in weight_specs(plan.config).items()
-    }
-    optimizer = optax.adamw(
-        lr,
-        recipe.beta1,
-        recipe.beta2,
-        recipe.adam_eps,
-        weight_decay=recipe.weight_decay,
-        mask=decayed,
-    )
-    # The state is ours, not optax's, so that checkpoints do not depend on optax's internals.
-    moments = optax.tree.set(
-        optimizer.init(state.weights), count=steps_done, mu=state.mu, nu=state.nu
-    )
-    updates, moments = optimizer.update(gradients, moments, state.weights)
-    weights = optax.apply_updates(state.weights, updates)
-    return TrainState(weights, optax.tree.get(moments, "mu"), optax.tree.get(moments, "nu"))
+    zero = optax.tree.zeros_like(learning if differentiate else {})
+    (gradients, variables), figures = jax.lax.scan(accumulate, (zero, state.variables), inputs)
+    value, metrics = jax.tree.map(jnp.sum, figures)
+    return (value, Outcome(metrics, variables)), gradients

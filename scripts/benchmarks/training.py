@@ -75,19 +75,20 @@ def bare_step(work: Work) -> Lap:
     import jax
 
     from minillm_jax._data.batches import Batch, on_devices
-    from minillm_jax._model.weights import fresh_weights
     from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
     from minillm_jax._train.placement import place
-    from minillm_jax._train.resolve import resolve
-    from minillm_jax._train.step import compile_step, first_state, weight_shardings
+    from minillm_jax._train.resolve import Parts, resolve
+    from minillm_jax._train.state import blank_state, first_state
+    from minillm_jax._train.step import compile_step
 
     allocate_on_this_thread()
     keep_freed_memory()
-    plan, ids = place(resolve(work.settings, None), jax.devices())[0], work.ids()
-    mesh, step = plan.run.mesh, compile_step(plan)
+    resolved, ids = resolve(work.settings, Parts()), work.ids()
+    plan = resolved.plan(place(resolved.workload, jax.devices()))
+    mesh, step = plan.objective.run.mesh, compile_step(plan)
     assert mesh is not None
-    shardings = weight_shardings(plan.config, mesh)
-    state = first_state(fresh_weights(plan.config, jax.random.key(0), shardings))
+    blank = blank_state(plan.objective, plan.optimizer).of_module
+    state = first_state(resolved.model.first_arrays(blank, 0), plan.objective, plan.optimizer)
     whole = Batch(ids[:, :-1], ids[:, 1:], np.ones(ids[:, 1:].shape, np.float32))
     batch = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], whole), 0, len(ids), mesh)
 
@@ -219,12 +220,13 @@ def growth(work: Work, rounds: int) -> None:
 def _temporary_bytes(work: Work) -> int:
     import jax
 
-    from minillm_jax._plan.compiled import lowered
+    from minillm_jax._plan.compiled import traced
     from minillm_jax._train.placement import place
-    from minillm_jax._train.resolve import resolve
+    from minillm_jax._train.resolve import Parts, resolve
 
-    plan = place(resolve(work.settings, None), jax.devices())[0]
-    memory = lowered(plan, work.batch_size, work.seq_len, False).compile().memory_analysis()
+    resolved = resolve(work.settings, Parts())
+    step = traced(resolved, place(resolved.workload, jax.devices()), packed=False)
+    memory = step.lower().compile().memory_analysis()
     assert memory is not None
     return memory.temp_size_in_bytes
 

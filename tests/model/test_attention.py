@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from minillm_jax._model.attention import causal_attention, choose_kernel
+from minillm_jax._model.attention import attention
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.kernels import choose_kernel
+from minillm_jax._model.visibility import Visibility
 from tests.support import config, error
 
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0")
@@ -15,26 +17,46 @@ T4 = SimpleNamespace(platform="gpu", device_kind="NVIDIA T4", compute_capability
 TPU = SimpleNamespace(platform="tpu")
 
 
+class Float32(Execution):
+    matmul_dtype = jnp.float32
+
+
 def inputs(time):
     random = np.random.default_rng(time)
     return [random.standard_normal((2, time, heads, 8), np.float32) for heads in (6, 2, 2, 6)]
 
 
-@pytest.mark.parametrize("packed", [False, True])
+KERNELS = [("xla", 7), ("xla", 200), ("xla", 640), ("splash", 300)]
+
+
 @pytest.mark.parametrize(
-    ("kernel", "time"), [("xla", 7), ("xla", 200), ("xla", 300), ("xla", 640), ("splash", 300)]
+    ("kernel", "time", "packed", "causal", "window", "shortcuts"),
+    [
+        *((*kernel, packed, True, None, True) for kernel in KERNELS for packed in (False, True)),
+        *((*kernel, True, True, window, True) for kernel in KERNELS for window in (5, 130)),
+        *((*kernel, False, False, None, True) for kernel in KERNELS),
+        ("xla", 300, True, False, 66, True),
+        ("xla", 300, True, True, None, False),
+        ("xla", 300, False, True, 65, False),
+    ],
 )
-def test_each_kernel_is_plain_attention_gradients_included(kernel, time, packed):
+def test_each_kernel_is_plain_attention_gradients_included(
+    kernel, time, packed, causal, window, shortcuts
+):
     *qkv, weights = inputs(time)
     segments = np.sort(np.random.default_rng(0).integers(4, size=(2, time), dtype=np.int32))
-    mask = (segments[:, :, None] == segments[:, None])[:, None] if packed else None
+    back = np.subtract.outer(np.arange(time), np.arange(time))
+    mask = (abs(back) < (window or time)) & ((back >= 0) | (not causal))
+    mask = mask & ((segments[:, :, None] == segments[:, None])[:, None] | (not packed))
+    # The table keeps float32 from a fused kernel, which its interpreter can check more sharply.
+    run = Float32("mixed", kernel=kernel, shortcuts=shortcuts)
 
     def ours(*qkv):
-        ids = jnp.asarray(segments) if packed else None
-        return causal_attention(*qkv, ids, Dropout(), Execution(kernel=kernel))
+        visible = Visibility(causal, window, jnp.asarray(segments) if packed else None)
+        return attention(*qkv, visible, Dropout(), run)
 
     def plain(*qkv):
-        return jax.nn.dot_product_attention(*qkv, mask=mask, is_causal=True)
+        return jax.nn.dot_product_attention(*qkv, mask=jax.lax.optimization_barrier(mask))
 
     def with_gradients(attend):
         out, backward = jax.vjp(attend, *qkv)
@@ -44,14 +66,17 @@ def test_each_kernel_is_plain_attention_gradients_included(kernel, time, packed)
     assert max(map(error, found, expected)) < 1e-5
 
 
-def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped():
+@pytest.mark.parametrize("shortcuts", [False, True])
+def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
     q, k, v, weights = inputs(640)
     dropout = Dropout(0.3, jax.random.key(0))
 
     @jax.jit
     def total(scales):
         scaled = (x * scale for x, scale in zip((q, k, v), scales, strict=True))
-        return (causal_attention(*scaled, None, dropout, Execution()) * weights).sum()
+        return (
+            attention(*scaled, Visibility(), dropout, Execution(shortcuts=shortcuts)) * weights
+        ).sum()
 
     slopes = [(total(1 + 0.01 * step) - total(1 - 0.01 * step)) / 0.02 for step in np.eye(3)]
     assert error(jax.grad(total)(jnp.ones(3)), slopes) < 1e-3

@@ -7,7 +7,7 @@ import pytest
 
 import bridge
 from bridge._layouts.table import pairing_order
-from minillm_jax import Decoder
+from minillm_jax import Decoder, InputError
 from tests.pytorch import SHAPES, hugging_face, torch, twin
 
 SHAPE = SHAPES["pico"].replace(n_layers=4)
@@ -193,3 +193,11 @@ def test_a_fault_in_the_backward_pass_alone_needs_gradients():
     report = bridge.parity(model, module, seq_len=32, gradients=True, train_steps=3)
     assert report.first_divergence == "layers.2.swiglu"
     assert {row.level for row in report.rows if not row.ok} == {"gradient", "training", "update"}
+
+
+def test_a_changed_flax_model_is_never_checked_as_the_stock_one():
+    module = twin("pico", SHAPE)
+    model = bridge.from_torch(module)
+    model.layers[1].attention.window = 4
+    with pytest.raises(InputError, match=r"layers.1.attention.window is 4"):
+        bridge.parity(model, module)

@@ -8,9 +8,14 @@ import numpy as np
 
 from minillm_jax._data.batches import Batch, on_devices
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.skeleton import Skeleton
+from minillm_jax._objective import Objective
 from minillm_jax._sharding import MeshShape, make_mesh
+from minillm_jax._train.optimizers import Optimizer
 from minillm_jax._train.recipe import Recipe
-from minillm_jax._train.step import StepPlan, loss_and_gradients, weight_shardings
+from minillm_jax._train.state import TrainState, blank_arrays
+from minillm_jax._train.step import StepPlan, loss_and_gradients
+from tests.model.test_attention import Float32
 from tests.support import config, error, random_tokens, sharp_model
 
 CASES = {
@@ -27,18 +32,25 @@ CASES = {
 
 def main():
     shape = config(vocab_size=96, d_model=64, n_heads=16, n_kv_heads=8, head_dim=8)
-    weights, ids, key = sharp_model(shape).weights(), random_tokens(16, 25, 96), jax.random.key(0)
+    model, ids, key = sharp_model(shape), random_tokens(16, 25, 96), jax.random.key(0)
     mask = np.random.default_rng(0).random((16, 24), np.float32)
     batch = Batch(ids[:, :-1], ids[:, 1:], mask, np.sort(ids[:, 1:] % 3))
-    compute, recipe = jax.jit(loss_and_gradients, static_argnums=0), Recipe(lr=0)
-    expected = compute(StepPlan(shape, recipe, Execution()), weights, batch, key)
+    skeleton, optimizer = Skeleton.of(model), Optimizer.of("adamw", Recipe(lr=0))
+
+    def compute(run, microbatches, weights, batch):
+        plan = StepPlan(Objective(skeleton, run), optimizer, microbatches)
+        step = jax.jit(loss_and_gradients, static_argnums=0)
+        return step(plan, TrainState(weights, {}, {}), batch, key)
+
+    expected = compute(Execution(), 1, model.weights(), batch)
     results = {}
     for name, (axes, options, microbatches) in CASES.items():
         mesh = make_mesh(MeshShape.parse(axes), jax.devices())
-        placed = jax.device_put(weights, weight_shardings(shape, mesh))
+        blanks = blank_arrays(skeleton.slots, mesh)
+        placed = jax.device_put(model.weights(), {n: one.sharding for n, one in blanks.items()})
         rows = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], batch), 0, 16, mesh)
-        plan = StepPlan(shape, recipe, Execution(mesh=mesh, **options), microbatches)
-        found = compute(plan, placed, rows, key)
+        run = Float32("mixed", mesh=mesh, shortcuts=True, **options)
+        found = compute(run, microbatches, placed, rows)
         gate = placed["layers.0.ffn.gate"]
         results[name] = {
             "error": max(jax.tree.leaves(jax.tree.map(error, found, expected))),

@@ -52,3 +52,11 @@ def test_a_mesh_that_does_not_divide_is_refused_with_one_that_would(asked, batch
 def test_by_default_only_a_large_model_is_split():
     assert choose_mesh(None, 8, config(), 8, large=False) == MeshShape(data=8)
     assert choose_mesh(None, 8, config(), 8, large=True) == MeshShape(fsdp=8)
+
+
+def test_a_foreign_module_is_split_preempted_and_resumed_on_any_mesh():
+    finish(start("", devices=8, module="tests.train.foreign_on_eight_devices"))
+    results = json.loads(Path("results.json").read_text())
+    assert results["stopped at"] == 2 and results["same bits"]
+    assert results["parts"] == {"embed.embedding": 4, "places": 4, "head.kernel": 4}
+    np.testing.assert_allclose(metrics("split"), metrics("whole"), rtol=1e-5)

@@ -1,0 +1,100 @@
+"""Looking inside a model: its activations, and how likely it finds each token of a text."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._errors import InputError, require
+from minillm_jax._files import PathLike
+from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.config import Precision
+from minillm_jax._model.decoder import Decoder, Logits, Options
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.loss import log_probs
+from minillm_jax._model.protocol import logits_of
+from minillm_jax._model.pure import Split, for_inference
+from minillm_jax._model.tokens import Tokens, checked_tokens
+from minillm_jax._model.traits import context_len, execution_for, vocab_size
+from minillm_jax._storage.companions import companions_of
+
+
+class Activations(NamedTuple):
+    logits: Logits
+    hidden_states: tuple[Float[Array, "batch time d_model"], ...]
+    """The residual stream after the embedding and after each block, before the final norm."""
+    attention_weights: tuple[Float[Array, "batch heads time time"], ...]
+    """Of each attention in turn, before dropout."""
+
+
+class TokenScores(NamedTuple):
+    """Of every token but the first, which nothing comes before."""
+
+    ids: Int[np.ndarray, " tokens"]
+    log_probs: Float[np.ndarray, " tokens"]
+    """Natural logarithms, each given the tokens before it."""
+    pieces: list[str] | None
+    """The text that each token adds, if a text was given."""
+
+
+def activations(model: Decoder, tokens: Tokens, **options: Unpack[Options]) -> Activations:
+    """One forward pass that keeps what lies between the layers. It takes a call's options."""
+    require(
+        isinstance(model, Decoder),
+        f"activations needs a Decoder, not {type(model).__name__}; for that, see nnx.capture.",
+    )
+    return model._compiled(_recorded, options, model._checked(tokens))
+
+
+def score(
+    model: nnx.Module,
+    text: str | Sequence[int] | Int[Array | np.ndarray, " time"],
+    *,
+    tokenizer: PathLike | None = None,
+    precision: Precision | None = None,
+) -> TokenScores:
+    """The log-probability of each token of a text, or of one row of ids.
+
+    A text is read with the model's own tokenizer, or else with the one that `tokenizer` names.
+    """
+    run, pieces = execution_for(model, precision), None
+    if isinstance(text, str):
+        words = Tokenizer.of_model(
+            companions_of(model) or {}, str(tokenizer) if tokenizer else None
+        )
+        if words is None:
+            raise InputError("The model has no tokenizer; name one with tokenizer=, or give ids.")
+        text = words.bos_ids + words.encode(text)
+        pieces = list(map(words.reader(text[:1]), text[1:]))
+    else:
+        require(tokenizer is None, "Ids need no tokenizer; leave it out, or give the text.")
+    require(
+        np.ndim(text) == 1 and len(text) > 1, "Give a text, or a row of ids, of 2 tokens or more."
+    )
+    ids = checked_tokens([text], vocab_size(model, len(text) - 1))
+    inputs = checked_tokens(ids[:, :-1], 2**31, context_len(model))
+    found = _log_probs(for_inference(model), inputs, ids[:, 1:], run)
+    return TokenScores(np.asarray(ids[0, 1:]), np.asarray(found[0]), pieces)
+
+
+def _recorded(model: Decoder, tokens: Tokens) -> Activations:
+    assert model._binding is not None
+    kept: dict[str, list[Array]] = {"hidden_states": [], "attention_weights": []}
+    copy = bind(Split.of(model).module(), dataclasses.replace(model._binding, recorded=kept))
+    logits = copy(tokens)
+    return Activations(logits, **{name: tuple(arrays) for name, arrays in kept.items()})
+
+
+@jax.jit(static_argnames="run")
+def _log_probs(
+    model: Split, tokens: Tokens, targets: Tokens, run: Execution
+) -> Float[Array, "1 time"]:
+    with run.as_default():
+        logits = logits_of(bind(model.module(), Binding(run)), tokens)
+    return log_probs(logits, jnp.asarray(targets))

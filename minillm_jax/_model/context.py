@@ -1,0 +1,92 @@
+"""What the blocks of one forward pass share, behind the few methods that a layer needs."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from minillm_jax._errors import require
+from minillm_jax._model.attention import (
+    Keys,
+    Queries,
+    attention,
+    attention_weights,
+    plain_attention,
+)
+from minillm_jax._model.binding import Binding
+from minillm_jax._model.dropout import Dropout
+from minillm_jax._model.rope import Rope, rotate, rotation_at
+from minillm_jax._model.visibility import Visibility
+
+
+@jax.tree_util.register_static
+class Context:
+    """The decoder makes one for each forward pass, and hands it to every block."""
+
+    positions: Int[Array, "#batch time"]
+    """Of each token in its own example, from 0."""
+
+    def __init__(self, binding: Binding, time: int, usual_rope: Rope) -> None:
+        self._binding, self._key = binding, binding.dropout_key
+        self.positions, self._segments = _layout(binding, time)
+        # Once for all the layers, and outside any loop over them.
+        self._rotations = {usual_rope: rotation_at(usual_rope, self.positions)}
+
+    def at(self, place: int | Int[Array, ""]) -> "Context":
+        """The same context, with random numbers of its own for one numbered place."""
+        other = copy.copy(self)
+        other._key = Dropout(key=self._key).at(place).key
+        return other
+
+    def dropout(self, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
+        """Only while training. Two calls on one context drop the same elements; see `at`."""
+        return Dropout(rate, self._key)(x)
+
+    def rotate(self, x: Queries, rope: Rope) -> Queries:
+        """Queries or keys, turned by their positions."""
+        return rotate(x, self._rotations.get(rope) or rotation_at(rope, self.positions))
+
+    def attend(
+        self,
+        q: Queries,
+        k: Keys,
+        v: Keys,
+        *,
+        causal: bool = True,
+        window: int | None = None,
+        dropout: float = 0.0,
+    ) -> Queries:
+        """softmax(q k / sqrt(dim)) v. It sees to packing, padding, the cache and the kernel."""
+        require(window is None or window > 0, f"window is {window}; give 1 or more, or None.")
+        run, cache, recorded = self._binding.run, self._binding.cache, self._binding.recorded
+        visible, dropping = Visibility(causal, window, self._segments), Dropout(dropout, self._key)
+        if recorded is not None:
+            weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run)
+            recorded["attention_weights"].append(weights)
+        if cache is not None:
+            require(causal, "Attention that looks ahead cannot use a cache.")
+            keys, values = cache.write(k, v, run.matmul_dtype)
+            if not cache.was_empty:  # A first, long prompt takes attention in linear memory.
+                return plain_attention(q, keys, values, cache.mask(visible), dropping, run)
+        return attention(q, k, v, visible, dropping, run)
+
+
+def _layout(
+    binding: Binding, time: int
+) -> tuple[Int[Array, "#batch time"], Int[Array, "batch time"] | None]:
+    """Each token's position, and the segment that it attends within."""
+    if (cache := binding.cache) is not None:
+        return cache.positions, (cache.positions >= 0).astype(jnp.int32)
+    is_token, segments = binding.attention_mask, binding.segments
+    positions = jnp.arange(time)[None]
+    if is_token is not None:
+        is_token = (is_token != 0).astype(jnp.int32)
+        positions = jnp.cumsum(is_token, axis=1) - is_token
+    if segments is not None:  # Each packed example starts again from position 0.
+        segments = jnp.asarray(segments)
+        starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), positions, 0)
+        positions = positions - jax.lax.cummax(starts, axis=1)
+    if is_token is not None:  # Padding makes segments of its own.
+        segments = is_token + (0 if segments is None else 2 * segments)
+    return positions if binding.positions is None else binding.positions, segments

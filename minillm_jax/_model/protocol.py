@@ -1,0 +1,51 @@
+"""What is asked of any model, ours or not: logits for ids, and if it likes their two factors."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from minillm_jax._errors import require
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.loss import PerToken, chunked_cross_entropy, log_probs
+from minillm_jax._model.tokens import Tokens
+
+LAST_STEPS = ("__call__", "unembed")
+"""The methods that have a say after the hidden states."""
+
+
+def logits_of(model: Any, tokens: Tokens) -> Float[Array, "batch time vocab"]:
+    logits = model(tokens)
+    shape = getattr(logits, "shape", None)
+    found = f"a {type(logits).__name__}" if shape is None else f"the shape {shape}"
+    require(
+        shape is not None and len(shape) == 3 and shape[:2] == tokens.shape,
+        f"For ids of shape {tokens.shape}, {type(model).__name__} must return one array of logits "
+        f"[batch, time, vocab], but it returned {found}.",
+    )
+    return logits
+
+
+def summed_loss(model: Any, tokens: Tokens, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
+    """The sum of each token's cross-entropy times its share."""
+    if _vouches_for_its_logits(model) and (factors := model.hidden_and_head(tokens)):
+        binding = getattr(model, "_binding", None)
+        run = binding.run if binding else Execution.natural_for(factors[1].dtype)
+        return chunked_cross_entropy(run, *factors, targets, shares)
+    return -(log_probs(logits_of(model, tokens), jnp.asarray(targets)) * shares).sum()
+
+
+def overrides(model: object, base: type, method: str) -> bool:
+    return method in vars(model) or getattr(type(model), method) is not getattr(base, method)
+
+
+def _defined_in(model: object, method: str) -> int:
+    """How far up from the instance, which is 0, a method is defined. Past the top if nowhere."""
+    owners = [model, *type(model).__mro__]
+    return next((depth for depth, one in enumerate(owners) if method in vars(one)), len(owners))
+
+
+def _vouches_for_its_logits(model: object) -> bool:
+    """An inherited `hidden_and_head` knows nothing of what a subclass has overridden since."""
+    offered = _defined_in(model, "hidden_and_head")
+    return all(offered <= _defined_in(model, method) for method in LAST_STEPS)

@@ -1,0 +1,171 @@
+"""Any module as named arrays, and the structure that takes them back."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from minillm_jax._errors import InputError, require
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.pure import Split
+from minillm_jax._sharding import AXES, Axes, check_axes
+from minillm_jax.layers import Linear, RMSNorm
+
+Arrays = dict[str, Array]
+
+PASSING = (nnx.Intermediate, nnx.Perturbation)
+"""Variables that a call leaves behind for its caller. They are no part of the model."""
+
+
+class Slot(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+    is_weight: bool
+    axes: Axes | None = None
+    key_kind: Any = None
+    """For a random key, which is held as its integers, the generator that it belongs to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    slots: dict[str, Slot]
+    _structure: Any
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> "Skeleton":
+        require_module(module)
+        copy = Split.of(module).module()
+        nnx.pop(copy, PASSING)
+        slots = {name: _slot(name, owner, leaf) for name, owner, leaf in named_leaves(copy)}
+        return cls(slots, jax.tree.structure(Split.of(copy)))
+
+    @property
+    def weights(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.slots.items() if slot.is_weight}
+
+    @property
+    def variables(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.slots.items() if not slot.is_weight}
+
+    @property
+    def parameters(self) -> int:
+        return sum(int(np.prod(slot.shape)) for slot in self.weights.values())
+
+    def fill(self, arrays: Mapping[str, Any]) -> Any:
+        """A new module that holds these arrays."""
+        leaves = [from_stored(arrays[name], slot.key_kind) for name, slot in self.slots.items()]
+        return jax.tree.unflatten(self._structure, leaves).module()
+
+
+def require_module(module: object) -> None:
+    hint = "; make an instance of it" if isinstance(module, type) else ""
+    require(
+        isinstance(module, nnx.Module),
+        f"The model must be a Flax NNX module, not {type(module).__name__}{hint}.",
+    )
+
+
+def named_arrays(module: nnx.Module) -> Arrays:
+    """Weights and other variables alike, as they are stored."""
+    return {name: to_stored(leaf) for name, _, leaf in named_leaves(module)}
+
+
+def named_leaves(module: nnx.Module) -> Iterator[tuple[str, Any, Any]]:
+    """Each array's stored name, the variable that holds it, and the array, in JAX's order."""
+    ours = {path for path, part in nnx.iter_modules(module) if isinstance(part, Linear | RMSNorm)}
+    taken: collections.Counter[str] = collections.Counter()
+    for path, held in Split.of(module).state:
+        if isinstance(held, PASSING):
+            continue
+        value = held.get_raw_value() if isinstance(held, nnx.Variable) else held
+        for inner, leaf in jax.tree.leaves_with_path(value):
+            name = ".".join(filter(None, [stored_name(path, path[:-1] in ours), path_name(inner)]))
+            taken[name] += 1
+            require(taken[name] == 1, f"Two of the module's arrays go by {name}; rename one.")
+            yield name, held, leaf
+
+
+def stored_name(path: tuple[Any, ...], in_our_layer: bool) -> str:
+    """The path with dots. Our layers' `q.weight` and `q.bias` go by `q` and `q_bias`."""
+    owner = ".".join(map(str, path[:-1]))
+    if in_our_layer and owner and path[-1] in ("weight", "bias"):
+        return owner if path[-1] == "weight" else f"{owner}_bias"
+    return ".".join(map(str, path))
+
+
+def path_name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def key_kind(leaf: Any) -> Any:
+    """The generator of a random key, and None for any other array."""
+    if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
+        return None
+    kinds: list[Any] = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), leaf)  # It may be abstract.
+    return kinds[0]
+
+
+def to_stored(leaf: Any) -> Any:
+    if key_kind(leaf) is None:
+        return np.asarray(leaf, jnp.result_type(leaf)) if np.isscalar(leaf) else leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, leaf)
+    return jax.random.key_data(leaf)
+
+
+def from_stored(array: Array, kind: Any) -> Array:
+    return array if kind is None else jax.random.wrap_key_data(array, impl=kind)
+
+
+def check_shapes(found: Mapping[str, Shape], expected: Mapping[str, Shape], where: object) -> None:
+    if faults := shape_faults(found, expected):
+        raise InputError(
+            f"The tensors in {where} disagree with the config ({faults}). "
+            "Check that the config and the weights belong to the same model."
+        )
+
+
+def shape_faults(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> str:
+    """Names the arrays that are missing, extra or misshapen. Empty if none is."""
+    faults = {
+        "missing": [name for name in expected if name not in found],
+        "unexpected": [name for name in found if name not in expected],
+        "wrong shape": [
+            f"{name} is {tuple(found[name])}, not {shape}"
+            for name, shape in expected.items()
+            if name in found and tuple(found[name]) != shape
+        ],
+    }
+    return "; ".join(f"{kind}: {first_few(names)}" for kind, names in faults.items() if names)
+
+
+def shapes_of(arrays: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: tuple(array.shape) for name, array in arrays.items()}
+
+
+def first_few(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _slot(name: str, held: Any, leaf: Any) -> Slot:
+    require(
+        not isinstance(leaf, str) and (hasattr(leaf, "shape") or np.isscalar(leaf)),
+        f"{name} holds a {type(leaf).__name__}, but a module's variables must be arrays.",
+    )
+    stored = to_stored(leaf)
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(stored.dtype))
+    is_weight = isinstance(held, nnx.Param) and jnp.issubdtype(dtype, jnp.floating)
+    metadata = held.get_metadata() if isinstance(held, nnx.Variable) else {}
+    axes, flaxs = metadata.get("axes"), metadata.get("out_sharding")
+    if axes is None and isinstance(flaxs, tuple) and {*flaxs} <= {*AXES, None}:
+        axes = flaxs  # As `nnx.with_partitioning` states them.
+    if axes is not None:
+        check_axes(axes, stored.shape, name)
+    return Slot(tuple(stored.shape), dtype, is_weight, axes, key_kind(leaf))

@@ -1,0 +1,77 @@
+"""Whether a module is the stock decoder, which its config and its weights describe in full."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from flax import nnx
+
+from minillm_jax._model.config import ModelConfig, shared_fields
+from minillm_jax._model.decoder import BLANK, Decoder
+from minillm_jax._model.protocol import overrides
+from minillm_jax._model.skeleton import PASSING, first_few, require_module
+
+HARMLESS = ("__init__", "__setattr__", "loss", "num_params", "weights")
+"""Methods that have no say in the logits."""
+
+
+def what_differs(module: nnx.Module) -> str | None:
+    """In words, for messages and for a run's record. None for the stock decoder."""
+    require_module(module)
+    if not isinstance(module, Decoder):
+        return f"{type(module).__name__}, which is not a Decoder"
+    found = list(_differences(module, _stock(shared_fields(module.config)), "", set()))
+    return f"{type(module).__name__} ({first_few(found, 3)})" if found else None
+
+
+@functools.lru_cache(32)
+def _stock(config: ModelConfig) -> Decoder:
+    return Decoder(config, weights=BLANK)
+
+
+def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[str]:
+    kind: Any = type(stock)
+    if not isinstance(stock, nnx.Module | nnx.Param):
+        if isinstance(found, nnx.Module | nnx.Variable):
+            yield f"{path} is added"
+        elif found != stock:
+            yield f"{path} is {getattr(found, '__name__', found)}"
+    elif not isinstance(found, kind):
+        yield f"{path} is {'gone' if found is None else 'a ' + type(found).__name__}"
+    elif id(found) in seen:
+        yield f"{path} is shared"
+    elif isinstance(stock, nnx.Module):
+        yield from _inside(found, stock, path and f"{path}.", seen)
+    elif type(found).get_value is not kind.get_value:
+        yield f"{path} is a {type(found).__name__}"
+    elif (shape := getattr(found.get_value(), "shape", None)) != stock.shape:
+        yield f"{path} has the shape {shape}"
+    seen.add(id(found))
+
+
+def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -> Iterator[str]:
+    kind, own = type(stock), vars(found)
+    for name in _methods(kind):
+        if overrides(found, kind, name):
+            yield f"{prefix}{name} is overridden"
+    for name, part in vars(stock).items():
+        if name != "config" and not name.startswith("_"):
+            yield from _differences(getattr(found, name, None), part, prefix + name, seen)
+    for name in sorted(own.keys() - vars(stock).keys()):
+        if isinstance(stock, nnx.List) or _holds_arrays(own[name]):
+            yield f"{prefix}{name} is added"
+
+
+@functools.cache
+def _methods(kind: type) -> list[str]:
+    """Those that we wrote."""
+    own = vars(kind) if kind.__module__.startswith("minillm_jax.") else {}
+    return [name for name in own if inspect.isfunction(own[name]) and name not in HARMLESS]
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Anything else that is added can act only through a method, and those have been compared."""
+    nodes = (node for _, node in nnx.iter_graph([value]))
+    variables = (node for node in nodes if isinstance(node, nnx.Variable) or hasattr(node, "shape"))
+    return any(not isinstance(variable, PASSING) for variable in variables)

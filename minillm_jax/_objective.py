@@ -1,0 +1,125 @@
+"""A module and a loss, joined into one pure function of named arrays."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from minillm_jax import losses
+from minillm_jax._data.batches import Batch
+from minillm_jax._errors import require
+from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.protocol import overrides
+from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays
+from minillm_jax.losses import LossFn, Scalar
+
+TRAINERS_METRICS = ("step", "loss", "lr", "grad_norm", "tokens_per_s")
+LOSS_STREAM = 2**31 - 1  # Dropout folds the blocks' numbers into the same key.
+
+
+class Outcome(NamedTuple):
+    metrics: dict[str, Scalar]
+    variables: Arrays
+    """The module's other variables, as the call left them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    skeleton: Skeleton
+    run: Execution
+    loss_fn: LossFn = losses.cross_entropy
+    frozen: frozenset[str] = frozenset()
+
+    def __call__(
+        self, arrays: Arrays, batch: Batch, key: PRNGKeyArray, *, training: bool
+    ) -> tuple[Scalar, Outcome]:
+        model = self.skeleton.fill(arrays)
+        if not training:
+            model.eval()
+        binding = Binding(
+            self.run,
+            dropout_key=key if training else None,
+            segments=batch.segments,  # type: ignore[arg-type]
+            frozen=frozenset(id(arrays[name]) for name in self.frozen),
+        )
+        with self.run.as_default():
+            batch = batch._replace(key=jax.random.fold_in(key, LOSS_STREAM))
+            loss, metrics = _checked(self.loss_fn(bind(model, binding), batch))
+        return loss, Outcome(metrics, self._variables(model))
+
+    @property
+    def counts_rows(self) -> bool:
+        return self._mean_over == "sequences"
+
+    def count(self, batch: Batch) -> Scalar:
+        """How many things the loss of this batch is a mean over."""
+        if self.counts_rows:
+            return jnp.float32(len(batch.tokens))
+        return jnp.float32(self._mean_over(batch) if self._mean_over else batch.mask.sum())
+
+    @property
+    def _mean_over(self) -> Any:
+        loss_fn = self.loss_fn
+        while isinstance(loss_fn, functools.partial):
+            loss_fn = loss_fn.func
+        return getattr(loss_fn, "mean_over", None)
+
+    def _variables(self, model: nnx.Module) -> Arrays:
+        slots = self.skeleton.variables
+        found = named_arrays(model) if slots else {}
+        for name, slot in slots.items():
+            require(name in found, f"The module removed its variable {name} in a call.")
+            now = jnp.asarray(found[name])
+            require(
+                now.shape == slot.shape and jnp.result_type(now, slot.dtype) == slot.dtype,
+                f"The module turned its variable {name} from {slot.dtype}{list(slot.shape)} into "
+                f"{now.dtype}{list(now.shape)}; create it with the shape and dtype that it keeps.",
+            )
+        return {name: jnp.asarray(found[name], slot.dtype) for name, slot in slots.items()}
+
+
+def default_loss(module: nnx.Module) -> LossFn:
+    """Cross-entropy, or the `loss` that a subclass of `Decoder` has put in its place."""
+    if not isinstance(module, Decoder) or not overrides(module, Decoder, "loss"):
+        return losses.cross_entropy
+
+    @functools.wraps(losses.cross_entropy, assigned=())
+    def overridden(model: Decoder, batch: Batch) -> Any:
+        return model.loss(batch.tokens, batch.targets, batch.mask)
+
+    overridden.__name__ = f"{type(module).__name__}.loss"
+    return overridden
+
+
+def require_free_name(name: object, who: str) -> None:
+    require(
+        isinstance(name, str) and name not in TRAINERS_METRICS and not name.startswith("val_"),
+        f"{who} cannot log a metric as {name!r}. Names are strings, and the trainer keeps "
+        f"{', '.join(TRAINERS_METRICS)} and val_* for itself.",
+    )
+
+
+def _checked(result: Any) -> tuple[Scalar, dict[str, Scalar]]:
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    require(
+        isinstance(metrics, Mapping),
+        f"loss_fn must return a scalar or (scalar, dict), not (..., {type(metrics).__name__}).",
+    )
+    for name in metrics:
+        require_free_name(name, "loss_fn")
+    scalars = {name: _scalar(value, f"the metric {name}") for name, value in metrics.items()}
+    return _scalar(loss, "the loss"), scalars
+
+
+def _scalar(value: Any, what: str) -> Scalar:
+    shape = () if isinstance(value, int | float) else getattr(value, "shape", None)
+    found = f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
+    require(shape == (), f"loss_fn must return {what} as a scalar, not as {found}.")
+    return jnp.asarray(value, jnp.float32)

@@ -1,0 +1,76 @@
+"""From logits to the next token, as mini-llm's `generate` draws it."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from minillm_jax._errors import require
+
+BLOCK = 256
+
+
+class Progress(NamedTuple):
+    made: Int[Array, ""]
+    last: Int[Array, " batch"]
+    finished: Bool[Array, " batch"]
+    finite: Bool[Array, ""]
+    key: PRNGKeyArray
+
+    @classmethod
+    def start(cls, batch: int, seed: int) -> "Progress":
+        last, finished = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)
+        return cls(jnp.int32(0), last, finished, jnp.bool(True), jax.random.key(seed))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 1.0
+    top_k: int | None = 50
+    top_p: float | None = None
+    eos_ids: tuple[int, ...] = ()
+    valid_vocab: int | None = None
+
+    def __post_init__(self) -> None:
+        require(math.isfinite(self.temperature), "temperature must be a finite number.")
+        require((self.top_k or 0) >= 0, f"top_k is {self.top_k}; give 0 or None for no limit.")
+        require(self.top_p is None or 0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+        require(self.valid_vocab is None or self.valid_vocab > 0, "valid_vocab must be positive.")
+
+    def restrict(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch valid"]:
+        """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
+        logits = logits[:, : self.valid_vocab] / max(self.temperature, 1e-5)
+        logits -= logits.max(-1, keepdims=True)  # So that exp cannot overflow.
+        if self.top_k and self.top_k < logits.shape[-1]:
+            lowest = jax.lax.top_k(logits, self.top_k)[0].min(-1, keepdims=True)
+            logits = jnp.where(logits < lowest, -jnp.inf, logits)
+        if self.top_p is not None and self.top_p < 1:
+            ranked = jnp.sort(logits, descending=True)
+            shares = jax.nn.softmax(ranked)
+            needed = jnp.cumsum(shares, -1) - shares < self.top_p
+            lowest = jnp.where(needed, ranked, jnp.inf).min(-1, keepdims=True)
+            logits = jnp.where(logits < lowest, -jnp.inf, logits)
+        return logits
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def draw(self, logits: Float[Array, "batch vocab"], state: Progress) -> Progress:
+        drawn = _categorical(jax.random.fold_in(state.key, state.made), self.restrict(logits))
+        token = jnp.where(state.finished, state.last, drawn)
+        finished = jnp.isin(token, jnp.array(self.eos_ids, jnp.int32))
+        # A model may rule tokens out with -inf, but not all of them.
+        finite = state.finite & jnp.isfinite(logits[:, : self.valid_vocab].max(-1)).all()
+        return Progress(
+            state.made + 1, token, finished, finite & ~jnp.isnan(logits).any(), state.key
+        )
+
+
+def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+    """A block of tokens, and then one of them: a few hundred random numbers, not one a token."""
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
+    blocks, keys = padded.reshape(len(logits), -1, BLOCK), jax.random.split(key)
+    block = jax.random.categorical(keys[0], jnp.log(jnp.exp(blocks).sum(-1)))
+    return block * BLOCK + jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])

@@ -1,0 +1,55 @@
+"""What `train` says before its first step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from minillm_jax._errors import log
+from minillm_jax._objective import Objective
+from minillm_jax._train.placement import Placement, Workload
+from minillm_jax._train.recipe import Recipe
+
+
+def announce_placement(
+    work: Workload, placement: Placement, objective: Objective, stored: Mapping[str, Any], done: int
+) -> None:
+    """`stored` are the settings of the run's last start."""
+    layout, slots = placement.settings(), objective.skeleton.slots
+    frozen = sum(math.prod(slots[name].shape) for name in objective.frozen)
+    count = f"{work.parameters - frozen:,}" + (f" of {work.parameters:,}" if frozen else "")
+    log.info(
+        "Training %s parameters on %d x %s, %d x %d tokens a step (%s).",
+        *(count, jax.device_count(), jax.devices()[0].device_kind),
+        *(work.batch_size, work.seq_len, ", ".join(f"{k} {v}" for k, v in layout.items())),
+    )
+    if work.config:
+        log.info("Attention: %s (%s).", placement.run.kernel, placement.why_this_kernel)
+    if done:
+        log.info("Resuming from step %d.", done)
+    if moved := [name for name, now in layout.items() if stored.get(name) not in (None, now)]:
+        log.warning(
+            "With another %s, the run rounds differently from here, and may draw other dropout.",
+            " and ".join(moved),
+        )
+
+
+def announce_schedule(recipe: Recipe | None, steps: int, steps_before: int) -> None:
+    if recipe is None:
+        return
+    if steps > steps_before:
+        first, last = map(recipe.learning_rate, (steps_before, steps - 1))
+        log.warning(
+            "Extending the run from %d to %d steps. Its schedule stays as it was, so the new steps "
+            "get a learning rate from %.3g to %.3g.",
+            *(steps_before, steps, first, last),
+        )
+    elif steps < recipe.warmup_steps:
+        log.warning(
+            "The run ends inside its warmup of %d steps; see --warmup-steps.", recipe.warmup_steps
+        )
+    elif steps > recipe.schedule_steps and not recipe.learning_rate(steps):
+        log.warning(
+            "The learning rate is 0 after step %d; see --schedule-steps.", recipe.schedule_steps
+        )

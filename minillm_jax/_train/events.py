@@ -1,0 +1,56 @@
+"""What a callback is told after each step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minillm_jax._errors import InputError, require
+from minillm_jax._objective import require_free_name
+
+
+class Event:
+    """A step that the devices may still be working on. Only `metrics` and `model` wait for it."""
+
+    def __init__(
+        self, step: int, read_metrics: Callable[[], dict[str, float]], copy_model: Callable[[], Any]
+    ) -> None:
+        self.step = step
+        """The steps done, this one included."""
+        self._read_metrics = read_metrics
+        self._copy_model: Callable[[], Any] | None = copy_model
+        self._row: dict[str, float] | None = None
+        self._logged: dict[str, Any] = {}
+        self._model: Any = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """This step's line of `metrics.jsonl`."""
+        if self._row is None:
+            self._row = self._read_metrics()
+        return self._row | {name: float(value) for name, value in self._logged.items()}
+
+    @property
+    def model(self) -> Any:
+        """A copy of the module after this step. It can be kept, and changing it changes no run."""
+        if self._model is None:
+            if self._copy_model is None:
+                raise InputError(f"Step {self.step} is over; take event.model inside the callback.")
+            self._model = self._copy_model()
+        return self._model
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Adds scalars to this step's line of `metrics.jsonl`, and to TensorBoard."""
+        require(self._copy_model, f"Step {self.step} is over; call event.log inside the callback.")
+        for name, value in metrics.items():
+            require_free_name(name, "A callback")
+            is_number = np.ndim(value) == 0 and hasattr(value, "__float__")
+            require(is_number, f"A callback must log {name} as one number, not as {value!r}.")
+        self._logged |= metrics
+
+    def _close(self) -> None:
+        """The next step is about to use up the arrays that the model would be copied from."""
+        self._copy_model = None
+
+
+Callback = Callable[[Event], object]

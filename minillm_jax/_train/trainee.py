@@ -1,0 +1,143 @@
+"""The module that a run trains, and where its first values come from."""
+
+import dataclasses
+import difflib
+import fnmatch
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from minillm_jax._data.tokenizer import Companions
+from minillm_jax._errors import InputError, log, require
+from minillm_jax._model import traits
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.initial import Draw
+from minillm_jax._model.probes import keeps_examples_apart
+from minillm_jax._model.skeleton import (
+    Arrays,
+    Skeleton,
+    first_few,
+    named_arrays,
+    shape_faults,
+    shapes_of,
+)
+from minillm_jax._model.stock import what_differs
+from minillm_jax._model.tokens import check_length
+from minillm_jax._model.weights import weight_shapes
+from minillm_jax._storage.snapshot import Lazy, LazyArray
+
+LONGEST_DEFAULT_SEQUENCE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Trainee:
+    module: Any
+    config: ModelConfig | None
+    """The module's own, or the one that `--module` built it from."""
+    stored: Lazy = field(default_factory=dict)
+    """Arrays that take the place of the module's own."""
+    companions: Companions = field(default_factory=dict)
+    is_fresh: bool = False
+    """Whether it has learnt no vocabulary yet, so that a tokenizer may be trained for it."""
+
+    @functools.cached_property
+    def skeleton(self) -> Skeleton:
+        """With float32 weights, whichever the module came with."""
+        own = Skeleton.of(self.module)
+        wide = {n: slot._replace(dtype=jnp.dtype("float32")) for n, slot in own.weights.items()}
+        return dataclasses.replace(own, slots=own.slots | wide)
+
+    @functools.cached_property
+    def differs(self) -> str | None:
+        return what_differs(self.module)
+
+    @property
+    def is_decoder(self) -> bool:
+        return isinstance(self.module, Decoder)
+
+    @functools.cached_property
+    def decoder_config(self) -> ModelConfig | None:
+        return traits.decoder_config(self.module)
+
+    def within_reach(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Some settings act through our layers. A module without any has them fixed."""
+        fixed: dict[str, Any] = (
+            {} if self.decoder_config else {"remat": "none", "scan_layers": False}
+        )
+        if not traits.has_our_layers(self.module):
+            fixed["precision"] = "float32"
+        for name, value in fixed.items():
+            traits.require_reaches(self.module, name, settings.get(name, value) == value)
+        return {**settings, **fixed}
+
+    def sequence_length(self, asked: int | None, *, whole_context: bool = False) -> int:
+        context = config.context_len if (config := self.decoder_config or self.config) else None
+        if asked is not None:
+            require(asked > 0, f"seq_len is {asked}; it must be 1 or more.")
+            check_length(asked, context)
+            return asked
+        if context is None:
+            raise InputError(f"{type(self.module).__name__} states no context; give --seq-len.")
+        return context if whole_context else min(context, LONGEST_DEFAULT_SEQUENCE)
+
+    @functools.cached_property
+    def can_pack(self) -> bool:
+        if self.differs is None or (self.is_decoder and keeps_examples_apart(self.module)):
+            return True
+        cause = "lets one example reach the next" if self.is_decoder else "is given the ids alone"
+        log.warning("Each example gets a row of its own, since the module %s.", cause)
+        return False
+
+    def frozen(self, patterns: Sequence[str]) -> frozenset[str]:
+        names, frozen = list(self.skeleton.weights), set()
+        for pattern in patterns:
+            if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+                inside = [f"{pattern}.*"] * any(name.startswith(f"{pattern}.") for name in names)
+                nearest = inside or difflib.get_close_matches(pattern, names, n=1, cutoff=0)
+                raise InputError(
+                    f"freeze: {pattern!r} matches none of the weights ({first_few(names)}). "
+                    f"Did you mean {next(iter(nearest), None)!r}?"
+                )
+            frozen.update(matched)
+        cause = "freeze matches every weight" if names else "The module has no nnx.Param"
+        require(len(frozen) < len(names), f"{cause}, so there is nothing to train.")
+        return frozenset(frozen)
+
+    def first_arrays(self, blanks: Mapping[str, Any], seed: int) -> Arrays:
+        """Copies, each made where it will live."""
+        own: dict[str, Any] = named_arrays(self.module)
+        key = jax.random.key(seed)
+        order = list(weight_shapes(self.module.config)) if self.is_decoder else []
+        arrays = {}
+        for name, slot in self.skeleton.slots.items():
+            require(
+                name in self.stored or not isinstance(own[name], jax.ShapeDtypeStruct),
+                f"The module's {name} has a shape but no values; build it without nnx.eval_shape.",
+            )
+            if isinstance(own[name], Draw) and name not in self.stored:
+                require(name in order, f"The module's {name} is blank; build its layer with rngs.")
+                arrays[name] = own[name].sample(key, order.index(name), blanks[name].sharding)
+            else:
+                source = self.stored.get(name) or LazyArray.of(own[name])
+                arrays[name] = source.astype(slot.dtype).to_devices(blanks[name].sharding)
+        return arrays
+
+
+def shared_arrays(module: nnx.Module, stored: Lazy, where: str) -> Lazy:
+    """What `--init` has for a module. A changed one may have more than that, or less."""
+    slots = Skeleton.of(module).slots
+    shared = {name: array for name, array in stored.items() if name in slots}
+    faults = shape_faults(shapes_of(shared), {name: slots[name].shape for name in shared})
+    require(not faults, f"The arrays in {where} do not fit the module ({faults}).")
+    require(shared, f"The module has none of the arrays in {where} ({first_few(list(stored))}).")
+    if new := [name for name in slots if name not in stored]:
+        log.warning("%s lacks %s, which start as the module made them.", where, first_few(new))
+    if unused := [name for name in stored if name not in slots]:
+        log.warning("The module has no place for %s of %s.", first_few(unused), where)
+    return shared

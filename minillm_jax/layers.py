@@ -1,0 +1,138 @@
+"""One transformer block and its parts, to read, subclass and swap.
+
+Each builds itself from a config and `rngs`. With `rngs=None` its weights stay blank, which is how
+a `Decoder` builds its own before it fills them in.
+
+Matrices are (out, in), as in PyTorch. Within a query or key head, RoPE pairs row i with row
+i + head_dim / 2, because halves are contiguous and so cheaper to rotate than (even, odd) pairs.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from minillm_jax._model.binding import Bindable
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.context import Context
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.initial import Draw
+from minillm_jax._model.linear import linear
+from minillm_jax._model.rope import Rope
+from minillm_jax._sharding import Axes
+
+__all__ = ["Attention", "Block", "Context", "Linear", "RMSNorm", "SwiGLU"]
+
+Hidden = Float[Array, "batch time d_model"]
+
+
+class Linear(Bindable):
+    """A projection in the precision of the model that holds it.
+
+    `axes` are the logical axes of its (out, in) matrix. A `residual` one writes to the residual
+    stream, and mini-llm draws it smaller.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs | None,
+        axes: Axes | None = None,
+        bias: bool = False,
+        residual: bool = False,
+    ) -> None:
+        self.weight = Draw.matrix(config, (out_dim, in_dim), residual=residual).parameter(
+            axes, rngs
+        )
+        zeros = Draw((out_dim,), "constant", 0.0)
+        self.bias = nnx.data(zeros.parameter((None,), rngs) if bias else None)
+
+    def __call__(self, x: Float[Array, "*rest in"]) -> Float[Array, "*rest out"]:
+        run = self._binding.run if self._binding else Execution.natural_for(self.weight.dtype)
+        axes = self.weight.get_metadata("axes", None)
+        y = linear(run, x.reshape(-1, x.shape[-1]), self.weight[...], axes)
+        y = checkpoint_name(y, "projection").reshape(*x.shape[:-1], -1)
+        return y if self.bias is None else y + _like(y, self.bias[...])
+
+
+class RMSNorm(nnx.Module):
+    """Casts back before it scales, as the originals do and `nnx.RMSNorm` does not."""
+
+    def __init__(
+        self, config: ModelConfig, dim: int | None = None, *, rngs: nnx.Rngs | None
+    ) -> None:
+        self.weight = Draw((dim or config.d_model,), "constant", 1.0).parameter((None,), rngs)
+        self.eps = config.norm_eps
+
+    def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return normed.astype(x.dtype) * _like(x, self.weight[...])
+
+
+class Attention(nnx.Module):
+    """Causal grouped-query attention. With a `window`, a token sees that many, itself included."""
+
+    def __init__(
+        self, config: ModelConfig, *, rngs: nnx.Rngs | None, window: int | None = None
+    ) -> None:
+        self.rope, self.window, self.dropout = Rope.of(config), window, config.dropout
+        width, dim = config.d_model, config.head_dim
+
+        def to_heads(count: int) -> Linear:
+            axes = ("heads", "model")
+            return Linear(config, width, count * dim, rngs=rngs, axes=axes, bias=config.qkv_bias)
+
+        self.q = to_heads(config.n_heads)
+        self.k = to_heads(config.n_kv_heads)
+        self.v = to_heads(config.n_kv_heads)
+        self.out = Linear(
+            config, config.n_heads * dim, width, rngs=rngs, axes=("model", "heads"), residual=True
+        )
+        self.q_norm = nnx.data(RMSNorm(config, dim, rngs=rngs) if config.qk_norm else None)
+        self.k_norm = nnx.data(RMSNorm(config, dim, rngs=rngs) if config.qk_norm else None)
+
+    @jax.named_scope("attention")
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        by_head = (*x.shape[:2], -1, self.rope.head_dim)
+        q, k, v = (project(x).reshape(by_head) for project in (self.q, self.k, self.v))
+        q = q if self.q_norm is None else self.q_norm(q)
+        k = k if self.k_norm is None else self.k_norm(k)
+        q, k = context.rotate(q, self.rope), context.rotate(k, self.rope)
+        mixed = context.attend(q, k, v, window=self.window, dropout=self.dropout)
+        return self.out(mixed.reshape(*x.shape[:2], -1))
+
+
+class SwiGLU(nnx.Module):
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
+        width, inner = config.d_model, config.ffn_dim
+        self.gate = Linear(config, width, inner, rngs=rngs, axes=("ffn", "model"))
+        self.up = Linear(config, width, inner, rngs=rngs, axes=("ffn", "model"))
+        self.down = Linear(config, inner, width, rngs=rngs, axes=("model", "ffn"), residual=True)
+
+    @jax.named_scope("ffn")
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
+        self.dropout = config.dropout
+        self.attention_norm = RMSNorm(config, rngs=rngs)
+        self.attention = Attention(config, rngs=rngs)
+        self.ffn_norm = RMSNorm(config, rngs=rngs)
+        self.ffn = SwiGLU(config, rngs=rngs)
+
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        attended = self.attention(self.attention_norm(x), context.at(0))
+        x += context.at(1).dropout(attended, self.dropout).astype(x.dtype)
+        fed = self.ffn(self.ffn_norm(x))
+        return x + context.at(2).dropout(fed, self.dropout).astype(x.dtype)
+
+
+def _like(x: Float[Array, "*rest dim"], vector: Float[Array, " dim"]) -> Float[Array, "*rest dim"]:
+    return jnp.broadcast_to(vector.astype(x.dtype), x.shape)

@@ -1,0 +1,70 @@
+"""What a `loss_fn` is given, the default one, and the parts to write another from.
+
+A loss is a function `(model, batch)`. It returns a mean over its batch, or that and a dict of
+scalars to log:
+
+    def z_loss(model, batch):
+        logits = model(batch.tokens)
+        nll = masked_mean(-log_probs(logits, batch.targets), batch.mask)
+        z = masked_mean(jax.nn.logsumexp(logits, -1) ** 2, batch.mask)
+        return nll + 1e-4 * z, {"z": z}
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from minillm_jax._data.batches import Batch
+from minillm_jax._errors import require
+from minillm_jax._model.loss import log_probs, shares_of_mean
+from minillm_jax._model.protocol import summed_loss
+
+__all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over"]
+
+Scalar = Float[Array, ""]
+LossFn = Callable[[Any, Batch], Any]
+Count = Callable[[Batch], Any]
+
+
+def masked_mean(
+    values: Float[Array, "batch time"], mask: Float[Array | np.ndarray, "batch time"]
+) -> Scalar:
+    """sum(values * mask) / max(sum(mask), 1)."""
+    return (values * shares_of_mean(mask)).sum()
+
+
+def mean_over(count: Literal["sequences"] | Count) -> Callable[[LossFn], LossFn]:
+    """Says what a loss averages over, if that is not the tokens of `batch.mask`.
+
+    Microbatches are weighed by it, so that accumulation changes nothing. `count` is "sequences",
+    for a mean over the rows, or a function that gives the number that a batch's loss is divided by.
+    """
+    require(
+        count == "sequences" or callable(count),
+        f'mean_over takes "sequences" or a function of the batch, not {count!r}.',
+    )
+
+    def declare(loss_fn: LossFn) -> LossFn:
+        @functools.wraps(loss_fn)
+        def declared(model: Any, batch: Batch) -> Any:
+            return loss_fn(model, batch)
+
+        declared.mean_over = count  # type: ignore[attr-defined]
+        return declared
+
+    return declare
+
+
+def _at_least_one_token(batch: Batch) -> Scalar:
+    total = batch.mask.sum()
+    return jnp.where(total == 0, 0, jnp.maximum(total, 1))
+
+
+@mean_over(_at_least_one_token)
+def cross_entropy(model: Any, batch: Batch) -> Scalar:
+    """The default. A target of -100 adds 0, but counts in the mean unless its mask is 0."""
+    return summed_loss(model, batch.tokens, batch.targets, shares_of_mean(batch.mask))
