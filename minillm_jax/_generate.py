@@ -17,7 +17,7 @@ from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.probes import decodes_with_a_cache
 from minillm_jax._model.protocol import LAST_STEPS, overrides
-from minillm_jax._model.pure import Split, for_inference
+from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.tokens import check_ids, check_length
 from minillm_jax._sampler import Progress, Sampler
 from minillm_jax._uncached import Rereader
@@ -83,7 +83,7 @@ def stream(
     check_ids(np.array(sampler.eos_ids), vocab_size, "EOS id")
     rows = [row.astype(np.int32) for row in rows]
 
-    weights, state = for_inference(model), Progress.start(len(rows), seed)
+    weights, state = portable(model), Progress.start(len(rows), seed)
     cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
     made, cache, cached_until, reread = 0, None, 0, Rereader(weights, run)
     while made < max_new_tokens:
@@ -144,9 +144,9 @@ def _left_padded(
 
 
 def _next_logits(
-    model: Split, tokens: Int[Array, "batch time"], cache: OpenCache, run: Execution
+    model: Portable, tokens: Int[Array, "batch time"], cache: OpenCache, run: Execution
 ) -> Float[Array, "batch vocab"]:
-    decoder = bind(model.module(), Binding(run, cache=cache))
+    decoder = bind(for_inference(model), Binding(run, cache=cache))
     with run.as_default():
         if any(overrides(decoder, Decoder, method) for method in LAST_STEPS):
             return decoder(tokens)[:, -1].astype(jnp.float32)
@@ -156,7 +156,7 @@ def _next_logits(
 
 @jax.jit(static_argnames=("sampler", "run", "capacity"))
 def _prefill(
-    model: Split,
+    model: Portable,
     tokens: Int[Array, "batch time"],
     padding: Int[Array, " batch"],
     state: Progress,
@@ -170,7 +170,7 @@ def _prefill(
 
 @jax.jit(static_argnames=("sampler", "run"), donate_argnames="cache")
 def _decode(
-    model: Split, cache: KVCache, state: Progress, stop: int, sampler: Sampler, run: Execution
+    model: Portable, cache: KVCache, state: Progress, stop: int, sampler: Sampler, run: Execution
 ) -> tuple[Progress, KVCache, Int[Array, "batch capacity"]]:
     Carry = tuple[Progress, KVCache, Array]
 

@@ -19,7 +19,7 @@ from minillm_jax._model.decoder import Decoder, Logits, Options
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.loss import log_probs
 from minillm_jax._model.protocol import logits_of
-from minillm_jax._model.pure import Split, for_inference
+from minillm_jax._model.pure import Portable, Split, for_inference, portable
 from minillm_jax._model.tokens import Tokens, checked_tokens
 from minillm_jax._model.traits import context_len, execution_for, vocab_size
 from minillm_jax._storage.companions import companions_of
@@ -79,7 +79,7 @@ def score(
     )
     ids = checked_tokens([text], vocab_size(model, len(text) - 1))
     inputs = checked_tokens(ids[:, :-1], 2**31, context_len(model))
-    found = _log_probs(for_inference(model), inputs, ids[:, 1:], run)
+    found = _log_probs(portable(model), inputs, ids[:, 1:], run)
     return TokenScores(np.asarray(ids[0, 1:]), np.asarray(found[0]), pieces)
 
 
@@ -93,8 +93,8 @@ def _recorded(model: Decoder, tokens: Tokens) -> Activations:
 
 @jax.jit(static_argnames="run")
 def _log_probs(
-    model: Split, tokens: Tokens, targets: Tokens, run: Execution
+    model: Portable, tokens: Tokens, targets: Tokens, run: Execution
 ) -> Float[Array, "1 time"]:
     with run.as_default():
-        logits = logits_of(bind(model.module(), Binding(run)), tokens)
+        logits = logits_of(bind(for_inference(model), Binding(run)), tokens)
     return log_probs(logits, jnp.asarray(targets))

@@ -9,7 +9,7 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.probes import ROUNDING, agree
 from minillm_jax._model.protocol import logits_of
-from minillm_jax._model.pure import Split
+from minillm_jax._model.pure import Portable, for_inference
 
 BFLOAT16_ROUNDING = 0.03
 
@@ -21,7 +21,7 @@ class Rereader:
     module minds that is tried at each width, and if it does, rows are read at their own lengths.
     """
 
-    def __init__(self, model: Split, run: Execution) -> None:
+    def __init__(self, model: Portable, run: Execution) -> None:
         self._model, self._run = model, run
         self._takes_padding: dict[int, bool] = {}
 
@@ -55,8 +55,8 @@ class Rereader:
 
 @jax.jit(static_argnames="run")
 def _logits_at(
-    model: Split, tokens: Int[Array, "batch time"], places: Int[Array, " batch"], run: Execution
+    model: Portable, tokens: Int[Array, "batch time"], places: Int[Array, " batch"], run: Execution
 ) -> Float[Array, "batch vocab"]:
     with run.as_default():
-        logits = logits_of(bind(model.module(), Binding(run)), tokens)
+        logits = logits_of(bind(for_inference(model), Binding(run)), tokens)
     return logits[jnp.arange(len(places)), places].astype(jnp.float32)

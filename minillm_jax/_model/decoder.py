@@ -1,6 +1,7 @@
 """The decoder: an embedding, the blocks, a norm and a head."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -14,14 +15,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from minillm_jax._errors import require
 from minillm_jax._model.binding import Bindable, Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache
-from minillm_jax._model.config import ModelConfig, Precision
+from minillm_jax._model.config import ModelConfig, Precision, shared_fields
 from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.initial import Draw
 from minillm_jax._model.linear import matmul
 from minillm_jax._model.loss import Head, shares_of_mean
 from minillm_jax._model.protocol import summed_loss
-from minillm_jax._model.pure import Split, write_back
+from minillm_jax._model.pure import Portable, Split, for_inference, portable, write_back
 from minillm_jax._model.rope import Rope
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
@@ -129,7 +130,7 @@ class Decoder(Bindable):
         check_length(capacity, self.config.context_len)
         from minillm_jax._model.probes import decodes_with_a_cache  # It knows this class.
 
-        cache = _empty_cache(Split.of(self), batch_size, capacity, self._execution(precision))
+        cache = _empty_cache(portable(self), batch_size, capacity, self._execution(precision))
         works = decodes_with_a_cache(self, capacity)
         require(
             isinstance(works, jax.core.Tracer) or works,
@@ -152,14 +153,14 @@ class Decoder(Bindable):
             needed <= cache.capacity,
             f"{needed} tokens do not fit a cache of {cache.capacity}; make it with more capacity.",
         )
-        result, changed = _extend(Split.of(self), tokens, cache, self._execution(precision))
+        result, changed = _extend(portable(self), tokens, cache, self._execution(precision))
         write_back(self, changed)
         return result
 
     def weights(self) -> Arrays:
         """Every parameter under its stored name."""
         found = {name: x for name, held, x in named_leaves(self) if isinstance(held, nnx.Param)}
-        usual = declared_weights(Decoder(self.config, weights=BLANK))
+        usual = declared_weights(blank_decoder(shared_fields(self.config)))
         return {name: found[name] for name in usual if name in found} | found
 
     def num_params(self, non_embedding: bool = True) -> int:
@@ -198,12 +199,18 @@ class Decoder(Bindable):
             return function(self, *arrays)
         run = self._execution(given.pop("precision", None))
         given = {name: jnp.asarray(value) for name, value in given.items()}
-        result, changed = _bound_call(Split.of(self), function, run, given, arrays)
+        result, changed = _bound_call(portable(self), function, run, given, arrays)
         write_back(self, changed)
         return result
 
 
 _DRAWN: weakref.WeakValueDictionary[int, Decoder] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(32)
+def blank_decoder(config: ModelConfig) -> Decoder:
+    """One that is shared, so only to be looked at."""
+    return Decoder(config, weights=BLANK)
 
 
 def has_fresh_weights(model: Decoder) -> bool:
@@ -231,31 +238,37 @@ def _logits(model: Decoder, tokens: Tokens) -> Logits:
 
 @jax.jit(static_argnames=("function", "run"))
 def _bound_call(
-    model: Split, function: Callable[..., T], run: Execution, given: Arrays, arrays: tuple[Any, ...]
+    model: Portable,
+    function: Callable[..., T],
+    run: Execution,
+    given: Arrays,
+    arrays: tuple[Any, ...],
 ) -> tuple[T, nnx.FlatState]:
     def call(copy: Decoder) -> T:
         binding = dataclasses.replace(copy._binding or Binding(run), run=run, **given)  # type: ignore[arg-type]
         return function(bind(copy, binding), *arrays)
 
     with run.as_default():
-        return model.call(call)
+        return Split.of(model).call(call)
 
 
 @jax.jit(static_argnames="run")
 def _extend(
-    model: Split, tokens: Tokens, cache: KVCache, run: Execution
+    model: Portable, tokens: Tokens, cache: KVCache, run: Execution
 ) -> tuple[tuple[Logits, KVCache], nnx.FlatState]:
     opened = OpenCache(cache, cache.capacity, tokens.shape[1])
     with run.as_default():
-        logits, changed = model.call(lambda copy: bind(copy, Binding(run, cache=opened))(tokens))
+        logits, changed = Split.of(model).call(
+            lambda copy: bind(copy, Binding(run, cache=opened))(tokens)
+        )
     return (logits, opened.close()), changed
 
 
 @jax.jit(static_argnames=("batch", "capacity", "run"))
-def _empty_cache(model: Split, batch: int, capacity: int, run: Execution) -> KVCache:
+def _empty_cache(model: Portable, batch: int, capacity: int, run: Execution) -> KVCache:
     def after_one_token() -> KVCache:
         cache = OpenCache.empty(jnp.zeros(batch, jnp.int32), capacity, 1)
-        bind(model.module(), Binding(run, cache=cache))(jnp.zeros((batch, 1), jnp.int32))
+        bind(for_inference(model), Binding(run, cache=cache))(jnp.zeros((batch, 1), jnp.int32))
         return cache.close()
 
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(after_one_token))

@@ -13,7 +13,7 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import OpenCache
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.pure import Split, for_inference
+from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.skeleton import Skeleton, named_arrays
 from minillm_jax._model.stock import what_differs
 
@@ -43,7 +43,7 @@ def keeps_examples_apart(model: Decoder) -> bool:
         for index, (name, slot) in enumerate(skeleton.weights.items()):
             noise = jax.random.uniform(jax.random.key(index), slot.shape, minval=-1)
             weights[name] = noise * slot.shape[-1] ** -0.5 if slot.shape[1:] else 1 + noise / 2
-        copy = for_inference(skeleton.fill(weights | variables)).module()
+        copy = for_inference(skeleton.fill(weights | variables))
         logits = bind(copy, Binding(FLOAT32, segments=segments))(tokens)
         return agree(logits[0], jnp.roll(logits[1], length, axis=0))
 
@@ -58,15 +58,15 @@ def decodes_with_a_cache(model: Decoder, length: int) -> bool | Bool[Array, ""]:
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, max(length, 2)))
     try:
         with FLOAT32.as_default():
-            return _cached_trial(for_inference(model), tokens)
+            return _cached_trial(portable(model), tokens)
     except Exception:  # Whatever the caller's layers raise. Without a cache it would show again.
         return False
 
 
 @jax.jit
-def _cached_trial(model: Split, tokens: Array) -> Bool[Array, ""]:
+def _cached_trial(model: Portable, tokens: Array) -> Bool[Array, ""]:
     def logits(ids: Array, cache: OpenCache | None = None) -> Array:
-        return bind(model.module(), Binding(FLOAT32, cache=cache))(ids)[0]
+        return bind(for_inference(model), Binding(FLOAT32, cache=cache))(ids)[0]
 
     time = tokens.shape[1]
     prompt = OpenCache.empty(jnp.ones(1, jnp.int32), time + 1, time)

@@ -1,5 +1,6 @@
 """Calls a module inside a JAX transformation, and brings out what the call changed in it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,8 +17,8 @@ class Split(NamedTuple):
     state: nnx.FlatState
 
     @classmethod
-    def of(cls, module: nnx.Module) -> "Split":
-        return cls(*nnx.flatten(module, graph=True))
+    def of(cls, module: "Portable") -> "Split":
+        return module if isinstance(module, Split) else cls(*nnx.flatten(module, graph=True))
 
     def module(self) -> Any:
         """A copy with variables of its own, which shares only the arrays."""
@@ -41,11 +42,26 @@ def write_back(module: nnx.Module, changed: nnx.FlatState) -> None:
         nnx.update(module, nnx.from_flat_state(changed))
 
 
-def for_inference(module: nnx.Module) -> Split:
-    """With Flax's own dropout off, and its batch norms on their running statistics."""
+Portable = nnx.Module | Split
+
+
+def portable(module: nnx.Module) -> Portable:
+    """For an argument of `jit`. Splitting is slow, and one with only parameters can do without."""
+
+    def is_parameter(node: object) -> bool:
+        return type(node) is nnx.Param
+
+    with contextlib.suppress(RecursionError):  # A part may refer back to its owner.
+        if all(map(is_parameter, jax.tree.leaves(module, is_leaf=is_parameter))):
+            return module
+    return Split.of(module)
+
+
+def for_inference(module: Portable) -> Any:
+    """A copy with Flax's own dropout off, and its batch norms on their running statistics."""
     copy = Split.of(module).module()
     copy.eval()
-    return Split.of(copy)
+    return copy
 
 
 def _identities(value: Any) -> list[int]:

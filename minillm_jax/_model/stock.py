@@ -7,8 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from minillm_jax._model.config import ModelConfig, shared_fields
-from minillm_jax._model.decoder import BLANK, Decoder
+from minillm_jax._model.config import shared_fields
+from minillm_jax._model.decoder import Decoder, blank_decoder
 from minillm_jax._model.protocol import overrides
 from minillm_jax._model.skeleton import PASSING, first_few, require_module
 
@@ -21,13 +21,8 @@ def what_differs(module: nnx.Module) -> str | None:
     require_module(module)
     if not isinstance(module, Decoder):
         return f"{type(module).__name__}, which is not a Decoder"
-    found = list(_differences(module, _stock(shared_fields(module.config)), "", set()))
+    found = list(_differences(module, blank_decoder(shared_fields(module.config)), "", set()))
     return f"{type(module).__name__} ({first_few(found, 3)})" if found else None
-
-
-@functools.lru_cache(32)
-def _stock(config: ModelConfig) -> Decoder:
-    return Decoder(config, weights=BLANK)
 
 
 def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from minillm_jax._model.config import ModelConfig, Precision
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.protocol import logits_of
-from minillm_jax._model.pure import for_inference
+from minillm_jax._model.pure import for_inference, portable
 from minillm_jax._model.skeleton import require_module
 
 
@@ -56,9 +56,11 @@ def vocab_size(module: nnx.Module, time: int) -> int:
     """Of a module that is not ours, the width of its logits, found without computing any."""
     if isinstance(module, Decoder):
         return module.config.vocab_size
-    tokens, model = jax.ShapeDtypeStruct((1, time), jnp.int32), for_inference(module)
+    tokens, model = jax.ShapeDtypeStruct((1, time), jnp.int32), portable(module)
     try:
-        logits = jax.eval_shape(lambda model, ids: logits_of(model.module(), ids), model, tokens)
+        logits = jax.eval_shape(
+            lambda model, ids: logits_of(for_inference(model), ids), model, tokens
+        )
     except InputError:
         raise
     except (TypeError, ValueError, IndexError) as error:

@@ -5,7 +5,7 @@ import functools
 import math
 
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.decoder import BLANK, Decoder, declared_weights
+from minillm_jax._model.decoder import blank_decoder, declared_weights
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import shapes_of
 
@@ -16,7 +16,7 @@ def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
 
 @functools.lru_cache(32)
 def _shapes(config: ModelConfig) -> dict[str, Shape]:
-    return shapes_of(declared_weights(Decoder(config, weights=BLANK)))
+    return shapes_of(declared_weights(blank_decoder(config)))
 
 
 def count_parameters(config: ModelConfig) -> int:
