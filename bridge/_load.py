@@ -21,9 +21,10 @@ from bridge._layouts import detect
 from bridge._layouts.stated import Stated
 from bridge._layouts.table import Layout
 from bridge._optimizer import import_optimizer
-from minillm_jax._data.tokenizer import SOURCE_CONFIG
+from minillm_jax._copies import local_copy
+from minillm_jax._data.tokenizer import SOURCE_CONFIG, read_companions
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import PathLike, local_copy, locate, to_json
+from minillm_jax._files import PathLike, exists, is_local, kind_of, locate, to_json
 from minillm_jax._hub import is_hub_id
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
@@ -144,9 +145,13 @@ def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
         cause = "trains with its own optimizer=" if record.optimizer else "has frozen weights"
         why = f"Only AdamW's state for every weight can be carried, and this run {cause}"
         return dataclasses.replace(opened, why_no_optimizer=why)
-    if path.exists():
+    if exists(path):
         require(not hints.revision, f"{name} is a path here, so it has no --revision.")
-        return recognise(open_source(local_copy(path)), hints)
+        source = open_source(local_copy(path))
+        if not is_local(path) and kind_of(path) == "file":  # Its copy has nothing beside it.
+            beside = read_companions(path.parent, f"{path.stem}.") or read_companions(path.parent)
+            source = dataclasses.replace(source, companions=beside)
+        return recognise(source, hints)
     require(is_hub_id(os.fspath(name)), f"There is no checkpoint at {name}; check the path.")
     return recognise(open_source(download(os.fspath(name), hints.revision)), hints)
 

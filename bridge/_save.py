@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import importlib.resources
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from etils import epath
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -20,6 +20,7 @@ from bridge._layouts.reshape import changes_between
 from bridge._layouts.table import Layout
 from bridge._load import checked_cast, checked_weights, open_checkpoint
 from bridge._optimizer import export_optimizer
+from bridge._outputs import MODEL, PICO_CODE
 from minillm_jax._data.tokenizer import (
     GENERATION_CONFIG,
     SOURCE_CONFIG,
@@ -29,11 +30,13 @@ from minillm_jax._data.tokenizer import (
     read_companions,
     write_companions,
 )
+from minillm_jax._destination import Destination
 from minillm_jax._errors import log, require
-from minillm_jax._files import PathLike, holds, locate, require_free, staged, to_json
+from minillm_jax._files import PathLike, holds, kind_of, locate, to_json
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.stock import what_differs
 from minillm_jax._progress import Advance, progress
+from minillm_jax._staging import staged
 from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.saved import Saved
 from minillm_jax._storage.snapshot import Lazy, Snapshot
@@ -44,7 +47,6 @@ if TYPE_CHECKING:
 Stored = TypeVar("Stored", bound=Snapshot | Saved)
 
 SHARD_BYTES = 640 * 2**20  # What a conversion to llama holds in memory.
-PICO_CODE = ("pico.py", "pico_hf.py")
 
 
 def save(
@@ -67,10 +69,11 @@ def save(
     source = source.replace(weights=checked_weights(source.weights, dtype))
     if TOKENIZER not in source.companions:
         log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
+    reads = [tokenizer] if tokenizer else []
     if isinstance(source, Snapshot):
-        write(source, path, layout, force)
+        write(source, path, layout, force, reads)
         return
-    with staged(_destination(path), force=force) as target:
+    with staged(Destination(locate(path), MODEL, force, reads)) as target:
         RunFolder(locate(target)).write_saved(source)
 
 
@@ -86,32 +89,22 @@ def convert(
     **hints: Any,
 ) -> None:
     """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
-    origin, destination = locate(source), locate(path)
+    origin = locate(source)
     if run := find_run(origin):
-        checkpoints = run[0].checkpoints
+        reads: list[PathLike] = [run[0].checkpoints]
         require(
-            not holds(checkpoints, destination),
+            not holds(run[0].checkpoints, path),
             f"{path} is among the source's checkpoints; choose another path.",
         )
-        _require_spared(checkpoints, path)
-    elif origin.exists():
-        _require_spared(origin, path)
-    require_free(destination, force)
+    else:
+        reads = [origin]
     opened = open_checkpoint(source, Hints(**hints))
-    if opened.source:
-        _require_spared(str(opened.source.where), path)
+    reads += opened.source.files if opened.source else []
     snapshot = (
         opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
     )
-    write(with_tokenizer(checked_cast(snapshot, dtype), tokenizer), path, layout, force)
-
-
-def _require_spared(source: PathLike, destination: PathLike) -> None:
-    require(
-        not holds(destination, source),
-        f"{destination} is or holds the source, which writing there would destroy; choose another "
-        "path.",
-    )
+    snapshot = with_tokenizer(checked_cast(snapshot, dtype), tokenizer)
+    write(snapshot, path, layout, force, reads + ([tokenizer] if tokenizer else []))
 
 
 def to_torch(model: Decoder, layout: str = "llama") -> "dict[str, torch.Tensor]":
@@ -141,26 +134,24 @@ def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
     return fit
 
 
-def _destination(path: PathLike) -> epath.Path:
-    require(
-        not holds(path, Path.cwd()),
-        f"{path} is or holds the working folder; choose a path inside it.",
-    )
-    return locate(path)
-
-
-def write(snapshot: Snapshot, path: PathLike, layout_name: str, force: bool) -> None:
-    destination = _destination(path)
+def write(
+    snapshot: Snapshot,
+    path: PathLike,
+    layout_name: str,
+    force: bool,
+    reads: Sequence[PathLike] = (),
+) -> None:
+    destination = locate(path)
     layout = None if layout_name == "jax" else layout_named(layout_name)
     require(
         layout_name != "minillm"
-        or not (destination.is_dir() or destination.suffix == ".safetensors"),
+        or not (kind_of(destination) == "folder" or destination.suffix == ".safetensors"),
         f"The minillm layout is one torch.save file; name it like {destination.stem}/model.pt.",
     )
     snapshot = fitted(snapshot, layout) if layout else snapshot
     size = sum(weight.nbytes for weight in snapshot.weights.values())
     with (
-        staged(destination, force=force) as target,
+        staged(Destination(destination, MODEL, force, reads)) as target,
         progress(f"Writing {layout_name}", size) as advance,
     ):
         snapshot = snapshot.replace(weights=_counted(snapshot.weights, advance))

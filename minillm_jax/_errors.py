@@ -1,9 +1,12 @@
 """How the project tells its user that something is wrong, or worth knowing."""
 
+import contextlib
 import difflib
 import importlib
 import logging
-from collections.abc import Collection, Iterable, Mapping
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,6 +24,51 @@ class InputError(ValueError):
 
 class CheckFailed(RuntimeError):
     """The input was usable, but the result is not good: a run diverged, or a model differs."""
+
+
+class HostFault(InputError):
+    """This host could not read or write, and the others may not know."""
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    """A bucket's clients raise errors of their own, which are no `OSError`."""
+    library = type(error).__module__.partition(".")[0]
+    return isinstance(error, OSError) or library in ("gcsfs", "google", "aiohttp", "fsspec")
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. TensorStore appends pages of specs and source locations, in square brackets."""
+    if number := re.search(r"(?:OS error |os_error_code=')([0-9]+)", str(error)):
+        return os.strerror(int(number[1]))
+    cause = re.split(r" \[(?:source locations|tensorstore_spec|\w+=')", str(error))[0]
+    cause = " ".join(cause.split()) or type(error).__name__
+    if re.search(r"Forbidden|Anonymous|UNAUTHENTICATED|Credentials|(, |code: )40[13]\b", cause):
+        cause += "; check your rights to the bucket, and `gcloud auth application-default login`"
+    return cause
+
+
+def explained(error: Exception) -> str | None:
+    """A sentence for a fault of the input or of the machine. None for a fault of ours."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return f"There is not enough memory ({cause_of(error)[:300]}); choose smaller sizes."
+    return cause_of(error) if is_storage_fault(error) else None
+
+
+@contextlib.contextmanager
+def writing(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TensorStore reports everything as a ValueError.
+        if isinstance(error, InputError) or not (
+            type(error) is ValueError or is_storage_fault(error)
+        ):
+            raise
+        raise HostFault(
+            f"{what} could not be written ({cause_of(error)}). What was saved before is whole; "
+            "mend the cause, and run the same command again."
+        ) from None
 
 
 def require(condition: object, message: str) -> None:

@@ -1,44 +1,218 @@
-"""Paths on a disk or in a bucket, and writes that never leave half a result."""
+"""Paths on a disk or in a bucket, asked about strictly: a fault is never taken for "not there"."""
 
 import contextlib
-import hashlib
+import errno
+import fcntl
 import json
 import os
+import re
 import shutil
-import tempfile
-from collections.abc import Iterator
+import stat
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import fsspec
 from etils import epath
 
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, is_storage_fault, require
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+
+PAUSES = (0.5, 2.0, 5.0)
+"""Seconds before each further try of a read that failed."""
+LONGEST_PATH = {"disk": 3800, "bucket": 800}  # Bytes. The rest is for what goes inside a run.
+LOCK = ".lock"
 
 
 def is_local(path: PathLike) -> bool:
-    return "://" not in os.fspath(path)
+    return not re.match(r"[a-z][a-z0-9+]*://", os.fspath(path))
 
 
 def locate(path: PathLike) -> epath.Path:
     """An absolute path, which Orbax needs, or a bucket's address."""
     if is_local(path):
-        return epath.Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+        absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+        require(
+            is_local(epath.Path(absolute)),
+            f"{absolute} would be taken for a bucket; reach that folder through a link.",
+        )
+        return epath.Path(absolute)
     # TensorStore and the other hosts write behind gcsfs's back, so its listings must not be kept.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
 
 
+def require_writable_path(path: epath.Path) -> None:
+    """Refuses, before any work, a path under which we could write but not read back."""
+    place = "disk" if is_local(path) else "bucket"
+    require(
+        len(os.fsencode(path)) <= LONGEST_PATH[place],
+        f"The path {str(path)[:60]}... is past the {LONGEST_PATH[place]:,} bytes that leave room "
+        f"for what goes inside it on a {place}; choose a shorter one.",
+    )
+    odd = (
+        None
+        if is_local(path)
+        else re.search(r"[][*?#\\\x00-\x1f\ud800-\udfff]|/\.\.(/|$)", str(path))
+    )
+    require(
+        not odd, f"{path} has {odd and odd[0]!r}, which a bucket's clients misread; leave it out."
+    )
+
+
 def holds(outer: PathLike, *paths: PathLike) -> bool:
-    """Whether any of `paths` is `outer` or lies under it, once links are followed."""
-    real = Path(locate(outer)).resolve()
-    return any(Path(locate(path)).resolve().is_relative_to(real) for path in paths)
+    """Whether any of `paths` is `outer` or lies under it, as spelt or with links followed."""
+    spelt, real = Path(locate(outer)), Path(os.path.realpath(Path(locate(outer))))
+    inner = (Path(locate(path)) for path in paths)
+    return any(
+        path.is_relative_to(spelt) or Path(os.path.realpath(path)).is_relative_to(real)
+        for path in inner
+    )
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minillm-jax"
+
+
+def bucket_of(path: PathLike) -> Any:
+    """fsspec's file system, with the options that epath gives it."""
+    protocol = os.fspath(path).partition("://")[0]
+    if protocol == "gs":
+        return fsspec.filesystem("gcs", finalize_on_close=True)
+    return fsspec.filesystem(protocol)
+
+
+def retried(read: Callable[[], T], is_passing: Callable[[Exception], bool] = is_storage_fault) -> T:
+    for pause in PAUSES:
+        try:
+            return read()
+        except Exception as error:
+            if isinstance(error, FileNotFoundError | NotADirectoryError) or not is_passing(error):
+                raise
+        time.sleep(pause)
+    return read()
+
+
+def kind_of(path: PathLike) -> Literal["file", "folder"] | None:
+    """None if there is nothing. epath says that too of what it could not ask about."""
+
+    def is_folder() -> bool:
+        if is_local(path):
+            return stat.S_ISDIR(Path(path).stat().st_mode)
+        return bucket_of(path).info(os.fspath(path))["type"] == "directory"
+
+    try:
+        return "folder" if retried(is_folder) else "file"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def exists(path: PathLike) -> bool:
+    return kind_of(path) is not None
+
+
+def children(folder: PathLike) -> list[str]:
+    """The names in a folder, which need not exist."""
+
+    def listing() -> list[str]:
+        if is_local(folder):
+            return [path.name for path in Path(folder).iterdir()]
+        inside = os.fspath(folder).partition("://")[2].rstrip("/") + "/"
+        # A folder that Google's console made is an object, and is listed inside itself.
+        found = bucket_of(folder).ls(os.fspath(folder), detail=False)
+        return [name.removeprefix(inside).rstrip("/") for name in found if name.startswith(inside)]
+
+    try:
+        return sorted(set(retried(listing)) - {""})
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def files_under(folder: epath.Path) -> Iterator[epath.Path]:
+    """At any depth. A link is listed, and not followed."""
+    if not is_local(folder):
+        inside = str(folder).partition("://")[2].rstrip("/") + "/"
+        for name in retried(lambda: bucket_of(folder).find(str(folder))):
+            if name.startswith(inside) and not name.endswith("/"):
+                yield folder / name.removeprefix(inside)
+        return
+    for name in children(folder):
+        path = folder / name
+        is_folder = not Path(path).is_symlink() and kind_of(path) == "folder"
+        yield from files_under(path) if is_folder else [path]
+
+
+def make_folder(folder: epath.Path) -> None:
+    """A bucket has no folders, and asking for one there needs rights to the bucket itself."""
+    if is_local(folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+def remove(path: epath.Path) -> None:
+    """A file or a folder, if it is there."""
+    if is_local(path):
+        if not Path(path).is_symlink() and kind_of(path) == "folder":
+            shutil.rmtree(path)
+        else:
+            Path(path).unlink(missing_ok=True)
+        return
+    for file in [path] if kind_of(path) == "file" else list(files_under(path)):
+        with contextlib.suppress(FileNotFoundError):
+            bucket_of(file).rm_file(str(file))  # `rm` would read the name as a pattern.
+
+
+def read_bytes(path: epath.Path | Path) -> bytes:
+    return retried(path.read_bytes)
+
+
+def write_whole(path: epath.Path | Path, content: bytes) -> None:
+    """Readers see the old content or the new, also after a power cut."""
+    if not is_local(path):
+        path.write_bytes(content)
+        return
+    partial = Path(path.parent, f".{path.name}.writing")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+        sync(partial)
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    sync(path.parent)
+
+
+def sync(path: PathLike, *, deep: bool = False) -> None:
+    """Waits until a file, or the list of a folder's files, is on the disk."""
+    if not is_local(path):
+        return
+    for inner in [*(Path(path).rglob("*") if deep and Path(path).is_dir() else ()), Path(path)]:
+        descriptor = os.open(inner, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot sync a folder.
+                raise
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(folder: PathLike, refusal: str) -> Iterator[None]:
+    """Holds a folder on a disk against other processes. The lock goes when the process does."""
+    with Path(folder, LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(refusal) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # It has no locks.
+                raise
+        yield
 
 
 def refuse_lfs_pointer(start: bytes, where: object) -> None:
@@ -52,14 +226,14 @@ def parse_json(content: bytes, where: object) -> dict[str, Any]:
     refuse_lfs_pointer(content, where)
     try:
         value = json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid JSON ({error}); repair or replace it.") from None
     require(isinstance(value, dict), f"{where} must hold a JSON object, between {{ and }}.")
     return value
 
 
 def read_text(path: PathLike, what: str) -> str:
-    require(locate(path).exists(), f"There is no {what} at {path}; check the path.")
+    require(exists(locate(path)), f"There is no {what} at {path}; check the path.")
     try:
         return locate(path).read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -67,99 +241,25 @@ def read_text(path: PathLike, what: str) -> str:
 
 
 def read_json(path: epath.Path | Path) -> dict[str, Any]:
-    return parse_json(path.read_bytes(), path)
+    return parse_json(read_bytes(path), path)
 
 
 def read_versioned(path: epath.Path | Path, newest: int) -> dict[str, Any]:
     record = read_json(path)
+    version = record.get("format_version")
     require(
-        record.get("format_version") in range(1, newest + 1),
-        f"{path} has format version {record.get('format_version')!r}, and this release reads "
-        f"up to {newest}; upgrade minillm-jax.",
+        type(version) is int and version > 0,
+        f"{path} has no format_version, so it is damaged or another tool's; choose another path.",
+    )
+    require(
+        record["format_version"] <= newest,
+        f"{path} has format version {version}, and this release reads up to {newest}; upgrade "
+        "minillm-jax.",
     )
     return record
 
 
 def to_json(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
-
-
-def write_whole(path: epath.Path, content: bytes) -> None:
-    """Readers see the old content or the new. A bucket promises that for any single write."""
-    if not is_local(path):
-        path.write_bytes(content)
-        return
-    partial = Path(f"{path}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def upload(folder: Path, destination: epath.Path) -> None:
-    """Copy a folder's files, the deepest first, and last the JSON that says they are there."""
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    for file in sorted(files, key=lambda f: (-len(f.parts), f.name in ("run.json", "store.json"))):
-        target = destination / file.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        epath.Path(file).copy(target, overwrite=True)
-
-
-def local_copy(path: epath.Path) -> Path:
-    """The path itself, or for a bucket a cached copy, which can be mapped into memory."""
-    if is_local(path):
-        return Path(path)
-    files = [path] if not path.is_dir() else sorted(_files_under(path))
-    version = [(str(file), (stat := file.stat()).length, stat.mtime) for file in files]
-    copy = cache_folder() / "copies" / hashlib.sha256(to_json(version)).hexdigest()[:16] / path.name
-    for file in files:
-        target = copy / file.relative_to(path)
-        if not target.exists():
-            log.info("Copying %s to %s", file, target)
-            with staged(locate(target), force=True) as partial:
-                file.copy(partial)
-    return copy
-
-
-def _files_under(folder: epath.Path) -> Iterator[epath.Path]:
-    for child in folder.iterdir():
-        yield from _files_under(child) if child.is_dir() else [child]
-
-
-def require_free(destination: epath.Path, force: bool) -> None:
-    require(
-        force
-        or not destination.exists()
-        or (destination.is_dir() and not any(destination.iterdir())),
-        f"{destination} already exists; choose another path, or pass --force to replace it.",
-    )
-
-
-@contextlib.contextmanager
-def staged(destination: epath.Path, *, force: bool = False) -> Iterator[Path]:
-    """Yield a path at which to write a file or folder, and move that into place on success.
-
-    Files written next to the path land next to the destination.
-    """
-    require_free(destination, force)
-    parent = destination.parent
-    parent.mkdir(parents=True, exist_ok=True)
-    beside = parent if is_local(destination) else None
-    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=beside) as scratch:
-        new = Path(scratch, "new")
-        new.mkdir()
-        yield new / destination.name
-        written = sorted(new.iterdir(), key=lambda path: path.name == destination.name)
-        for path in written:
-            require_free(parent / path.name, force)
-        if beside is None:
-            if destination.is_dir():
-                destination.rmtree()
-            upload(new, parent)
-            return
-        for path in written:
-            target = Path(parent, path.name)
-            if target.is_dir() or (path.is_dir() and target.exists()):
-                shutil.move(target, Path(scratch, "old"))  # A rename cannot replace a folder.
-            path.replace(target)
+    # A path that is not UTF-8 has lone surrogates, which come out as JSON's own escapes.
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")

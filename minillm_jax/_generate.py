@@ -9,9 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from minillm_jax._errors import log, require
+from minillm_jax._limits import require_on_devices, require_on_host, require_within
 from minillm_jax._model import traits
 from minillm_jax._model.binding import Binding, bind
-from minillm_jax._model.cache import KVCache, OpenCache
+from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
@@ -78,6 +79,7 @@ def stream(
     check_length(context_len or 0, traits.context_len(model))
     longest = max(map(len, rows))
     context = context_len or traits.context_len(model) or _bucket(longest + max_new_tokens)
+    _require_room(model, len(rows), min(longest + max_new_tokens, context), max_new_tokens, run)
     vocab_size = traits.vocab_size(model, min(longest, context))
     check_ids(np.concatenate(rows), vocab_size)
     check_ids(np.array(sampler.eos_ids), vocab_size, "EOS id")
@@ -110,6 +112,15 @@ def stream(
         yield new, finished
         if finished.all():
             return
+
+
+def _require_room(model: nnx.Module, rows: int, length: int, new: int, run: Execution) -> None:
+    what, remedy = f"Sampling {rows:,} x {new:,} tokens", "ask for fewer with --max-new-tokens"
+    require_on_host(8 * rows * new, what, remedy)  # The rows, and the copy that is returned.
+    require_within("max_new_tokens", new)
+    if isinstance(model, Decoder):
+        needed = cache_bytes(model.config, rows * length, run) + 4 * rows * model.config.vocab_size
+        require_on_devices(needed, what, f"{remedy}, or give fewer prompts")
 
 
 def _can_use_a_cache(model: nnx.Module, length: int) -> bool:

@@ -1,6 +1,7 @@
 """A module and a loss, joined into one pure function of named arrays."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,6 +54,11 @@ class Objective:
             batch = batch._replace(key=jax.random.fold_in(key, LOSS_STREAM))
             loss, metrics = _checked(self.loss_fn(bind(model, binding), batch))
         return loss, Outcome(metrics, self._variables(model))
+
+    @property
+    def learning_parameters(self) -> int:
+        slots = self.skeleton.weights
+        return sum(math.prod(slots[name].shape) for name in slots.keys() - self.frozen)
 
     @property
     def counts_rows(self) -> bool:

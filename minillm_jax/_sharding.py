@@ -143,4 +143,5 @@ def check_axes(axes: Axes, shape: Sequence[int], name: str) -> None:
 
 
 def divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})

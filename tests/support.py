@@ -45,13 +45,15 @@ def random_tokens(batch, time, vocab=97, seed=0):
 
 
 def error(found, expected):
-    """Relative L2."""
+    """Relative L2. It is never NaN, which Python's `max` would pass over."""
     found, expected = (
         np.asarray(x.detach().float() if hasattr(x, "detach") else x).astype(np.float64)
         for x in (found, expected)
     )
     assert found.shape == expected.shape
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    distance = np.linalg.norm(found - expected)
+    assert not np.isnan(distance)
+    return distance and distance / np.linalg.norm(expected)
 
 
 def assert_same_bits(found, expected):

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from minillm_jax._errors import InputError
 from minillm_jax._files import to_json
-from minillm_jax._storage.checkpoint import in_parts
+from minillm_jax._storage.checkpoint_writer import in_parts
 from minillm_jax._storage.snapshot import Lazy, LazyArray
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -70,5 +70,8 @@ def write_safetensors(folder: Path, tensors: Lazy, shard_bytes: int) -> None:
 
 def _read(path: Path, name: str) -> np.ndarray:
     # Opened anew each time, since the pages of a file that stays mapped count as memory.
-    with safetensors.safe_open(path, "np") as file:
-        return file.get_tensor(name)
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} changed while it was being read ({error}).") from None

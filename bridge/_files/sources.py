@@ -1,7 +1,7 @@
 """Finds the tensors, config, tokenizer and optimizer of a PyTorch checkpoint, wherever they lie."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from minillm_jax._data.tokenizer import COMPANION_NAMES, Companions, read_compan
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import read_json, refuse_lfs_pointer
 from minillm_jax._hub import fetch
+from minillm_jax._staging import folder_of_files_beside
 from minillm_jax._storage.snapshot import Lazy
 
 STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
@@ -50,6 +51,8 @@ class Source:
     companions: Companions = field(default_factory=dict)
     step: int | None = None
     read_training: Callable[[], Training] | None = None
+    files: Sequence[Path] = ()
+    """Those that it is read from."""
 
 
 def download(hub_id: str, revision: str | None) -> Path:
@@ -73,13 +76,22 @@ def open_source(path: Path) -> Source:
     tensors, extras = _read_shards(file) if file.suffix == ".json" else _read_file(file)
     inside = [extras[key] for key in CONFIG_KEYS if isinstance(extras.get(key), dict)]
     nested = [value for config in inside for value in config.values() if isinstance(value, dict)]
+    beside_it = folder_of_files_beside(file) if folder == file.parent else folder
+    shards = read_json(file)["weight_map"].values() if file.suffix == ".json" else ()
+    own = [folder / name for name in ("config.json", "optimizer.pt", "scheduler.pt") if beside]
+    own += [folder / f"{file.stem}.{name}" for name in COMPANION_NAMES]
     return Source(
         file,
         tensors,
         inside + nested + beside,
-        read_companions(folder, f"{file.stem}.") or read_companions(folder),
+        read_companions(beside_it, f"{file.stem}.") or read_companions(folder),
         _step(extras, folder),
         _training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
+        [
+            file,
+            *filter(Path.exists, own),
+            *(file.parent / shard for shard in set(map(str, shards))),
+        ],
     )
 
 

@@ -20,6 +20,7 @@ from bridge._parity.training import Trainers
 from bridge._parity.weights import compare_weights, misfits, their_config
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import InputError, require
+from minillm_jax._limits import require_on_host, require_within
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
@@ -49,6 +50,7 @@ def parity(
     """
     require(rtol is None or 0 <= rtol < math.inf, f"rtol is {rtol}; give a number such as 1e-5.")
     require(train_steps >= 0 and seed >= 0, "train_steps and seed cannot be negative.")
+    require_within("train_steps", train_steps)
     side, ours = TorchSide(module), Snapshot.of(model)
     run, random = Execution(_precision(side, precision)), np.random.default_rng(seed)
     ids = _input(ours, tokens, text, seq_len, random)
@@ -184,6 +186,9 @@ def _input(
     )
     length = seq_len or min(config.context_len, DEFAULT_LENGTH)
     check_length(length, config.context_len)
+    if tokens is None and text is None:  # Each head's scores and their softmax, in float64.
+        needed = 16 * config.n_heads * length**2
+        require_on_host(needed, f"A check on {length:,} tokens", "lower --seq-len")
     if text is not None:
         tokenizer = Tokenizer(ours.companions, "The model")
         tokens = [(tokenizer.bos_ids + tokenizer.encode(text))[:length]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge._parity.findings import Findings
 from bridge._parity.page import render
-from minillm_jax._files import PathLike, locate
+from minillm_jax._files import PathLike, locate, make_folder, write_whole
 
 
 class Report(Findings):
@@ -18,8 +18,8 @@ class Report(Findings):
         return json.dumps(_finite(values))
 
     def save_html(self, path: PathLike) -> None:
-        locate(path).parent.mkdir(parents=True, exist_ok=True)
-        locate(path).write_text(render(self), encoding="utf-8")
+        make_folder(locate(path).parent)
+        write_whole(locate(path), render(self).encode())
 
 
 def _finite(value: Any) -> Any:

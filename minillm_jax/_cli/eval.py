@@ -39,7 +39,7 @@ def command(
     from minillm_jax._data.prepare import Preparation, open_prepared, prepare
     from minillm_jax._data.store import HEADER
     from minillm_jax._data.tokenizer import Tokenizer
-    from minillm_jax._files import locate
+    from minillm_jax._files import exists, locate
     from minillm_jax._model.traits import vocab_size
     from minillm_jax._train.evaluation import evaluate
     from minillm_jax._train.maker import named_module
@@ -61,7 +61,7 @@ def command(
             how = Preparation(tokenizer=words, text_column=text_column, chat_template=chat_template)
             prepare(data, locate(scratch) / "tokens", how)
             store = open_prepared([f"{scratch}/tokens"])
-        elif store.validation is None and (locate(data[0]) / HEADER).exists():
+        elif store.validation is None and exists(locate(data[0]) / HEADER):
             raise InputError(f"{data[0]} has no validation split; give the files themselves.")
         assert store is not None
         store.require_fits(vocab_size(model.module, seq_len), words, chat_template)

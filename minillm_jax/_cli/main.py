@@ -1,14 +1,15 @@
 """Picks the command, and turns errors into a sentence and an exit code."""
 
+import contextlib
 import importlib
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from minillm_jax._errors import CheckFailed, InputError, log, require
+from minillm_jax._errors import CheckFailed, explained, log, require
 
 COMMANDS = {
     "prepare": "Tokenise files into a store that training maps into memory.",
@@ -35,7 +36,8 @@ USAGE = "\n".join(
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since a progress bar swaps it to keep lines above itself.
-        print(record.getMessage(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # A log on a full disk is no reason to stop.
+            print(record.getMessage().encode(errors="backslashreplace").decode(), file=sys.stderr)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -46,6 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error that it raises.
     try:
         require(name in COMMANDS, f"There is no command {name!r}; choose {', '.join(COMMANDS)}.")
         importlib.import_module(f"minillm_jax._cli.{name}").main(rest)
@@ -54,8 +57,11 @@ def run(arguments: Sequence[str]) -> int:
         return 1
     except BrokenPipeError:  # Whoever was reading, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except Exception as error:
+        if (sentence := explained(error)) is None:
+            raise
+        with contextlib.suppress(OSError):  # Standard error may be on the disk that is full.
+            print(f"error: {sentence}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -64,7 +70,15 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _unless_left_by_a_failed_save(unraisable: Any) -> None:
+    """Writes that were under way report to an event loop that Orbax has closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> NoReturn:
+    sys.unraisablehook = _unless_left_by_a_failed_save
+    sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
     if sys.argv[1:2] in (["convert"], ["prepare"]):  # So that they remove their unfinished files.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

@@ -42,7 +42,7 @@ def command(
         chat_template=chat_template,
         validation_fraction=validation_fraction,
     )
-    prepare(files, locate(out), how, force=force)
+    prepare(files, locate(out), how, force=force, also_reads=[tokenizer])
     store = open_prepared([out])
     assert store is not None
     summary = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from bridge._hints import Hints
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
-from minillm_jax._errors import CheckFailed, InputError
+from minillm_jax._errors import CheckFailed, HostFault, InputError, explained
 from minillm_jax._train.settings import TrainSettings, names, read_toml
 
 if TYPE_CHECKING:
@@ -53,16 +53,15 @@ def main(arguments: Sequence[str]) -> None:
     use_compilation_cache()
     try:
         launch(given, Parts(open_init=lambda: open_init(given)))
-    except (InputError, CheckFailed):
-        raise
-    except Exception:
-        if not jax.distributed.is_initialized():
+    except Exception as error:
+        is_shared = isinstance(error, InputError | CheckFailed) and not isinstance(error, HostFault)
+        if is_shared or not jax.distributed.is_initialized():
             raise
-        # An orderly exit would wait for the other hosts, one of which is probably gone.
-        traceback.print_exc(limit=-1)
-        print(
-            "Training stopped; start every host again to resume the run.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)
+        # An orderly exit would wait for the other hosts, which are gone or waiting for this one.
+        try:
+            sentence = explained(error)
+            print(f"error: {sentence}" if sentence else traceback.format_exc(-1), file=sys.stderr)
+            print("Training stopped; start every host again to resume the run.", file=sys.stderr)
+            sys.stderr.flush()
+        finally:
+            os._exit(2 if explained(error) else 1)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from minillm_jax._data.order import SHUFFLE_VERSION, shuffled_order
 from minillm_jax._data.store import Split
 from minillm_jax._errors import log, require
 from minillm_jax._sharding import sharding
@@ -64,6 +65,7 @@ class Sequences:
             at = 0
             for segment, (start, end) in enumerate(self._spans(index), 1):
                 place = (row, slice(at, at := at + end - start - 1))
+                self.split.check(start, end)
                 ids = self.split.tokens[start:end]
                 tokens[place], targets[place], segments[place] = ids[:-1], ids[1:], segment
                 mask[place] = 1 if self.split.mask is None else self.split.mask[start + 1 : end]
@@ -78,17 +80,17 @@ class Sequences:
         return [(start, min(start + self.seq_len + 1, len(self.split.tokens)))]
 
 
-def shuffled(sequences: Sequences, batch_size: int, seed: int) -> BatchSource:
+def shuffled(
+    sequences: Sequences, batch_size: int, seed: int, version: int = SHUFFLE_VERSION
+) -> BatchSource:
     """Every epoch visits each sequence once, in an order of its own."""
-    import grain  # Slow to import.
-
     require(
         len(sequences),
         f"The data has {len(sequences.split.tokens):,} tokens to train on, which make no sequence "
         f"of {sequences.seq_len} with something to learn; give more data, or another --seq-len.",
     )
-    order = grain.MapDataset.range(len(sequences)).shuffle(seed).repeat()
-    return lambda step, rows: sequences.batch([order[step * batch_size + row] for row in rows])
+    order = shuffled_order(len(sequences), seed, version)
+    return lambda step, rows: sequences.batch(order([step * batch_size + row for row in rows]))
 
 
 def on_devices(source: BatchSource, step: int, batch_size: int, mesh: Mesh) -> Batch:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from minillm_jax._copies import local_copy
 from minillm_jax._errors import InputError, import_extra, log, require
-from minillm_jax._files import local_copy, locate, refuse_lfs_pointer
+from minillm_jax._files import exists, locate, refuse_lfs_pointer
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 FIELDS = ("input_ids", "attention_mask", "labels", "messages", "prompt", "completion", "tools")
@@ -24,7 +25,7 @@ def find_files(sources: Sequence[str]) -> list[Path]:
     """The files named, and those under the folders named, in an order that is the same anywhere."""
     files = []
     for source in sources:
-        require(locate(source).exists(), f"There is no data at {source}; check the path.")
+        require(exists(locate(source)), f"There is no data at {source}; check the path.")
         path = local_copy(locate(source))
         found = sorted(_walk(path)) if path.is_dir() else [path]
         if path.is_dir() and (skipped := [file for file in found if _is_binary(file)]):

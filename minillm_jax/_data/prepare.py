@@ -8,14 +8,27 @@ from pathlib import Path
 
 from etils import epath
 
+from minillm_jax._copies import local_copy, require_complete
 from minillm_jax._data.encode import OVERLAP, encode_rows, encode_texts
 from minillm_jax._data.files import digest, find_files
 from minillm_jax._data.records import kind_of, read_records, texts_of
-from minillm_jax._data.store import HEADER, Entries, Store, open_nanogpt, open_store, write_store
-from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.store import (
+    CHECKED,
+    CHECKSUMS,
+    HEADER,
+    Entries,
+    Store,
+    open_nanogpt,
+    open_store,
+    read_header,
+    write_store,
+)
+from minillm_jax._data.tokenizer import COMPANION_NAMES, Tokenizer
+from minillm_jax._destination import Destination, Output
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import holds, local_copy, locate, staged
+from minillm_jax._files import PathLike, exists, locate
 from minillm_jax._progress import progress
+from minillm_jax._staging import staged
 
 TOKENIZER_SAMPLE_BYTES = 2**24
 LARGEST_PIECE = 2**15
@@ -41,12 +54,13 @@ def open_prepared(sources: Sequence[str]) -> Store | None:
     """The store or the nanoGPT files that `sources` names, if they are tokens already."""
     for source in sources:
         path = locate(source)
-        if (path / HEADER).exists():
+        require_complete(path)
+        if exists(path / HEADER):
             store = open_store(local_copy(path))
-        elif path.suffix == ".bin" and path.exists():
+        elif path.suffix == ".bin" and exists(path):
             store = open_nanogpt(local_copy(path), None)
-        elif (path / "train.bin").exists():
-            validation = local_copy(path / "val.bin") if (path / "val.bin").exists() else None
+        elif exists(path / "train.bin"):
+            validation = local_copy(path / "val.bin") if exists(path / "val.bin") else None
             store = open_nanogpt(local_copy(path / "train.bin"), validation)
         else:
             continue
@@ -55,16 +69,33 @@ def open_prepared(sources: Sequence[str]) -> Store | None:
     return None
 
 
+def _is_store(folder: epath.Path) -> bool:
+    try:
+        return bool(read_header(folder))
+    except (InputError, FileNotFoundError, NotADirectoryError):
+        return False
+
+
+STORE = Output(
+    noun="store",
+    is_one=_is_store,
+    could_write=lambda _, name: name in (HEADER, CHECKSUMS, *CHECKED, *COMPANION_NAMES),
+)
+
+
 def prepare(
-    sources: Sequence[str], out: epath.Path, how: Preparation, *, force: bool = False
+    sources: Sequence[str],
+    out: epath.Path,
+    how: Preparation,
+    *,
+    force: bool = False,
+    also_reads: Sequence[PathLike | None] = (),
+    for_its_run: bool = False,
 ) -> None:
     files = find_files(sources)
-    require(
-        not (any(file.is_relative_to(str(out)) for file in files) or holds(out, *files)),
-        f"{out} holds the data itself; write the store to another folder.",
-    )
+    reads = [*sources, *files, *filter(None, (how.chat_template, *also_reads))]
     size = sum(file.stat().st_size for file in files)
-    with staged(out, force=force) as folder:
+    with staged(Destination(out, STORE, force, reads, for_its_run)) as folder:
         records = read_records(files, how.text_column)
         first = next(records, None)
         if first is None or not size:
@@ -82,7 +113,13 @@ def prepare(
                 records, tokenizer, int(min(max(piece, 4 * OVERLAP), LARGEST_PIECE))
             )
         write_store(
-            folder, kind, _shown(batches), tokenizer, how.validation_fraction, digest(files)
+            folder,
+            kind,
+            _shown(batches),
+            tokenizer,
+            how.validation_fraction,
+            digest(files),
+            for_its_run,
         )
 
 

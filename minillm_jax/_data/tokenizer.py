@@ -9,16 +9,21 @@ from typing import Any
 import tokenizers
 from etils import epath
 
+from minillm_jax._copies import require_complete
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import (
+    exists,
+    kind_of,
     locate,
     parse_json,
+    read_bytes,
     read_text,
     refuse_lfs_pointer,
     to_json,
     write_whole,
 )
 from minillm_jax._hub import fetch, is_hub_id
+from minillm_jax._limits import require_within
 
 Companions = dict[str, bytes]
 """The files that travel with weights, by name."""
@@ -47,7 +52,7 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def read_companions(folder: epath.Path | Path, prefix: str = "") -> Companions:
     paths = {name: folder / (prefix + name) for name in COMPANION_NAMES}
-    return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+    return {name: read_bytes(path) for name, path in paths.items() if exists(path)}
 
 
 def write_companions(folder: epath.Path | Path, companions: Companions, prefix: str = "") -> None:
@@ -78,10 +83,11 @@ class Tokenizer:
     def open(cls, source: str) -> "Tokenizer":
         """From a tokenizer.json, a folder that has one, or a Hub id."""
         path = locate(source)
-        if not path.exists():
+        if not exists(path):
             require(is_hub_id(source), f"There is no tokenizer at {source}; check the path.")
             return cls(read_companions(fetch(source, None, COMPANION_NAMES)), source)
-        if path.is_dir():
+        require_complete(path)
+        if kind_of(path) == "folder":
             return cls(read_companions(path), source)
         named = path.name.endswith(TOKENIZER)
         beside = read_companions(path.parent, path.name.removesuffix(TOKENIZER)) if named else {}
@@ -106,6 +112,7 @@ class Tokenizer:
             f"A byte-level tokenizer needs a vocabulary of at least {BYTES_AND_EOS}, not "
             f"{vocab_size}; raise --vocab-size.",
         )
+        require_within("a new tokenizer's vocab_size", vocab_size)
         backend = tokenizers.Tokenizer(tokenizers.models.BPE())
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()

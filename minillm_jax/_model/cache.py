@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from minillm_jax._errors import require
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.execution import Execution
 from minillm_jax._model.visibility import Visibility
 
 OTHER_MODELS = "The cache has another number of layers; make it with this model's new_cache."
@@ -99,3 +101,8 @@ class OpenCache:
         require(self.written, "The model's attention does not use context.attend, so has no cache.")
         require(len(self.before.layers) in (0, len(self.written)), OTHER_MODELS)
         return KVCache(tuple(self.written), self.before.length + self.time, self.before.padding)
+
+
+def cache_bytes(config: ModelConfig, tokens: int, run: Execution) -> int:
+    values = 2 * config.n_layers * config.n_kv_heads * config.head_dim * tokens
+    return values * jnp.dtype(run.matmul_dtype).itemsize

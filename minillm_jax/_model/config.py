@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from minillm_jax._errors import InputError, require
+from minillm_jax._limits import require_within
 
 Precision = Literal["float32", "mixed", "bfloat16"]
 Remat = Literal["none", "minimal", "full"]
 
+DERIVED = ("n_kv_heads", "head_dim", "ffn_dim")
+"""The sizes that follow the others when they are given as 0."""
 FREE_TO_CHANGE = ("dropout", "context_len")
 """The fields that may change once a model has its weights."""
 
@@ -65,6 +68,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context_len", "d_model", "n_layers", "n_heads"):
             _require_count(name, getattr(self, name))
+        require_within("n_layers", self.n_layers)
         require(
             self.head_dim or self.d_model % self.n_heads == 0,
             f"{self.n_heads} heads do not divide the width {self.d_model}; "
@@ -116,6 +120,7 @@ def minillm_ffn_dim(d_model: int, ffn_mult: float) -> int:
 
 def _require_count(name: str, value: object) -> None:
     require(type(value) is int and value > 0, f"{name} is {value!r}; give a positive whole number.")
+    require(value < 2**63, f"{name} is past the limit of 2**63; lower it.")  # type: ignore[operator]
 
 
 def shared_fields(config: ModelConfig) -> ModelConfig:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -13,8 +14,9 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from minillm_jax._errors import require
+from minillm_jax._limits import require_on_devices
 from minillm_jax._model.binding import Bindable, Binding, bind
-from minillm_jax._model.cache import KVCache, OpenCache
+from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import ModelConfig, Precision, shared_fields
 from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
@@ -128,6 +130,10 @@ class Decoder(Bindable):
         """Room for `capacity` tokens a row, to be filled by `extend`."""
         require(min(batch_size, capacity) > 0, "A cache needs a positive batch size and capacity.")
         check_length(capacity, self.config.context_len)
+        needed = cache_bytes(self.config, batch_size * capacity, self._execution(precision))
+        require_on_devices(
+            needed, f"A cache of {batch_size:,} x {capacity:,} tokens", "make it smaller"
+        )
         from minillm_jax._model.probes import decodes_with_a_cache  # It knows this class.
 
         cache = _empty_cache(portable(self), batch_size, capacity, self._execution(precision))
@@ -296,6 +302,12 @@ def _fill(
 ) -> None:
     if weights is not None:
         check_shapes(shapes_of(weights), shapes_of(blanks), "weights")
+    else:
+        count = sum(math.prod(blank.shape) for blank in blanks.values())
+        if not isinstance(jnp.zeros(()), jax.core.Tracer):  # Under eval_shape, it takes none.
+            require_on_devices(
+                4 * count, f"A model of {count:,} parameters", "choose a smaller one"
+            )
     key = None if rngs is None else rngs.params()
     for index, (name, parameter) in enumerate(blanks.items()):
         value = parameter.get_value() if weights is None else weights[name]

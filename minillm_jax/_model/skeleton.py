@@ -1,6 +1,7 @@
 """Any module as named arrays, and the structure that takes them back."""
 
 import collections
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ class Skeleton:
 
     @property
     def parameters(self) -> int:
-        return sum(int(np.prod(slot.shape)) for slot in self.weights.values())
+        return sum(math.prod(slot.shape) for slot in self.weights.values())
 
     def fill(self, arrays: Mapping[str, Any]) -> Any:
         """A new module that holds these arrays."""

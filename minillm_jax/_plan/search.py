@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from minillm_jax._errors import log
+from minillm_jax._limits import require_within
 from minillm_jax._model.config import Remat
 from minillm_jax._plan.compiled import Compiled, compile_ahead
 from minillm_jax._plan.topology import GIB, Topology
@@ -29,6 +30,7 @@ def search(resolved: Resolved, topology: Topology, packed: bool) -> Compiled:
         )
         return tried[-1]
 
+    require_within("batch_size", work.batch_size)
     meshes = list(_meshes(work, topology))
     for remat in [work.remat] if work.remat else get_args(Remat):
         for mesh in meshes:

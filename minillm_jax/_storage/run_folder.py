@@ -5,26 +5,57 @@ A converted model is a run folder with one checkpoint and no optimizer state.
 
 import contextlib
 import dataclasses
+import itertools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
+from minillm_jax._copies import require_complete
 from minillm_jax._data.tokenizer import Companions, read_companions, write_companions
-from minillm_jax._errors import InputError, require, validated
-from minillm_jax._files import read_versioned, to_json, write_whole
+from minillm_jax._destination import RUN_RECORD as RECORD
+from minillm_jax._errors import InputError, log, require, validated
+from minillm_jax._files import (
+    bucket_of,
+    children,
+    exists,
+    files_under,
+    is_local,
+    make_folder,
+    read_versioned,
+    remove,
+    sync,
+    to_json,
+    write_whole,
+)
 from minillm_jax._model.config import ModelConfig, shared_fields
 from minillm_jax._model.skeleton import check_shapes, shapes_of
 from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, write_streamed
+from minillm_jax._storage.checkpoint import (
+    MANIFEST,
+    PART,
+    UNFINISHED,
+    Checkpoint,
+    DamagedCheckpoint,
+)
+from minillm_jax._storage.checkpoint_writer import write_streamed
 from minillm_jax._storage.saved import Saved, needs_its_module
 from minillm_jax._storage.snapshot import Lazy, Optimizer, Snapshot
 
 FORMAT_VERSION = 2
-RECORD = "run.json"
 WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.")
+DAMAGED = "damaged"
+KEYS: dict[int, tuple[str, ...]] = {1: ("model", "settings", "data")}
+KEYS[2] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
+MODEL_KEYS = (
+    *("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim"),
+    *("ffn_dim", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling", "qkv_bias", "qk_norm"),
+    "dropout",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +72,8 @@ class RunRecord:
     """None for a model that came without optimizer state."""
     data: str | None = None
     """The fingerprint of the tokens trained on. None until training has begun here."""
+    shuffle: Literal[1, 2] = 1
+    """Which order of the data the run began with."""
 
     def __post_init__(self) -> None:
         require(self.model or self.module, "model is missing")
@@ -56,23 +89,29 @@ class RunFolder:
     path: epath.Path
 
     def exists(self) -> bool:
-        return (self.path / RECORD).exists()
+        return exists(self.path / RECORD)
 
     def record(self) -> RunRecord:
+        require_complete(self.path)
         values = read_versioned(self.path / RECORD, FORMAT_VERSION)
+        # A default in the place of a lost key would silently give another model, or another run.
+        missing = [key for key in KEYS[values["format_version"]] if key not in values]
+        if isinstance(model := values.get("model"), dict):
+            missing += [f"model.{key}" for key in MODEL_KEYS if key not in model]
+        require(not missing, f"{self.path / RECORD} lacks {', '.join(missing)}; repair it.")
         return validated(RunRecord, values, self.path / RECORD)
 
     def companions(self) -> Companions:
         return read_companions(self.path)
 
     def write(self, record: RunRecord, companions: Companions) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         record = dataclasses.replace(record, model=record.model and shared_fields(record.model))
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
         write_whole(self.path / RECORD, to_json(values))
         write_companions(self.path, companions)
         for stale in self.companions().keys() - companions.keys():
-            (self.path / stale).unlink()
+            remove(self.path / stale)
 
     @property
     def checkpoints(self) -> epath.Path:
@@ -83,39 +122,91 @@ class RunFolder:
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
-        return [
-            step for step in self.begun_steps() if (self.checkpoint_path(step) / MANIFEST).exists()
-        ]
+        return [step for step in self._numbered() if exists(self.checkpoint_path(step) / MANIFEST)]
 
-    def begun_steps(self) -> list[int]:
-        """Committed or not."""
-        folder = self.checkpoints
-        names = [child.name for child in folder.iterdir()] if folder.exists() else []
-        return sorted(int(name) for name in names if name.isdecimal())
+    def claimed_steps(self) -> list[int]:
+        """Of the committed checkpoints, and of those that have lost their manifest."""
+
+        def is_claimed(names: list[str]) -> bool:
+            return MANIFEST in names or (
+                UNFINISHED not in names and any(map(PART.fullmatch, names))
+            )
+
+        return [
+            step for step in self._numbered() if is_claimed(children(self.checkpoint_path(step)))
+        ]
 
     def best(self, until: float = math.inf) -> Best | None:
         """The checkpoint with the lowest validation loss."""
-        scored = []
-        for step in self.steps():
-            with contextlib.suppress(DamagedCheckpoint):
-                loss = Checkpoint(self.checkpoint_path(step)).val_loss
-                if loss is not None and step <= until:
-                    scored.append(Best(loss, step))
+        scored = (
+            Best(loss, step) for step, loss in self._val_losses(until).items() if loss is not None
+        )
         return min(scored, default=None)
 
-    def remove_checkpoint(self, step: int) -> None:
-        folder = self.checkpoint_path(step)
-        # The manifest goes first, so that a kill leaves no false promise.
-        (folder / MANIFEST).unlink(missing_ok=True)
-        if folder.exists():
-            folder.rmtree()
+    def begin_checkpoint(self, step: int) -> None:
+        """Clears away what a kill left of an earlier try."""
+        require(self.exists(), f"{self.path / RECORD} is gone, so the run cannot be saved there.")
+        if step in self.claimed_steps():
+            self.set_aside(step)
+        self._empty(step)
 
     def prune(self, newest: int, keep: int) -> None:
-        """Leave the `keep` checkpoints up to `newest`, and the best. Later ones are damaged."""
-        best = self.best(newest)
-        kept = {*[step for step in self.steps() if step <= newest][-keep:], best and best.step}
-        for step in set(self.begun_steps()) - kept:
-            self.remove_checkpoint(step)
+        """Leave the `keep` checkpoints up to `newest`, and the best."""
+        whole, claimed, best = self._val_losses(newest), self.claimed_steps(), self.best(newest)
+        kept = {*list(whole)[-keep:], best and best.step}
+        for step in self._numbered():
+            folder = self.checkpoint_path(step)
+            if step in kept or (is_local(folder) and Path(folder).is_symlink()):
+                continue
+            if step in whole or (step not in claimed and _our_names(folder)):
+                self._empty(step)
+                self._close(step)
+            elif step in claimed and step < newest:
+                self.set_aside(step)
+
+    def set_aside(self, step: int) -> None:
+        """A damaged checkpoint may still be of use to its owner, so it is moved and not deleted."""
+        folder, names = self.checkpoint_path(step), children(self.path / DAMAGED)
+        spellings = (f"{step}-{count}" if count > 1 else str(step) for count in itertools.count(1))
+        aside = self.path / DAMAGED / next(name for name in spellings if name not in names)
+        if is_local(folder):
+            make_folder(aside.parent)
+            Path(folder).rename(aside)
+        else:
+            for file in files_under(folder):
+                bucket_of(file).cp_file(str(file), str(aside / file.relative_to(folder)))
+            self._empty(step)
+            self._close(step)
+        log.warning("The damaged checkpoint %d is set aside in %s.", step, aside)
+
+    def _numbered(self) -> list[int]:
+        names = children(self.checkpoints)
+        return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+    def _val_losses(self, until: float) -> dict[int, float | None]:
+        """Of each checkpoint whose manifest is whole."""
+        losses = {}
+        for step in self.steps():
+            with contextlib.suppress(DamagedCheckpoint):
+                if step <= until:
+                    losses[step] = Checkpoint(self.checkpoint_path(step)).val_loss
+        return losses
+
+    def _empty(self, step: int) -> None:
+        """Leaves the mark of an unfinished checkpoint, and whatever is not ours."""
+        folder = self.checkpoint_path(step)
+        make_folder(folder)
+        (folder / UNFINISHED).write_bytes(b"")
+        remove(folder / MANIFEST)  # First, so that a kill leaves no false promise.
+        sync(folder)
+        for name in set(_our_names(folder)) - {UNFINISHED}:
+            remove(folder / name)
+
+    def _close(self, step: int) -> None:
+        folder = self.checkpoint_path(step)
+        remove(folder / UNFINISHED)
+        if is_local(folder) and not children(folder):
+            Path(folder).rmdir()
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
         """`which` is a step, "latest" or "best"."""
@@ -173,8 +264,19 @@ class RunFolder:
         self.write(record, companions)
 
 
+def is_checkpoint_file(name: str) -> bool:
+    """Whether we write this, in a checkpoint's folder."""
+    is_orbaxs = re.fullmatch(rf"{PART.pattern}(\.orbax-checkpoint-tmp.*)?", name)
+    return bool(is_orbaxs) or name in (MANIFEST, UNFINISHED, f".{MANIFEST}.writing")
+
+
+def _our_names(folder: epath.Path) -> list[str]:
+    return [name for name in children(folder) if is_checkpoint_file(name)]
+
+
 def find_run(path: epath.Path) -> tuple[RunFolder, str] | None:
     """The run and the checkpoint that `RUN` or `RUN/checkpoints/{STEP,best,latest}` names."""
+    require_complete(path)
     if RunFolder(path).exists():
         return RunFolder(path), "latest"
     names_checkpoint = path.name.isdecimal() or path.name in ("best", "latest")

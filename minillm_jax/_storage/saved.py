@@ -14,7 +14,7 @@ from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.stock import what_differs
 from minillm_jax._storage.companions import companions_of, with_companions
-from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
+from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot, on_one_device
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,7 @@ class Saved:
         return home
 
     def fill(self, home: nnx.Module) -> Any:
-        skeleton, arrays = Skeleton.of(home), self.arrays
-        filled = skeleton.fill({name: arrays[name].to_devices() for name in arrays})
+        filled = Skeleton.of(home).fill(on_one_device(self.arrays))
         return with_companions(filled, self.companions)
 
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._errors import InputError
+from minillm_jax._limits import require_on_devices
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.initial import Shape
@@ -52,6 +53,12 @@ class LazyArray:
 Lazy = dict[str, LazyArray]
 
 
+def on_one_device(arrays: Lazy) -> dict[str, jax.Array]:
+    needed = sum(array.nbytes for array in arrays.values())
+    require_on_devices(needed, "The model", "load it in bfloat16, or on a larger machine")
+    return {name: array.to_devices() for name, array in arrays.items()}
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """AdamW's moments under the weights' names, and those training settings that are known."""
@@ -88,5 +95,5 @@ class Snapshot:
         return self.replace(weights={name: w.astype(dtype) for name, w in self.weights.items()})
 
     def to_model(self) -> Decoder:
-        model = Decoder(self.config, weights={n: w.to_devices() for n, w in self.weights.items()})
+        model = Decoder(self.config, weights=on_one_device(self.weights))
         return with_companions(model, self.companions)

@@ -1,6 +1,5 @@
 """What `train` says before its first step."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +15,8 @@ def announce_placement(
     work: Workload, placement: Placement, objective: Objective, stored: Mapping[str, Any], done: int
 ) -> None:
     """`stored` are the settings of the run's last start."""
-    layout, slots = placement.settings(), objective.skeleton.slots
-    frozen = sum(math.prod(slots[name].shape) for name in objective.frozen)
-    count = f"{work.parameters - frozen:,}" + (f" of {work.parameters:,}" if frozen else "")
+    layout, count = placement.settings(), f"{objective.learning_parameters:,}"
+    count += f" of {work.parameters:,}" if objective.frozen else ""
     log.info(
         "Training %s parameters on %d x %s, %d x %d tokens a step (%s).",
         *(count, jax.device_count(), jax.devices()[0].device_kind),

@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 
 from minillm_jax._errors import require
-from minillm_jax._model.config import FREE_TO_CHANGE, ModelConfig
+from minillm_jax._model.config import DERIVED, FREE_TO_CHANGE, ModelConfig
 from minillm_jax._model.decoder import BLANK, Decoder, has_fresh_weights
 from minillm_jax._model.traits import decoder_in
 from minillm_jax._storage.companions import companions_of
@@ -66,6 +66,7 @@ def choose_model(
 
 
 def _with_free_changes(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
+    changes = {name: value for name, value in changes.items() if value or name not in DERIVED}
     for name, value in changes.items():
         require(
             name in FREE_TO_CHANGE or value == getattr(config, name),

@@ -7,6 +7,7 @@ from minillm_jax._data.batches import Sequences
 from minillm_jax._data.store import Store
 from minillm_jax._errors import require
 from minillm_jax._evaluate import Scorer
+from minillm_jax._limits import require_on_devices
 from minillm_jax._model.config import Precision
 from minillm_jax._objective import Objective
 from minillm_jax._progress import progress
@@ -38,6 +39,14 @@ def evaluate(
         **model.within_reach({"precision": precision}),
     )
     run = place(work, devices, packed=pack).run
+    parts = run.mesh.size // run.mesh.shape["data"] if run.mesh else 1
+    width = model.decoder_config.d_model if model.decoder_config else 1
+    require_on_devices(
+        4 * skeleton.parameters // parts + 8 * rows * seq_len * width // len(devices),
+        f"Scoring {rows:,} x {seq_len:,} tokens with {skeleton.parameters:,} parameters",
+        "lower --batch-size or --seq-len",
+        jax.local_device_count(),
+    )
     arrays = model.first_arrays(blank_arrays(skeleton.slots, run.mesh), seed=0)
     with progress("Scoring", len(sequences)) as advance:
         result = Scorer(Objective(skeleton, run), sequences, rows)(arrays, advance)

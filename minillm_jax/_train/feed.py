@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from etils import epath
 
+from minillm_jax._copies import INCOMPLETE, local_copy
 from minillm_jax._data.batches import BatchSource, Sequences, shuffled
 from minillm_jax._data.files import digest, find_files
 from minillm_jax._data.prepare import Preparation, open_prepared, prepare
-from minillm_jax._data.store import HEADER, Store, open_store
+from minillm_jax._data.store import HEADER, Header, Store, open_store, read_header
 from minillm_jax._data.tokenizer import CHAT_TEMPLATE, TOKENIZER, Companions, Tokenizer
 from minillm_jax._errors import log, require
-from minillm_jax._files import local_copy, read_json
+from minillm_jax._files import exists, holds
 from minillm_jax._model import traits
 from minillm_jax._train import hosts
 from minillm_jax._train.own_batches import OwnBatches
@@ -37,6 +38,7 @@ class DataSettings:
     batch_size: int
     seq_len: int
     seed: int
+    shuffle: int
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ def from_files(settings: DataSettings, model: Trainee, own: epath.Path) -> Feed:
     )
     trained_on = settings.trained_on
     with hosts.together():  # A start that was refused can have left other tokens there.
-        kept = (own / HEADER).exists() and read_json(own / HEADER).get("fingerprint") == trained_on
+        header = (
+            read_header(own)[0] if exists(own / HEADER) and not exists(own / INCOMPLETE) else None
+        )
+        kept = header is not None and header.fingerprint == trained_on
     store = None if kept and not settings.named_now else open_prepared(settings.data)
     if store is None:
         require(settings.data, "Give --data: a file, a folder or a prepared store.")
@@ -70,8 +75,8 @@ def from_files(settings: DataSettings, model: Trainee, own: epath.Path) -> Feed:
                     chat_template=settings.chat_template,
                     validation_fraction=settings.validation_fraction,
                 )
-                prepare(settings.data, own, how, force=(own / HEADER).exists())
-                if tokenizer is None and model.config is None and (own / TOKENIZER).exists():
+                _prepare_own(settings, own, how, header)
+                if tokenizer is None and model.config is None and exists(own / TOKENIZER):
                     log.warning(
                         "The module came with no tokenizer, so one was trained on the data. If its "
                         "weights have learnt another, start again with tokenizer=."
@@ -87,6 +92,30 @@ def from_files(settings: DataSettings, model: Trainee, own: epath.Path) -> Feed:
         tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
     pack = store.train.kind == "examples" and model.can_pack
     return _feed(store, settings, _companions(store, model.companions, tokenizer), pack)
+
+
+def _prepare_own(
+    settings: DataSettings, own: epath.Path, how: Preparation, there: Header | None
+) -> None:
+    require(
+        not any(holds(path, own.parent) and holds(own.parent, path) for path in settings.data),
+        f"{own.parent} is the folder of the data, which would then change; choose another --out.",
+    )
+    # The first release did not mark its stores, but one of these very files can be made again.
+    require(
+        there is None
+        or there.made_by_a_run
+        or (read_header(own)[1] == 1 and there.sources == digest(find_files(settings.data))),
+        f"{own} is a store that train did not write; give it as --data, or choose another --out.",
+    )
+    prepare(
+        settings.data,
+        own,
+        how,
+        force=bool(there),
+        also_reads=[settings.tokenizer],
+        for_its_run=True,
+    )
 
 
 def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> Feed:
@@ -142,5 +171,5 @@ def _feed(store: Store, settings: DataSettings, companions: Companions, pack: bo
         held_out = Sequences(split, settings.seq_len, whole=True, pack=pack) or None
     if held_out is None and settings.validating:
         log.info("None of the data is held out, so there will be no validation loss.")
-    batches = shuffled(sequences, settings.batch_size, settings.seed)
+    batches = shuffled(sequences, settings.batch_size, settings.seed, settings.shuffle)
     return Feed(batches, settings.batch_size, store.fingerprint, companions, held_out, pack)

@@ -18,6 +18,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require
+from minillm_jax._files import children, remove
 
 HEARTBEAT_SECONDS = 30
 
@@ -90,15 +91,23 @@ def gather(value: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def together(failure: type[InputError] = InputError) -> Iterator[None]:
-    """All hosts leave this block at once, and if one met bad input, all raise."""
+def together(mild: type[InputError] | None = None) -> Iterator[None]:
+    """All hosts leave this block at once, and if one failed, all raise.
+
+    They raise a `mild` error only if none of them met a worse one.
+    """
+    own: Exception | None = None
     try:
         yield
-    except (InputError, OSError):
-        gather(1)
-        raise
-    if any(failed := gather(0)):
-        raise failure(f"Host {failed.index(1)} could not go on; its own output says why.")
+    except Exception as error:
+        own = error
+    gravity = 0 if own is None else 1 if mild and isinstance(own, mild) else 2
+    worst = max(everyones := gather(gravity))
+    if own and gravity == worst:
+        raise own
+    if worst:
+        kind = mild if mild and worst == 1 else InputError
+        raise kind(f"Host {everyones.index(worst)} could not go on; its own output says why.")
 
 
 def require_same(text: str, what: str) -> None:
@@ -115,9 +124,9 @@ def require_shared(folder: epath.Path) -> None:
         if is_first():
             probe.write_bytes(b"")
     # Listing the folder also refreshes what a network file system has cached of it.
-    seen = gather(folder.exists() and probe in list(folder.iterdir()))
+    seen = gather(probe.name in children(folder))
     if is_first():
-        probe.unlink()
+        remove(probe)
     require(
         all(seen),
         f"Not every host sees the same {folder}; give an --out on a shared disk or at gs://.",

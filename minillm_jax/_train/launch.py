@@ -26,6 +26,7 @@ from minillm_jax._train.optimizers import OptimizerChoice
 from minillm_jax._train.own_batches import Loader, OwnBatches
 from minillm_jax._train.placement import Placement, place
 from minillm_jax._train.resolve import Parts, Resolved, resolve
+from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
 from minillm_jax._train.step import trace_step
@@ -88,7 +89,7 @@ def launch(
         allocate_on_this_thread()
     run = RunFolder(locate(given["out"]))
     with claimed(run):
-        before = run.record() if run.exists() and run.steps() else None
+        before = run.record() if run.exists() and run.claimed_steps() else None
         require(
             before is None or before.settings is not None,
             f"{run.path} holds a model without optimizer state; give it as --init, with "
@@ -96,7 +97,7 @@ def launch(
         )
         resolved = resolve(given, parts, run if before else None)
         model, steps = resolved.model, resolved.cadence.steps
-        place(resolved.workload, jax.devices())  # A bad mesh is refused before the data is read.
+        require_room(resolved)  # A bad mesh or size is refused before the data is read.
         if parts.batches is None:
             feed = from_files(resolved.data, model, run.path / "tokens")
         else:

@@ -5,19 +5,20 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
 from minillm_jax._data.batches import on_devices
-from minillm_jax._errors import CheckFailed, log
+from minillm_jax._errors import CheckFailed, log, writing
 from minillm_jax._evaluate import Scorer
 from minillm_jax._progress import Advance, progress
-from minillm_jax._storage.checkpoint import Writer
+from minillm_jax._storage.checkpoint_writer import Writer
 from minillm_jax._storage.companions import with_companions
 from minillm_jax._storage.run_folder import RunFolder
 from minillm_jax._train import hosts
@@ -76,6 +77,8 @@ class Loop:
             stack.callback(self.writer.wait)
             advance = stack.enter_context(progress("Training", self.cadence.steps, done))
             state, done, signalled = self._steps(state, done, stop, advance)
+            self.writer.wait()
+            hosts.gather(0)  # No host may return before the first has committed.
         if done < self.cadence.steps:
             log.warning("Stopped and saved at step %d; the same command resumes the run.", done)
             raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
@@ -92,11 +95,12 @@ class Loop:
         with contextlib.ExitStack() as trace:
             while done < cadence.steps and not signalled:
                 if cadence.profile and done == traced_from:
-                    trace.enter_context(jax.profiler.trace(str(self.run.path / "profile")))
+                    trace.enter_context(_profiled(self.run.path / "profile"))
                 batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
                 lr = schedule.learning_rate(done) if schedule else None
                 state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
                 done += 1
+                self.writer.raise_if_failed()
                 if unwritten:
                     self._write(unwritten, advance)
                 validating = self.scorer and cadence.is_due(cadence.eval_every, done)
@@ -165,12 +169,25 @@ class Loop:
     def _save(self, state: TrainState, step: int, val_loss: float | None) -> None:
         self.writer.wait()
         release_freed_memory()
-        with hosts.together():
+        with hosts.together(), writing(f"The checkpoint {self.run.checkpoint_path(step)}"):
             if self.metrics:
                 self.metrics.make_durable()
-                self.run.remove_checkpoint(step)  # What a kill or damage left of an earlier try.
+                self.run.begin_checkpoint(step)
         self.writer.save(
             *(self.run.checkpoint_path(step), state.stored(), step, val_loss),
             on_commit=lambda: self.run.prune(step, self.cadence.keep),
         )
         self.best_loss = min(self.best_loss, math.inf if val_loss is None else val_loss)
+
+
+@contextlib.contextmanager
+def _profiled(folder: epath.Path) -> Iterator[None]:
+    """Like the rest of what TensorBoard shows, a trace is not worth stopping a run for."""
+    jax.profiler.start_trace(str(folder))
+    try:
+        yield
+    finally:
+        try:
+            jax.profiler.stop_trace()
+        except (RuntimeError, OSError) as error:
+            log.warning("The profile could not be written (%s).", error)

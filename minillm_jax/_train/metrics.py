@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and the TensorBoard log. A bucket gets them at each checkpoint."""
+"""`metrics.jsonl`, with the TensorBoard log beside it. A bucket gets them at each checkpoint."""
 
 import contextlib
 import json
@@ -11,46 +11,59 @@ from typing import Any
 
 from etils import epath
 
-from minillm_jax._files import is_local, upload, write_whole
+from minillm_jax._copies import upload
+from minillm_jax._errors import require, writing
+from minillm_jax._files import exists, is_local, parse_json, read_bytes, write_whole
+from minillm_jax._train.board import Board
 
 METRICS = "metrics.jsonl"
 
 
 def read_metrics(run: epath.Path) -> list[dict[str, Any]]:
-    lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
+    lines = read_bytes(run / METRICS).split(b"\n") if exists(run / METRICS) else [b""]
+    with contextlib.suppress(ValueError):  # A kill can cut the last line short.
+        lines += [b""] * bool(parse_json(lines[-1], METRICS))
     rows = []
-    for line in lines:
-        with contextlib.suppress(ValueError):  # A kill can cut the last line short.
-            rows.append(json.loads(line))
+    for number, line in enumerate(lines[:-1], 1):
+        if line.strip():
+            rows.append(parse_json(line, where := f"{run / METRICS}, line {number},"))
+            numbers = all(x is None or type(x) in (int, float) for x in rows[-1].values())
+            require(
+                numbers and type(rows[-1].get("step")) is int,
+                f"{where} is not a step with its numbers; repair or delete that line.",
+            )
     return rows
 
 
 class MetricsLog:
     def __init__(self, run: epath.Path, local: Path, steps_done: int) -> None:
-        from tensorboardX import SummaryWriter  # Slow to import.
-
-        self._run, self._local = run, local
+        self._run, self._local = run, local / METRICS
         # Steps after the checkpoint are about to be taken again.
         kept = [_line(row) for row in read_metrics(run) if row["step"] <= steps_done]
-        write_whole(epath.Path(local / METRICS), b"".join(kept))
-        self._file = (local / METRICS).open("ab", buffering=0)
-        self._board = SummaryWriter(str(local / "tensorboard"), purge_step=steps_done + 1)
+        with writing(run / METRICS):
+            write_whole(self._local, b"".join(kept))
+            self._file = self._local.open("ab", buffering=0)
+        self._board = Board(local, steps_done)
 
     def write(self, row: Mapping[str, Any]) -> None:
-        self._file.write(_line(row))
-        for name in row.keys() - {"step"}:
-            self._board.add_scalar(name, row[name], row["step"])
+        with writing(self._run / METRICS):
+            self._local.stat()  # If it has been deleted, the line would go nowhere.
+            line = _line(row)
+            while line:  # A disk that is filling up takes a part, and fails only on the rest.
+                line = line[self._file.write(line) :]
+        self._board.write(row)
 
     def make_durable(self) -> None:
         """Before a checkpoint commits, so that no step in it can lack its line."""
-        os.fsync(self._file.fileno())
-        self._board.flush()
-        if not is_local(self._run):
-            upload(self._local, self._run)
+        bucket = None if is_local(self._run) else self._run
+        with writing(self._run / METRICS):
+            os.fsync(self._file.fileno())
+            if bucket:
+                upload(self._local, bucket / METRICS)
+        self._board.flush(bucket)
 
     def close(self) -> None:
         self._board.close()
-        self.make_durable()
         self._file.close()
 
 

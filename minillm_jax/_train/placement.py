@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from minillm_jax._errors import require
+from minillm_jax._limits import require_within
 from minillm_jax._model.config import ModelConfig, Precision, Remat
 from minillm_jax._model.execution import Execution, Kernel
 from minillm_jax._model.kernels import choose_kernel
@@ -58,6 +59,7 @@ class Placement:
 
 
 def place(work: Workload, devices: Sequence[jax.Device], *, packed: bool = False) -> Placement:
+    require_within("batch_size", work.batch_size)
     device, shape = devices[0], work.mesh_shape(len(devices))
     rows = work.batch_size // shape.batch_shards
     microbatch, remat = work.microbatch_size, work.remat

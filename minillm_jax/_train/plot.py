@@ -1,11 +1,12 @@
 """Pictures of one or several runs' metrics."""
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
 
 from minillm_jax._errors import import_extra, require
-from minillm_jax._files import locate
+from minillm_jax._files import locate, make_folder, write_whole
 from minillm_jax._train.metrics import METRICS, read_metrics
 
 PANELS = {
@@ -29,13 +30,15 @@ def plot(runs: Sequence[str], out: str) -> None:
         require(rows, f"{run} has no steps in a {METRICS}; name a run folder that has trained.")
         colour, steps = f"C{index % 10}", np.array([row["step"] for row in rows])
         for name, axes in panels.items():
-            values = np.array([row.get(name, np.nan) for row in rows])
+            values = np.array([row.get(name, np.nan) for row in rows], float)
             axes.plot(steps, values, color=colour, alpha=0.2, linewidth=0.8)
             groups = np.array_split(np.stack([steps, values], 1), min(len(rows), POINTS_PER_CURVE))
             means = np.array([group.mean(0) for group in groups]).T
             [curve] = axes.plot(*means, color=colour, marker="." if len(rows) == 1 else "")
         curves.append(curve)
-        validated = [(row["step"], row["val_loss"]) for row in rows if "val_loss" in row]
+        validated = [
+            (row["step"], row["val_loss"]) for row in rows if row.get("val_loss") is not None
+        ]
         panels["loss"].plot(
             *zip(*validated, strict=True), "o", color=colour, markeredgecolor="white"
         )
@@ -53,6 +56,7 @@ def plot(runs: Sequence[str], out: str) -> None:
     )
     for label in legend.get_texts():
         label.set_parse_math(False)  # A $ in a folder's name is not mathematics.
-    locate(out).parent.mkdir(parents=True, exist_ok=True)
-    with locate(out).open("wb") as file:
-        figure.savefig(file, format=locate(out).suffix[1:].lower(), dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=locate(out).suffix[1:].lower(), dpi=120)
+    make_folder(locate(out).parent)
+    write_whole(locate(out), picture.getvalue())

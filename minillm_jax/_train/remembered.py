@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from minillm_jax._errors import log, require
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config import DERIVED, ModelConfig
 from minillm_jax._sharding import MeshShape
 from minillm_jax._storage.run_folder import RunRecord
+from minillm_jax._train.hosts import Cluster
+from minillm_jax._train.optimizers import UNUSED_SETTINGS
 from minillm_jax._train.recipe import Recipe
-from minillm_jax._train.settings import TrainSettings, names
+from minillm_jax._train.settings import TrainSettings, checked, names
 
 MODEL = [name for name in names(ModelConfig) if name in names(TrainSettings) and name != "init"]
 RECIPE = names(Recipe)
@@ -19,20 +21,25 @@ DECIDE_THE_RESULT = [
     "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
+OF_ONE_LAUNCH = ["out", "module", "profile", *names(Cluster)]
+NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
 
 
-def with_remembered(given: Mapping[str, Any], record: RunRecord, devices: int) -> dict[str, Any]:
+def with_remembered(
+    given: Mapping[str, Any], record: RunRecord, devices: int, where: object
+) -> dict[str, Any]:
     """Settings that are not given again stay as the run stored them."""
-    stored = {name: value for name, value in (record.settings or {}).items() if value is not None}
+    stored = checked(record.settings or {}, where)
     if record.data is None:
         return _adopted(given, stored)
+    _require_whole(record, where)
     now, before = (
         {**values, "freeze": sorted(values.get("freeze", ()))} for values in (given, stored)
     )
     differing = [
         f"{name} was {before.get(name)}, now {now[name]}"
         for name in DECIDE_THE_RESULT
-        if name in given and now[name] != before.get(name)
+        if name in given and now[name] != before.get(name) and not _follows(name, now[name])
     ]
     require(
         not differing,
@@ -41,7 +48,21 @@ def with_remembered(given: Mapping[str, Any], record: RunRecord, devices: int) -
     )
     if "mesh" in given or math.prod(MeshShape.parse(stored["mesh"])) != devices:
         stored = {name: value for name, value in stored.items() if name not in PLACEMENT}
-    return stored | dict(given)
+    return stored | {name: value for name, value in given.items() if not _follows(name, value)}
+
+
+def _follows(name: str, value: object) -> bool:
+    """A size of 0 follows the others, and the run has stored what it came to."""
+    return name in DERIVED and value == 0
+
+
+def _require_whole(record: RunRecord, where: object) -> None:
+    """A default in the place of a lost setting would silently give another run."""
+    stored, unused = record.settings or {}, UNUSED_SETTINGS.get(record.optimizer, ())
+    needed = [*NEVER_NULL, *(name for name in RECIPE if name not in unused)]
+    missing = [name for name in dict.fromkeys(needed) if stored.get(name) is None]
+    missing += [name for name in DECIDE_THE_RESULT if name not in (*stored, *missing, "freeze")]
+    require(not missing, f"{where} lacks the settings {', '.join(missing)}; repair it.")
 
 
 def require_same_parts(before: RunRecord, now: RunRecord) -> None:

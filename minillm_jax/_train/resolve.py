@@ -13,26 +13,31 @@ import jax
 from flax import nnx
 
 from minillm_jax import losses
+from minillm_jax._data.order import SHUFFLE_VERSION
 from minillm_jax._errors import require, validated
 from minillm_jax._files import locate
 from minillm_jax._objective import Objective, default_loss
-from minillm_jax._storage.run_folder import RunFolder, RunRecord
+from minillm_jax._storage.run_folder import RECORD, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
 from minillm_jax._train.choose_model import choose_model
 from minillm_jax._train.feed import DataSettings
-from minillm_jax._train.hosts import Cluster
 from minillm_jax._train.loop import Cadence
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.placement import Placement, Workload
 from minillm_jax._train.recipe import Recipe, default_recipe
-from minillm_jax._train.remembered import MODEL, RECIPE, require_same_parts, with_remembered
-from minillm_jax._train.settings import TrainSettings, names, piece
+from minillm_jax._train.remembered import (
+    MODEL,
+    OF_ONE_LAUNCH,
+    RECIPE,
+    require_same_parts,
+    with_remembered,
+)
+from minillm_jax._train.settings import TrainSettings, piece
 from minillm_jax._train.step import StepPlan
 from minillm_jax._train.trainee import Trainee
 
 DEFAULT_STEPS = 1000
-OF_ONE_LAUNCH = ["out", "module", "profile", *names(Cluster)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +73,7 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         "optimizer itself; optimizer=lambda schedule: optax.sgd(schedule) takes our schedule.",
     )
     if run and before:
-        values = with_remembered(given, before, jax.device_count())
+        values = with_remembered(given, before, jax.device_count(), run.path / RECORD)
         source: Saved | None = Saved(before.model, before.module, {}, companions=run.companions())
     else:
         values, source = dict(given), parts.open_init()
@@ -88,7 +93,12 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
     own_loss = None if loss_fn is losses.cross_entropy else _name_of(loss_fn)
     stored = _to_store(values, model, recipe, kind)
     record = RunRecord(
-        model=model.config, module=model.differs, loss_fn=own_loss, optimizer=kind, settings=stored
+        model=model.config,
+        module=model.differs,
+        loss_fn=own_loss,
+        optimizer=kind,
+        settings=stored,
+        shuffle=before.shuffle if before and before.data else SHUFFLE_VERSION,
     )
     if before:
         require_same_parts(before, record)
@@ -102,7 +112,7 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
     sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
     return Resolved(
         model=model,
-        data=_data(values, given, before),
+        data=_data(values | {"shuffle": record.shuffle}, given, before),
         workload=piece(Workload, values | sizes),
         cadence=piece(Cadence, values),
         plan=plan,

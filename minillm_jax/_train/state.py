@@ -78,7 +78,8 @@ def first_state(arrays: Arrays, objective: Objective, optimizer: Optimizer) -> T
 def restored_state(run: RunFolder, blank: TrainState) -> tuple[TrainState, int]:
     """From the newest checkpoint that every host can read whole, with its step."""
     wanted = blank.stored()
-    for step in reversed(run.begun_steps()):
+    damaged = []
+    for step in reversed(run.claimed_steps()):
         try:
             with hosts.together(DamagedCheckpoint):
                 checkpoint = Checkpoint(run.checkpoint_path(step))
@@ -88,7 +89,11 @@ def restored_state(run: RunFolder, blank: TrainState) -> tuple[TrainState, int]:
             checkpoint.verify(arrays)
         except DamagedCheckpoint as error:
             log.warning("%s Falling back to the one before.", error)
+            damaged.append(step)
             continue
+        with hosts.together():  # Only now, or a run with none left would silently start afresh.
+            for later in damaged if hosts.is_first() else ():
+                run.set_aside(later)
         groups = (
             {name: arrays[prefix + name].astype(x.dtype) for name, x in group.items()}
             for prefix, group in zip((WEIGHTS, VARIABLES, ""), blank, strict=True)

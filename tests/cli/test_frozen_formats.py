@@ -4,34 +4,58 @@ import json
 import shutil
 
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import bridge
+from minillm_jax import train
 from minillm_jax._data.prepare import open_prepared
-from tests.support import ROOT, error, metrics
+from tests.support import ROOT, error, metrics, random_tokens
 
-FROZEN = ROOT / "tests/frozen/v1"
-
-
-@pytest.fixture
-def expected():
-    return json.loads((FROZEN / "expected.json").read_text())
+FROZEN = ROOT / "tests/frozen"
 
 
-@pytest.mark.parametrize("name", ["run", "model"])
-def test_a_stored_model_gives_its_logits(name, expected):
+def expected(version, name):
+    return json.loads((FROZEN / version / "expected.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", ["v1/run", "v1/model", "v2/run"])
+def test_a_stored_model_gives_its_logits(name):
     logits = bridge.load(FROZEN / name)([[5, 6, 7, 8]])[0, -1, :16]
-    assert error(logits, expected["logits"]) < 1e-5
+    assert error(logits, expected(name[:2], "logits")) < 1e-5
 
 
-def test_a_stored_run_resumes(expected, minillm):
-    shutil.copytree(FROZEN / "run", "run")
-    minillm("train --out run --steps 6")
-    np.testing.assert_allclose(metrics("run"), expected["losses"], atol=1e-5)
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_run_resumes_in_its_own_order(version, minillm):
+    shutil.copytree(FROZEN / version / "run", "run")
+    for steps in (4, 6):  # The second time, it has been stored in the newest format.
+        minillm(f"train --out run --steps {steps}")
+    np.testing.assert_allclose(metrics("run"), expected(version, "losses"), atol=1e-5)
 
 
-def test_a_store_gives_its_tokens(expected):
-    store = open_prepared([str(FROZEN / "store")])
-    assert store.train.tokens.tolist() == expected["tokens"]
+class Own(nnx.Module):
+    def __init__(self, rngs):
+        self.embed, self.dropout = nnx.Embed(11, 4, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, ids):
+        return self.embed.attend(self.dropout(self.embed(ids)))
+
+
+def own_run(out, steps):
+    parts = {"model": Own(nnx.Rngs(0)), "optimizer": optax.adam(0.1)}
+    train(batches=lambda step: random_tokens(2, 5, 11, step), out=out, steps=steps, **parts)
+
+
+def test_a_stored_run_of_another_module_and_optimizer_resumes():
+    shutil.copytree(FROZEN / "v2/own", "own")
+    own_run("own", 6)
+    np.testing.assert_allclose(metrics("own"), expected("v2", "own_losses"), atol=1e-5)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_store_gives_its_tokens(version):
+    store = open_prepared([str(FROZEN / version / "store")])
+    assert store.train.tokens.tolist() == expected(version, "tokens")
     assert store.tokenizer.decode(store.train.tokens[store.train.mask > 0]) == " two"
     assert store.tokenizer.decode(store.validation.tokens) == "three four"

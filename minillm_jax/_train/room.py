@@ -1,0 +1,52 @@
+"""The least memory that a run can do with, against what there is."""
+
+import math
+from typing import Any
+
+import jax
+
+from minillm_jax._limits import require_on_devices, require_on_host
+from minillm_jax._train.placement import place
+from minillm_jax._train.resolve import Resolved
+from minillm_jax._train.state import blank_state
+
+BATCH_BYTES_PER_TOKEN = 16  # Ids, targets, mask and segments.
+
+
+def require_room(resolved: Resolved) -> None:
+    """A lower bound, so that nothing is refused that could have run."""
+    work = resolved.workload
+    batch = f"A batch of {work.batch_size:,} x {work.seq_len:,} tokens"
+    on_host = BATCH_BYTES_PER_TOKEN * work.batch_size * work.seq_len // jax.process_count()
+    require_on_host(on_host, batch, "lower --batch-size or --seq-len")
+    training, smaller = f"Training {work.parameters:,} parameters", "choose a smaller model"
+    placement, devices = place(work, jax.devices()), jax.local_device_count()
+    plan = resolved.plan(placement)
+    learning = plan.objective.learning_parameters
+    copies = 3 if plan.optimizer.is_ours else 1  # The gradient, and AdamW's two moments.
+    parts = placement.shape.fsdp * placement.shape.tensor
+    remedy = f"{smaller}, or split it over more devices with --mesh"
+    require_on_devices(
+        4 * (work.parameters + copies * learning) // parts, training, remedy, devices
+    )
+
+    state = sum(
+        map(_bytes_on_a_device, jax.tree.leaves(blank_state(plan.objective, plan.optimizer)))
+    )
+    activations = 0
+    if config := work.config:
+        # What the backward pass keeps of each token, in bfloat16 or wider.
+        layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // placement.shape.tensor)
+        layers = 1 if plan.objective.frozen else config.n_layers
+        kept = layers * (layer if placement.run.remat == "none" else 2 * config.d_model)
+        activations = placement.microbatch_size * work.seq_len * (kept + layer)
+    require_on_devices(
+        state + activations,
+        f"{training} on microbatches of {placement.microbatch_size:,} x {work.seq_len:,} tokens",
+        f"lower --microbatch-size or --seq-len, give --remat full, or {smaller}",
+        devices,
+    )
+
+
+def _bytes_on_a_device(array: Any) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

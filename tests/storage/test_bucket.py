@@ -1,0 +1,100 @@
+"""gs:// through the real gcsfs and TensorStore, against an emulator. No real bucket is reached."""
+
+import json
+import os
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import pytest
+
+from minillm_jax._files import locate
+from minillm_jax._train.metrics import read_metrics
+from tests.support import TINY, assert_same_bits, finish, metrics, start, stored_state
+
+pytestmark = pytest.mark.isolated
+
+RUN = "gs://bucket/a run=1/é"
+TRAIN = f"train {TINY} --n-layers 1 --schedule-steps 6 --save-every 2 --eval-every 0"
+
+
+@pytest.mark.parametrize("data", ["gs://bucket/text", "gs://bucket/store"])
+def test_a_run_and_its_data_live_in_a_bucket(data, bucket, corpus, minillm):
+    minillm("prepare corpus.txt --out gs://bucket/store --vocab-size 300")  # While it is empty.
+    # Google's console makes a folder as an object.
+    for name, content in {"store/": b"", "text/": b"", "text/a": corpus.read_bytes()}.items():
+        address = f"{os.environ['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/bucket/o"
+        query = f"?uploadType=media&name={name}"
+        urlopen(Request(address + query, content, {"Content-Type": "text/plain"})).close()
+    assert {"store/", "text/"} < bucket.state().keys()
+    for steps in (3, 6):
+        minillm(f"{TRAIN} --keep 1 --data {data} --steps {steps} --out", RUN)
+    minillm(f"{TRAIN} --data corpus.txt --out here --steps 6")
+    assert [row["loss"] for row in read_metrics(locate(RUN))] == metrics("here")
+    assert_same_bits(stored_state(RUN), stored_state("here"))
+    assert {n.split("/")[3] for n in bucket.state() if "/checkpoints/" in n} == {"6"}
+    assert [name for name in bucket.state() if "/tensorboard/" in name]
+    minillm("convert --to llama", RUN, "gs://bucket/export")
+    assert json.loads(minillm("inspect gs://bucket/export --json").out)["tokenizer"]
+
+
+def test_force_spares_what_is_not_ours(bucket, corpus, minillm):
+    minillm(f"{TRAIN} --data corpus.txt --out gs://bucket/runs/a --steps 1")
+    minillm("convert gs://bucket/runs/a gs://bucket/model --to llama")
+    bucket.restore(before := bucket.state() | {"model/README.md": b"mine", "notes": b"mine"})
+    for name in ("", "runs", "runs/a", "runs/a/tokens", "model", "notes"):
+        minillm(f"prepare corpus.txt --out gs://bucket/{name} --force", code=2)
+        minillm(f"convert gs://bucket/runs/a gs://bucket/{name} --to llama --force", code=2)
+    assert bucket.state() == before
+
+
+@pytest.fixture
+def run(bucket, corpus, minillm):
+    minillm(f"{TRAIN} --data corpus.txt --out gs://bucket/run --steps 4")
+    return "train --out gs://bucket/run --steps 5"
+
+
+@pytest.mark.parametrize(
+    ("status", "part"), [(403, "4/arrays-0"), (503, "4/arrays-0"), (403, "4/checkpoint.json")]
+)
+def test_an_outage_is_not_damage(status, part, run, bucket, minillm):
+    before = bucket.state()
+    with bucket.answering(lambda _, path: f"checkpoints/{part}" in path and status):
+        err = minillm(run, code=2).err
+    assert "injected" in err and "damaged" not in err and bucket.state() == before
+    assert "Resuming from step 4" in minillm(run).err
+
+
+def test_passing_faults_are_tried_again(run, bucket, minillm):
+    left = {("GET", "4/arrays-0"): 5, ("GET", "4/checkpoint.json"): 1, ("POST", "5/arrays-0"): 1}
+
+    def fault(method, path):
+        for key in left:
+            if left[key] and method == key[0] and f"checkpoints/{key[1]}" in path:
+                left[key] -= 1
+                return 503
+        return None
+
+    with bucket.answering(fault):
+        assert "Resuming from step 4" in minillm(run).err
+    assert not any(left.values()) and "run/checkpoints/5/checkpoint.json" in bucket.state()
+
+
+def test_a_damaged_checkpoint_is_set_aside(run, bucket, minillm):
+    state = bucket.state()
+    name = max((name for name in state if "checkpoints/4/" in name), key=lambda n: len(state[n]))
+    bucket.restore(state | {name: bytes(len(state[name]))})
+    assert "Resuming from step 2" in minillm(run).err
+    assert bucket.state()[name.replace("checkpoints", "damaged")] == bytes(len(state[name]))
+
+
+def test_a_file_in_a_bucket_keeps_its_tokenizer(run, minillm):
+    pytest.importorskip("torch")
+    minillm("convert gs://bucket/run gs://bucket/model.pt --to minillm")
+    assert json.loads(minillm("inspect gs://bucket/model.pt --json").out)["tokenizer"]
+
+
+def test_missing_credentials_get_a_sentence(bucket, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    with bucket.answering(lambda *_: 401):
+        output = finish(start("inspect gs://bucket/run"), 2)
+    assert "gcloud auth application-default login" in output and "Traceback" not in output
