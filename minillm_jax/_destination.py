@@ -89,6 +89,13 @@ class Destination:
             is_ours = name in (LOCK, INCOMPLETE) or self.output.could_write(path, name)
             is_link = is_local(file) and Path(file).is_symlink()
             require(is_ours and not is_link, f"{path} holds {name}. {refusal}")
+        for name in (
+            children(path) if is_local(path) else ()
+        ):  # An empty folder has no file to tell.
+            require(
+                name == "checkpoints" or kind_of(path / name) == "file",
+                f"{path} holds {name}. {refusal}",
+            )
 
 
 def _is_part_of_a_run(path: epath.Path) -> bool:

@@ -40,7 +40,7 @@ class Scorer:
     ) -> None:
         self._objective, self._sequences, self._batch_size = objective, sequences, batch_size
         self._count = min(len(sequences), most or len(sequences))
-        if objective.counts_rows:  # Such a loss would count a row of padding too.
+        if objective.mean.counts_rows:  # Such a loss would count a row of padding too.
             self._count = max(self._count // batch_size, 1) * batch_size
         self._compiled = jax.jit(self._one_batch)
 
@@ -67,4 +67,4 @@ class Scorer:
 
     def _one_batch(self, arrays: Arrays, batch: Batch) -> tuple[dict[str, Scalar], Scalar, Scalar]:
         loss, outcome = self._objective(arrays, batch, jax.random.key(0), training=False)
-        return {"loss": loss} | outcome.metrics, self._objective.count(batch), batch.mask.sum()
+        return {"loss": loss} | outcome.metrics, self._objective.mean.count(batch), batch.mask.sum()

@@ -107,6 +107,7 @@ def kind_of(path: PathLike) -> Literal["file", "folder"] | None:
     try:
         return "folder" if retried(is_folder) else "file"
     except (FileNotFoundError, NotADirectoryError):
+        _refuse_broken_link(path)
         return None
 
 
@@ -128,7 +129,15 @@ def children(folder: PathLike) -> list[str]:
     try:
         return sorted(set(retried(listing)) - {""})
     except (FileNotFoundError, NotADirectoryError):
+        _refuse_broken_link(folder)
         return []
+
+
+def _refuse_broken_link(path: PathLike) -> None:
+    require(
+        not (is_local(path) and Path(path).is_symlink()) or Path(path).exists(),
+        f"{path} is a link that leads nowhere, as when a disk is not mounted; mend or remove it.",
+    )
 
 
 def files_under(folder: epath.Path) -> Iterator[epath.Path]:

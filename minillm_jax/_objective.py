@@ -31,6 +31,30 @@ class Outcome(NamedTuple):
     """The module's other variables, as the call left them."""
 
 
+@dataclass(frozen=True)
+class Mean:
+    """What `losses.mean_over` has said of a loss."""
+
+    over: Any = None
+    together: int = 1
+
+    @property
+    def counts_rows(self) -> bool:
+        return self.over == "sequences"
+
+    def count(self, batch: Batch) -> Scalar:
+        """How many things the loss of this batch is a mean over."""
+        if self.counts_rows:
+            return jnp.float32(len(batch.tokens))
+        return jnp.float32(self.over(batch) if self.over else batch.mask.sum())
+
+
+def mean_of(loss_fn: LossFn) -> Mean:
+    while isinstance(loss_fn, functools.partial):
+        loss_fn = loss_fn.func
+    return Mean(*getattr(loss_fn, "mean_over", ()))
+
+
 @dataclass(frozen=True, eq=False)
 class Objective:
     skeleton: Skeleton
@@ -61,21 +85,8 @@ class Objective:
         return sum(math.prod(slots[name].shape) for name in slots.keys() - self.frozen)
 
     @property
-    def counts_rows(self) -> bool:
-        return self._mean_over == "sequences"
-
-    def count(self, batch: Batch) -> Scalar:
-        """How many things the loss of this batch is a mean over."""
-        if self.counts_rows:
-            return jnp.float32(len(batch.tokens))
-        return jnp.float32(self._mean_over(batch) if self._mean_over else batch.mask.sum())
-
-    @property
-    def _mean_over(self) -> Any:
-        loss_fn = self.loss_fn
-        while isinstance(loss_fn, functools.partial):
-            loss_fn = loss_fn.func
-        return getattr(loss_fn, "mean_over", None)
+    def mean(self) -> Mean:
+        return mean_of(self.loss_fn)
 
     def _variables(self, model: nnx.Module) -> Arrays:
         slots = self.skeleton.variables

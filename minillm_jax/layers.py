@@ -136,3 +136,9 @@ class Block(nnx.Module):
 
 def _like(x: Float[Array, "*rest dim"], vector: Float[Array, " dim"]) -> Float[Array, "*rest dim"]:
     return jnp.broadcast_to(vector.astype(x.dtype), x.shape)
+
+
+# To tell a class that has been patched from the stock one.
+_AS_WRITTEN: dict[type, dict[str, object]] = {
+    kind: dict(vars(kind)) for kind in (Attention, Block, Linear, RMSNorm, SwiGLU)
+}

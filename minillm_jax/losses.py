@@ -37,23 +37,27 @@ def masked_mean(
     return (values * shares_of_mean(mask)).sum()
 
 
-def mean_over(count: Literal["sequences"] | Count) -> Callable[[LossFn], LossFn]:
+def mean_over(
+    count: Literal["sequences"] | Count, *, together: int = 1
+) -> Callable[[LossFn], LossFn]:
     """Says what a loss averages over, if that is not the tokens of `batch.mask`.
 
     Microbatches are weighed by it, so that accumulation changes nothing. `count` is "sequences",
     for a mean over the rows, or a function that gives the number that a batch's loss is divided by.
+    A loss that compares rows, as DPO's does, says how many neighbouring rows must stay `together`.
     """
     require(
         count == "sequences" or callable(count),
         f'mean_over takes "sequences" or a function of the batch, not {count!r}.',
     )
+    require(type(together) is int and together > 0, f"together is {together!r}; give 1 or more.")
 
     def declare(loss_fn: LossFn) -> LossFn:
         @functools.wraps(loss_fn)
         def declared(model: Any, batch: Batch) -> Any:
             return loss_fn(model, batch)
 
-        declared.mean_over = count  # type: ignore[attr-defined]
+        declared.mean_over = count, together  # type: ignore[attr-defined]
         return declared
 
     return declare

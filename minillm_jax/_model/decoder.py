@@ -29,7 +29,7 @@ from minillm_jax._model.rope import Rope
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
-from minillm_jax.layers import Attention, Block, Hidden, Linear, RMSNorm
+from minillm_jax.layers import _AS_WRITTEN, Attention, Block, Hidden, Linear, RMSNorm
 
 T = TypeVar("T")
 Logits = Float[Array, "batch time vocab"]
@@ -210,6 +210,7 @@ class Decoder(Bindable):
         return result
 
 
+AS_WRITTEN: dict[Any, dict[str, Any]] = _AS_WRITTEN | {Decoder: dict(vars(Decoder))}
 _DRAWN: weakref.WeakValueDictionary[int, Decoder] = weakref.WeakValueDictionary()
 
 

@@ -18,7 +18,7 @@ from minillm_jax._model.skeleton import Skeleton, named_arrays
 from minillm_jax._model.stock import what_differs
 
 ROUNDING = 1e-4  # Relative L2, between two orders of the same float32 arithmetic.
-EXAMPLE_LENGTH = 8
+EXAMPLE_LENGTH = 512
 FLOAT32 = Execution("float32", shortcuts=True)
 
 

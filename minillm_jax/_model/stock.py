@@ -8,8 +8,7 @@ from typing import Any
 from flax import nnx
 
 from minillm_jax._model.config import shared_fields
-from minillm_jax._model.decoder import Decoder, blank_decoder
-from minillm_jax._model.protocol import overrides
+from minillm_jax._model.decoder import AS_WRITTEN, Decoder, blank_decoder
 from minillm_jax._model.skeleton import PASSING, first_few, require_module
 
 HARMLESS = ("__init__", "__setattr__", "loss", "num_params", "weights")
@@ -38,8 +37,8 @@ def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[
         yield f"{path} is shared"
     elif isinstance(stock, nnx.Module):
         yield from _inside(found, stock, path and f"{path}.", seen)
-    elif type(found).get_value is not kind.get_value:
-        yield f"{path} is a {type(found).__name__}"
+    elif not _reads_as_stored(found):
+        yield f"{path} changes its value when it is read"
     elif (shape := getattr(found.get_value(), "shape", None)) != stock.shape:
         yield f"{path} has the shape {shape}"
     seen.add(id(found))
@@ -47,8 +46,8 @@ def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[
 
 def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -> Iterator[str]:
     kind, own = type(stock), vars(found)
-    for name in _methods(kind):
-        if overrides(found, kind, name):
+    for name, method in _methods(kind).items():
+        if name in own or getattr(type(found), name) is not method:
             yield f"{prefix}{name} is overridden"
     for name, part in vars(stock).items():
         if name != "config" and not name.startswith("_"):
@@ -59,10 +58,15 @@ def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -
 
 
 @functools.cache
-def _methods(kind: type) -> list[str]:
-    """Those that we wrote."""
-    own = vars(kind) if kind.__module__.startswith("minillm_jax.") else {}
-    return [name for name in own if inspect.isfunction(own[name]) and name not in HARMLESS]
+def _methods(kind: type) -> dict[str, Any]:
+    written = AS_WRITTEN.get(kind, {}).items()
+    return {name: one for name, one in written if inspect.isfunction(one) and name not in HARMLESS}
+
+
+def _reads_as_stored(parameter: nnx.Param) -> bool:
+    hooked = parameter.get_metadata().get("on_get_value")
+    kind, reads = type(parameter), ("get_value", "get_raw_value", "__getitem__")
+    return not hooked and all(getattr(kind, name) is getattr(nnx.Param, name) for name in reads)
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -13,6 +13,7 @@ from minillm_jax._model.decoder import BLANK, Decoder
 from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.stock import what_differs
+from minillm_jax._model.traits import decoder_config
 from minillm_jax._storage.companions import companions_of, with_companions
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot, on_one_device
 
@@ -36,7 +37,7 @@ class Saved:
             {name: LazyArray.of(arrays[name]) for name in group}
             for group in (skeleton.weights, skeleton.variables)
         )
-        config = module.config if isinstance(module, Decoder) else None
+        config = decoder_config(module)
         return cls(config, what_differs(module), weights, variables, companions_of(module) or {})
 
     @classmethod
@@ -74,10 +75,12 @@ def matching_module(
     require(now or not differs, f"{where} holds {differs}, but the module is the stock decoder.")
     if differs and now != differs:
         log.warning("%s was stored from %s, and the module is now %s.", where, differs, now)
-    if config is None or not isinstance(module, Decoder):
+    if config is None or (own := decoder_config(module)) is None:
         return module
-    faults = "; ".join(function_differences(module.config, config))
+    faults = "; ".join(function_differences(own, config))
     require(not faults, f"{where} is of another model: in the module's config, {faults}.")
+    if not isinstance(module, Decoder):
+        return module
     return reconfigured(module, {name: getattr(config, name) for name in FREE_TO_CHANGE})
 
 

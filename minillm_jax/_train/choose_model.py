@@ -9,7 +9,7 @@ from flax import nnx
 from minillm_jax._errors import require
 from minillm_jax._model.config import DERIVED, FREE_TO_CHANGE, ModelConfig
 from minillm_jax._model.decoder import BLANK, Decoder, has_fresh_weights
-from minillm_jax._model.traits import decoder_in
+from minillm_jax._model.traits import decoder_config, decoder_in
 from minillm_jax._storage.companions import companions_of
 from minillm_jax._storage.saved import Saved, matching_module, reconfigured
 from minillm_jax._train.maker import Maker
@@ -61,6 +61,7 @@ def choose_model(
             f"{type(module).__name__} is not a Decoder and takes no config, so "
             f"{' and '.join(changes)} cannot reach it; set that in the module itself.",
         )
+    config = decoder_config(module) or config
     stored = shared_arrays(module, source.arrays, where) if source and not resuming else {}
     return Trainee(module, config, stored, companions or {}, is_fresh), preset
 

@@ -39,6 +39,8 @@ class DataSettings:
     seq_len: int
     seed: int
     shuffle: int
+    counts_rows: bool
+    """Whether the loss is a mean over rows, and so would count a row of padding."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,10 @@ def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> 
     _note_unused(settings)
     tokenizer, shape = _tokenizer(settings, model), (settings.batch_size, settings.seq_len)
     source = batches.source(
-        shape, traits.vocab_size(model.module, settings.seq_len), lambda: model.can_pack
+        shape,
+        traits.vocab_size(model.module, settings.seq_len),
+        lambda: model.can_pack,
+        can_fill=not settings.counts_rows,
     )
     companions = model.companions | (tokenizer.files if tokenizer else {})
     return Feed(source, settings.batch_size, CALLERS, companions)

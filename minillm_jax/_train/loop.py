@@ -26,6 +26,7 @@ from minillm_jax._train.allocator import release_freed_memory
 from minillm_jax._train.events import Callback, Event
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
+from minillm_jax._train.own_batches import OutOfBatches
 from minillm_jax._train.state import TrainState
 from minillm_jax._train.step import StepPlan, StepResult, compile_step
 
@@ -64,10 +65,10 @@ class Loop:
         self.writer = Writer()
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
-        self.best_loss = math.inf
+        self.saved, self.best_loss = 0, math.inf
 
     def train(self, state: TrainState, done: int) -> TrainState:
-        stop = hosts.StopRequest(self.mesh)
+        stop, self.saved = hosts.StopRequest(self.mesh), done
         if (best := self.run.best(until=done)) is not None:
             self.best_loss = best.val_loss
         with contextlib.ExitStack() as stack:
@@ -96,7 +97,14 @@ class Loop:
             while done < cadence.steps and not signalled:
                 if cadence.profile and done == traced_from:
                     trace.enter_context(_profiled(self.run.path / "profile"))
-                batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
+                try:
+                    batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
+                except OutOfBatches:
+                    if unwritten:
+                        self._write(unwritten, advance)
+                    if done > self.saved:
+                        self._save(state, done, None)
+                    raise
                 lr = schedule.learning_rate(done) if schedule else None
                 state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
                 done += 1
@@ -177,6 +185,7 @@ class Loop:
             *(self.run.checkpoint_path(step), state.stored(), step, val_loss),
             on_commit=lambda: self.run.prune(step, self.cadence.keep),
         )
+        self.saved = step
         self.best_loss = min(self.best_loss, math.inf if val_loss is None else val_loss)
 
 

@@ -21,6 +21,10 @@ FORMS = (
 )
 
 
+class OutOfBatches(InputError):
+    """Every host meets it at the same step, so the run can still be saved."""
+
+
 class OwnBatches:
     def __init__(self, loader: Loader) -> None:
         require(
@@ -36,14 +40,14 @@ class OwnBatches:
         return _parsed(self._fetch(0)).tokens.shape
 
     def source(
-        self, shape: tuple[int, int], vocab_size: int, can_pack: Callable[[], bool]
+        self, shape: tuple[int, int], vocab_size: int, can_pack: Callable[[], bool], can_fill: bool
     ) -> BatchSource:
         current: dict[int, Batch] = {}
 
         def rows_of(step: int, rows: range) -> Batch:
             if step not in current:
                 current.clear()
-                batch = self._fitted(self._fetch(step), shape, step)
+                batch = self._fitted(self._fetch(step), shape, step, can_fill)
                 require(
                     batch.segments is None or can_pack(),
                     "The batch has segments, or padding before a token, which this module cannot "
@@ -64,9 +68,9 @@ class OwnBatches:
         for _, batch in itertools.dropwhile(lambda pair: pair[0] < step, self._numbered):
             self._latest = step, batch
             return batch
-        raise InputError(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
+        raise OutOfBatches(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
 
-    def _fitted(self, given: Any, shape: tuple[int, int], step: int) -> Batch:
+    def _fitted(self, given: Any, shape: tuple[int, int], step: int, can_fill: bool) -> Batch:
         batch = _parsed(given)
         rows, time = batch.tokens.shape
         if isinstance(given, Mapping) and "input_ids" in given and time < shape[1]:
@@ -74,6 +78,11 @@ class OwnBatches:
             padding = ((0, 0), (0, shape[1] - time))
             batch = jax.tree.map(lambda x: np.pad(x, padding), batch)
         if step and 0 < rows < shape[0]:  # As at the end of a loader's epoch.
+            require(
+                can_fill,
+                f"A batch has only {rows} rows, and a mean over sequences would count those that "
+                "fill it up; give the loader drop_last=True.",
+            )
             self._say_once(
                 f"A batch has {rows} rows, so it is filled up with rows that are masked."
             )

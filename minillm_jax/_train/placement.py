@@ -28,6 +28,8 @@ class Workload:
     parameters: int
     batch_size: int
     seq_len: int
+    together: int = 1
+    """How many neighbouring rows the loss needs in one microbatch."""
     precision: Precision | None = None
     mesh: str | None = None
     microbatch_size: int | None = None
@@ -62,15 +64,21 @@ def place(work: Workload, devices: Sequence[jax.Device], *, packed: bool = False
     require_within("batch_size", work.batch_size)
     device, shape = devices[0], work.mesh_shape(len(devices))
     rows = work.batch_size // shape.batch_shards
+    sizes = [size for size in divisors(rows) if size % work.together == 0]
+    require(
+        sizes and (work.microbatch_size or 0) % work.together == 0,
+        f"The loss keeps {work.together} rows together, so each device's share of the batch, and "
+        "--microbatch-size, must be multiples of that.",
+    )
     microbatch, remat = work.microbatch_size, work.remat
     if microbatch is None or remat is None:
         room = _sequences_that_fit(work, shape, device)
         remat = remat or ("full" if room < 1 and device.platform != "cpu" else "none")
-        microbatch = microbatch or max(size for size in divisors(rows) if size <= max(room, 1))
+        microbatch = microbatch or max(size for size in sizes if size <= max(room, sizes[0]))
     require(
         rows % microbatch == 0,
         f"--microbatch-size {microbatch} does not divide the {rows} sequences that each device "
-        f"gets of a step; choose one of {divisors(rows)}.",
+        f"gets of a step; choose one of {sizes}.",
     )
     precision = work.precision or ("float32" if device.platform == "cpu" else "mixed")
     kernel: tuple[Kernel, str] = ("xla", "")

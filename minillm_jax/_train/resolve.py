@@ -16,7 +16,7 @@ from minillm_jax import losses
 from minillm_jax._data.order import SHUFFLE_VERSION
 from minillm_jax._errors import require, validated
 from minillm_jax._files import locate
-from minillm_jax._objective import Objective, default_loss
+from minillm_jax._objective import Objective, default_loss, mean_of
 from minillm_jax._storage.run_folder import RECORD, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
 from minillm_jax._train.choose_model import choose_model
@@ -110,9 +110,15 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         return StepPlan(objective, optimizer, microbatches, values["seed"], values["deterministic"])
 
     sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
+    mean = mean_of(loss_fn)
+    values |= {
+        "shuffle": record.shuffle,
+        "together": mean.together,
+        "counts_rows": mean.counts_rows,
+    }
     return Resolved(
         model=model,
-        data=_data(values | {"shuffle": record.shuffle}, given, before),
+        data=_data(values, given, before),
         workload=piece(Workload, values | sizes),
         cadence=piece(Cadence, values),
         plan=plan,

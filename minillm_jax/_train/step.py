@@ -99,14 +99,16 @@ def loss_and_gradients(
 
     if plan.microbatches == 1:
         return of_microbatch(state.variables, batch, key)
-    total = objective.count(batch)
+    total = objective.mean.count(batch)
 
     def accumulate(
         carried: tuple[Arrays, Arrays], inputs: tuple[Batch, PRNGKeyArray]
     ) -> tuple[tuple[Arrays, Arrays], Any]:
         summed, variables = carried
         (value, outcome), gradients = of_microbatch(variables, *inputs)
-        share = jnp.where(total == 0, 1 / plan.microbatches, objective.count(inputs[0]) / total)
+        share = jnp.where(
+            total == 0, 1 / plan.microbatches, objective.mean.count(inputs[0]) / total
+        )
         # The mean over a microbatch in which nothing counts may well be NaN.
         gradients, figures = jax.tree.map(
             lambda x: jnp.where(share == 0, 0, share * x), (gradients, (value, outcome.metrics))
@@ -115,7 +117,8 @@ def loss_and_gradients(
 
     def split(x: Array) -> Array:
         # Rows are dealt out in turn, so that each stays on the device that it arrived on.
-        parts = x.reshape(-1, plan.microbatches, x.shape[1]).swapaxes(0, 1)
+        groups = x.reshape(-1, plan.microbatches, objective.mean.together * x.shape[1])
+        parts = groups.swapaxes(0, 1).reshape(plan.microbatches, -1, x.shape[1])
         return objective.run.shard(parts, None, "batch")
 
     inputs = (jax.tree.map(split, batch), jax.random.split(key, plan.microbatches))

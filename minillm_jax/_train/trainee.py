@@ -39,7 +39,7 @@ LONGEST_DEFAULT_SEQUENCE = 2048
 class Trainee:
     module: Any
     config: ModelConfig | None
-    """The module's own, or the one that `--module` built it from."""
+    """Of the `Decoder` that the module is or wraps, or the one that `--module` built it from."""
     stored: Lazy = field(default_factory=dict)
     """Arrays that take the place of the module's own."""
     companions: Companions = field(default_factory=dict)

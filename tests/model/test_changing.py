@@ -16,6 +16,7 @@ from minillm_jax._data.tokenizer import Tokenizer, write_companions
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.config import PRESETS
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.probes import keeps_examples_apart
 from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import named_arrays
 from minillm_jax._model.stack import repeats
@@ -112,6 +113,24 @@ def test_a_model_may_rule_tokens_out():
     assert not (generate(models.subclass(Even), TOKENS, 20)[0] % 2).any()
 
 
+class Rounded(nnx.Param):
+    def __getitem__(self, index):
+        return super().__getitem__(index).round(1)
+
+
+def test_a_patched_class_is_not_the_stock_decoder(monkeypatch):
+    monkeypatch.setattr(layers.SwiGLU, "__call__", lambda self, x: x)
+    assert "layers.0.ffn.__call__ is overridden" in what_differs(sharp_model())
+
+
+def test_a_layer_that_reaches_far_back_is_not_packed():
+    class Dilated(layers.SwiGLU):
+        def __call__(self, x):
+            return super().__call__(x) + jnp.pad(x, ((0, 0), (64, 0), (0, 0)))[:, :-64]
+
+    assert not keeps_examples_apart(models.swapped(lambda shape, rngs: Dilated(shape, rngs=rngs)))
+
+
 def shared_block(model):
     model.layers[1] = model.layers[0]
 
@@ -127,6 +146,7 @@ def shared_block(model):
         (lambda m: m.layers.pop(), "layers.1 is gone"),
         (lambda m: m.layers.append(layers.Block(m.config, rngs=nnx.Rngs(0))), "layers.2 is added"),
         (lambda m: m.embed.set_value(jnp.ones((98, 48))), r"embed has the shape \(98, 48\)"),
+        (lambda m: setattr(m, "embed", Rounded(m.embed[...])), "embed changes its value"),
         (shared_block, "layers.1 is shared"),
     ],
 )

@@ -13,7 +13,6 @@ import fsspec
 import pytest
 
 from minillm_jax import _files, _staging
-from minillm_jax._files import bucket_of
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate")
 _watchers = []
@@ -100,7 +99,7 @@ class Bucket(Place):
     root = "gs://bucket"
 
     def __init__(self, emulator):
-        self.emulator, self.client = emulator, bucket_of(self.root)
+        self.emulator = emulator
 
     def state(self):
         return self.emulator.objects()
@@ -108,8 +107,7 @@ class Bucket(Place):
     def restore(self, state):
         self.emulator.storage.wipe(keep_buckets=True)
         for name, content in state.items():
-            with self.client.open(f"{self.root}/{name}", "wb") as file:
-                file.write(content)
+            self.emulator.put(name, content)
 
     @contextlib.contextmanager
     def answering(self, fault):

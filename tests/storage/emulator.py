@@ -9,6 +9,7 @@ import re
 import threading
 from urllib.parse import unquote
 
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
@@ -21,6 +22,7 @@ class Emulator(http.server.ThreadingHTTPServer):
 
     def __init__(self):
         self.storage, self.fault, self.turn = Storage(use_memory_fs=True), None, threading.Lock()
+        self.storage._write_config_to_file = lambda: None  # It copies everything at each write.
         create_bucket(BUCKET, self.storage)
         super().__init__(("127.0.0.1", 0), functools.partial(_Handler, self.storage))
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -40,6 +42,13 @@ class Emulator(http.server.ThreadingHTTPServer):
     def objects(self, prefix=""):
         names = [item["name"] for item in self.storage.get_file_list(BUCKET)[0]]
         return {n: self.storage.get_file(BUCKET, n) for n in names if n.startswith(prefix)}
+
+    def put(self, name, content):
+        address = self.environment()["STORAGE_EMULATOR_HOST"]
+        facts = objects._make_object_resource(
+            address, BUCKET, name, "text/plain", str(len(content))
+        )
+        self.storage.create_file(BUCKET, name, content, objects._checksums(content, facts))
 
     def handle_error(self, *_):
         pass  # A client that has given up has closed its connection.

@@ -1,9 +1,7 @@
 """gs:// through the real gcsfs and TensorStore, against an emulator. No real bucket is reached."""
 
 import json
-import os
 from pathlib import Path
-from urllib.request import Request, urlopen
 
 import pytest
 
@@ -21,11 +19,7 @@ TRAIN = f"train {TINY} --n-layers 1 --schedule-steps 6 --save-every 2 --eval-eve
 def test_a_run_and_its_data_live_in_a_bucket(data, bucket, corpus, minillm):
     minillm("prepare corpus.txt --out gs://bucket/store --vocab-size 300")  # While it is empty.
     # Google's console makes a folder as an object.
-    for name, content in {"store/": b"", "text/": b"", "text/a": corpus.read_bytes()}.items():
-        address = f"{os.environ['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/bucket/o"
-        query = f"?uploadType=media&name={name}"
-        urlopen(Request(address + query, content, {"Content-Type": "text/plain"})).close()
-    assert {"store/", "text/"} < bucket.state().keys()
+    bucket.restore(bucket.state() | {"store/": b"", "text/": b"", "text/a": corpus.read_bytes()})
     for steps in (3, 6):
         minillm(f"{TRAIN} --keep 1 --data {data} --steps {steps} --out", RUN)
     minillm(f"{TRAIN} --data corpus.txt --out here --steps 6")

@@ -142,6 +142,14 @@ def test_with_every_checkpoint_damaged_the_run_never_starts_afresh(run, minillm)
     assert files(run) == before
 
 
+def test_checkpoints_on_a_disk_that_is_not_mounted_are_not_taken_for_none(run, minillm):
+    (run / "checkpoints").rename("elsewhere")
+    (run / "checkpoints").symlink_to("absent")
+    before = files(run)
+    assert "leads nowhere" in minillm(f"{TRAIN} --out run", code=2).err
+    assert files(run) == before
+
+
 def variations(value):
     """Each key in turn left out, or with a value of another type."""
     for key, item in value.items():

@@ -431,3 +431,32 @@ def test_a_tokenizer_is_trained_only_for_weights_that_know_none(corpus):
     corpus.write_text("Quite another text. " * 99)
     train(model=models.Wrapper(base), out="run", **options)
     assert Path("run/tokenizer.json").read_bytes() == Path("base/tokenizer.json").read_bytes()
+
+
+def test_rows_that_a_loss_compares_stay_together():
+    @losses.mean_over("sequences", together=2)
+    def preference(model, batch):
+        sums = losses.log_probs(model(batch.tokens), batch.targets).sum(1)
+        return -jax.nn.log_sigmoid(sums[0::2] - sums[1::2]).mean()
+
+    options = {"model": Bigram(nnx.Rngs(0)), "loss_fn": preference}
+    assert worst(run("parts", microbatch_size=2, **options), run("whole", **options)) < 1e-5
+    assert metrics("parts") == pytest.approx(metrics("whole"))
+    with pytest.raises(InputError, match="2 rows together"):
+        run(microbatch_size=1, **options)
+    with pytest.raises(InputError, match="drop_last"):
+        run(batches=[random_tokens(4, 9), random_tokens(2, 9)], **options)
+
+
+def test_the_config_of_a_wrapped_decoder_is_checked():
+    run(model=CHANGED["wrapper"](), steps=1)
+    other = models.Wrapper(sharp_model(config(rope_theta=10.0)))
+    for reopen in (lambda: bridge.load("run", into=other), lambda: run(model=other)):
+        with pytest.raises(InputError, match=r"rope_theta is 10\.0"):
+            reopen()
+
+
+def test_a_run_is_saved_when_its_batches_run_out():
+    with pytest.raises(InputError, match="ran out at step 3"):
+        run(model=Bigram(nnx.Rngs(0)), batches=[batch(0), batch(1)], steps=9)
+    assert RunFolder(locate("run")).steps() == [2] and len(metrics("run")) == 2
