@@ -9,15 +9,29 @@ from minillm_jax._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from bridge._load import from_torch, load
+    from bridge._match.mapping import load_mapping
+    from bridge._match.match import match
     from bridge._parity.check import assert_parity, parity
     from bridge._save import convert, save, to_torch
 
-__all__ = ["assert_parity", "convert", "from_torch", "load", "parity", "save", "to_torch"]
+__all__ = [
+    "assert_parity",
+    "convert",
+    "from_torch",
+    "load",
+    "load_mapping",
+    "match",
+    "parity",
+    "save",
+    "to_torch",
+]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "_load": ["from_torch", "load"],
+        "_match.mapping": ["load_mapping"],
+        "_match.match": ["match"],
         "_parity.check": ["assert_parity", "parity"],
         "_save": ["convert", "save", "to_torch"],
     },

@@ -4,26 +4,53 @@ import contextlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from minillm_jax._errors import InputError, require
 
 
 def named_object(address: str, flag: str) -> Any:
-    file, _, name = address.rpartition(":")
-    require(file.endswith(".py") and name, f"Write {flag} as FILE.py:NAME, not {address}.")
-    path = Path(file).expanduser()
-    require(path.is_file(), f"There is no Python file at {file}; check the path.")
+    return named_objects({flag: address})[flag]
+
+
+def named_objects(addresses: Mapping[str, str]) -> dict[str, Any]:
+    """By flag. A file runs once, even if another imports it, or its random weights would differ."""
+    found, earlier = {}, dict(sys.modules)
+    with contextlib.ExitStack() as aliases:
+        for flag, address in addresses.items():
+            file, _, name = address.rpartition(":")
+            require(file.endswith(".py") and name, f"Write {flag} as FILE.py:NAME, not {address}.")
+            path = Path(file).expanduser().resolve()
+            require(path.is_file(), f"There is no Python file at {file}; check the path.")
+            new = (code for key, code in [*sys.modules.items()] if earlier.get(key) is not code)
+            code = next((one for one in new if _file_of(one) == str(path)), None)
+            code = code or _run(path, flag, address)
+            if addresses.keys() != {flag} and path.stem not in sys.modules:
+                sys.modules[path.stem] = code
+                aliases.callback(sys.modules.pop, path.stem, None)
+            require(
+                hasattr(code, name), f"{file} defines no {name}; name a module, class or function."
+            )
+            found[flag] = getattr(code, name)
+    return found
+
+
+def _file_of(code: object) -> str | None:
+    """Not through `getattr`, on which a lazy module would import its parts."""
+    return inspect.getattr_static(code, "__file__", None)
+
+
+def _run(path: Path, flag: str, address: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"users{flag.replace('-', '_')}", path)
     assert spec and spec.loader
     sys.modules[spec.name] = code = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # As when the file is run.
+    sys.path.insert(0, str(path.parent))  # As when the file is run.
     with building(address):
         spec.loader.exec_module(code)
-    require(hasattr(code, name), f"{file} defines no {name}; name a module, class or function.")
-    return getattr(code, name)
+    return code
 
 
 @contextlib.contextmanager

@@ -47,7 +47,8 @@ class Exact:
         return self._linear(f"{name}.down", gate * gate.sigmoid() * self._linear(f"{name}.up", x))
 
     def _linear(self, name: str, x: Hidden) -> Hidden:
-        return x @ self.weights[name].double().T + self.weights.get(f"{name}_bias", 0)
+        product, bias = x @ self.weights[name].double().T, self.weights.get(f"{name}_bias")
+        return product if bias is None else product + bias
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return (

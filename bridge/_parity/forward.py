@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ import torch
 from jaxtyping import Array, Int
 from torch import Tensor
 
+from bridge._parity.figures import by_positions
 from bridge._parity.findings import Row
 from bridge._parity.pytorch import Call
-from bridge._parity.tolerance import Judge, as_float64, relative_l2
+from bridge._parity.tolerance import Judge, relative_l2
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder
@@ -83,18 +85,6 @@ def wiring_faults(
             yield block, Row("wiring", owner, error, tolerance, note=note)
 
 
-def logit_figures(flax: Tensor, pytorch: Tensor) -> tuple[dict[str, float], list[float]]:
-    """The summary, and the error at each position."""
-    difference, log_p = flax - pytorch, pytorch.log_softmax(-1)
-    figures = {
-        "relative_l2": relative_l2(flax, pytorch),
-        "largest_difference": float(difference.abs().max()),
-        "kl": float((log_p.exp() * (log_p - flax.log_softmax(-1))).sum(-1).mean().clamp_min(0)),
-        "top1_agreement": float((flax.argmax(-1) == pytorch.argmax(-1)).double().mean()),
-    }
-    return figures, (difference.norm(dim=(0, 2)) / pytorch.norm(dim=(0, 2))).tolist()
-
-
 def next_tokens(tokens: Int[np.ndarray, "batch time"]) -> Int[np.ndarray, "batch time"]:
     return np.roll(tokens, -1, axis=1)
 
@@ -107,14 +97,10 @@ def token_losses(logits: Tensor, tokens: np.ndarray) -> Tensor:
 
 
 def loss_row(
-    model: Decoder,
-    tokens: np.ndarray,
-    run: Execution,
-    logits: tuple[Tensor, Tensor, Tensor | None],
-    judge: Judge,
+    model: Decoder, tokens: np.ndarray, run: Execution, logits: Sequence[Any], judge: Judge
 ) -> Row:
     """The floor is that of the tokens' losses: in one mean, errors can cancel by luck."""
-    flax, pytorch, exact = (x if x is None else token_losses(x, tokens) for x in logits)
+    flax, pytorch, exact = (x if x is None else _float64_losses(x, tokens) for x in logits)
     assert pytorch is not None
     ours = float(model.loss(tokens, next_tokens(tokens), precision=run.precision))
     row = judge.row("loss", "loss", flax, pytorch, exact)
@@ -124,15 +110,22 @@ def loss_row(
     )
 
 
+def _float64_losses(logits: Any, tokens: np.ndarray) -> Tensor:
+    targets, losses = torch.from_numpy(next_tokens(tokens)).long()[..., None], []
+    for part in by_positions(logits):
+        here, targets = targets.tensor_split([part.shape[1]], dim=1)
+        losses.append(-part.log_softmax(-1).gather(-1, here))
+    return torch.cat(losses, 1).flatten()
+
+
 def cache_row(
-    model: Decoder, tokens: np.ndarray, run: Execution, uncached: Tensor, tolerance: float
+    model: Decoder, tokens: np.ndarray, run: Execution, uncached: Any, tolerance: float
 ) -> Row:
     """A long chunk, and then one token at a time."""
     batch, time = tokens.shape
     cache, pieces = model.new_cache(batch, time, precision=run.precision), []
     for chunk in np.split(tokens, range(max(time - SINGLE_TOKENS, 1), time), axis=1):
         logits, cache = model.extend(chunk, cache, precision=run.precision)
-        pieces.append(as_float64(logits))
-    return Row(
-        "cache", "cached against uncached", relative_l2(torch.cat(pieces, 1), uncached), tolerance
-    )
+        pieces.append(logits)
+    error = relative_l2(np.concatenate(pieces, 1), uncached)
+    return Row("cache", "cached against uncached", error, tolerance)

@@ -16,7 +16,7 @@ from bridge._load import Opened
 from bridge._save import fitted, state_dict
 from minillm_jax._data.tokenizer import SOURCE_CONFIG, companion_json
 from minillm_jax._errors import InputError, import_extra
-from minillm_jax._user_code import building, named_object, required_arguments
+from minillm_jax._user_code import building, required_arguments
 
 
 def reference_module(opened: Opened) -> nn.Module:
@@ -37,12 +37,11 @@ def reference_module(opened: Opened) -> nn.Module:
     return module
 
 
-def users_module(address: str, opened: Opened) -> nn.Module:
-    """`FILE.py:NAME`. A module, or a function of no arguments that makes one, is taken as it is.
+def users_module(address: str, maker: Any, opened: Opened) -> nn.Module:
+    """A module, or a function of no arguments that makes one, is taken as it is.
 
     A class, or a function of the config, is built and then given the checkpoint's weights.
     """
-    maker = named_object(address, "--torch-module")
     with building(address):
         return _made(maker, opened)
 

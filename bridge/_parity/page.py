@@ -12,7 +12,7 @@ from bridge._parity.findings import Findings
 
 LEFT, RIGHT, TOP, BOTTOM = 64, 880, 12, 212
 SMALLEST = 1e-10  # Where an error of exactly 0 is drawn.
-NOT_BLOCKS = ("weights", "logits", "loss", "cache", "gradient", "training", "update")
+NOT_BLOCKS = ("weights", "output", "logits", "loss", "cache", "gradient", "training", "update")
 
 
 class Series(NamedTuple):
@@ -39,10 +39,10 @@ def render(report: Findings) -> str:
         names = [row.name for row in blocks]
         charts.append(_chart("Error by layer", "block, in the order of execution", series, names))
     if errors := report.error_by_position:
-        [limit] = [row.tolerance for row in report.rows if row.level == "logits"]
+        whole = next(row for row in report.rows if row.level in ("logits", "output"))
         series = [
-            Series("tolerance over all positions", "limit", [limit] * len(errors)),
-            Series("logits", "flax", errors),
+            Series("tolerance over all positions", "limit", [whole.tolerance] * len(errors)),
+            Series(whole.name, "flax", errors),
         ]
         charts.append(
             _chart("Error by position", "position", series, list(map(str, range(len(errors)))))
@@ -89,7 +89,7 @@ def _chart(
     def label(level: float) -> str:
         if not logarithmic:
             return f"{level:.2f}"
-        return f"{'≤' * bool(level == height(0))}1e{level}"
+        return f"{'≤' * bool(level == height(0))}1e{level:.0f}"
 
     drawn = [
         {

@@ -1,7 +1,7 @@
 """The PyTorch side: a live module, run as it is and left as it was found."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -25,12 +25,7 @@ class Call(NamedTuple):
 
 class TorchSide:
     def __init__(self, module: nn.Module) -> None:
-        require(
-            isinstance(module, nn.Module),
-            f"Expected a PyTorch module, not a {type(module).__name__}.",
-        )
-        # torch.compile's wrapper would trace our hooks away, or compile again for them.
-        self.module: nn.Module = getattr(module, "_orig_mod", module)
+        self.module = module
         source = live_source(self.module)
         self.layout, bare = detect(source.tensors, source.where)
         self.tensors = {bare[key]: tensor for key, tensor in source.tensors.items()}
@@ -113,27 +108,6 @@ class TorchSide:
             block: Call(by_position(inputs[block]), by_position(output))
             for block, output in outputs.items()
         }
-
-    @contextlib.contextmanager
-    def steady(self) -> Iterator[None]:
-        """No dropout, no compilation and no TF32. All is put back afterwards."""
-        modes = {part: part.training for part in self.module.modules()}
-        backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-        precisions, overall = [backend.fp32_precision for backend in backends], "highest"
-        with contextlib.suppress(RuntimeError):  # Raised once the newer setting has been used.
-            overall = torch.get_float32_matmul_precision()
-        try:
-            for part in modes:
-                part.training = False
-            torch.set_float32_matmul_precision("highest")
-            with torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            torch.set_float32_matmul_precision(overall)
-            for backend, precision in zip(backends, precisions, strict=True):
-                backend.fp32_precision = precision
-            for part, training in modes.items():
-                part.training = training
 
 
 def _first_tensor(value: Any) -> Tensor:

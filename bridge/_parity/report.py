@@ -7,10 +7,16 @@ from typing import Any
 
 from bridge._parity.findings import Findings
 from bridge._parity.page import render
+from minillm_jax._errors import log
 from minillm_jax._files import PathLike, locate, make_folder, write_whole
 
 
 class Report(Findings):
+    def tell_blind_spots(self) -> None:
+        """A caller who looks only at `ok` must hear of them too."""
+        for notice in self.blind_spots if self.ok else ():
+            log.warning(notice)
+
     def to_json(self) -> str:
         """Strict JSON: NaN and infinity become null."""
         values = {"ok": self.ok, "finding": self.finding, **dataclasses.asdict(self)}

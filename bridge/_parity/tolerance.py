@@ -1,4 +1,4 @@
-"""Tolerances, measured from how far each framework lands from float64."""
+"""Distances, and the tolerances that follow from a measured noise floor."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ import torch
 
 from bridge._parity.findings import Row
 
-FLOAT32_ROUNDING, BFLOAT16_ROUNDING = 2.0**-24, 2.0**-9
+ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-12, "bfloat16": 2.0**-9, "mixed": 2.0**-9}
+CHUNK = 2**20
+"""Elements that are widened to float64 at a time."""
 
 
 def as_float64(values: Any) -> torch.Tensor:
@@ -18,12 +20,21 @@ def as_float64(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.asarray(values).astype(np.float64))
 
 
+def sliceable(values: Any) -> Any:
+    """Without a copy, and without a compilation for each slice."""
+    return values.detach() if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
 def relative_l2(found: Any, expected: Any) -> float:
-    found, expected = as_float64(found), as_float64(expected)
-    if found.shape != expected.shape:
+    found, expected = sliceable(found), sliceable(expected)
+    if tuple(found.shape) != tuple(expected.shape):
         return math.inf
-    distance = (found - expected).norm()
-    return 0.0 if distance == 0 else float(distance / expected.norm())
+    found, expected = found.reshape(-1), expected.reshape(-1)
+    apart, size = torch.zeros(2, dtype=torch.float64)
+    for start in range(0, len(found), CHUNK):
+        one, other = (as_float64(x[start : start + CHUNK]) for x in (found, expected))
+        apart, size = apart.hypot((one - other).norm()), size.hypot(other.norm())
+    return 0.0 if apart == 0 else float(apart / size)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,10 @@ class Judge:
     def rounding(self, level: str) -> float:
         """The least that a floor can be. One side may be spared a rounding that the other makes."""
         kept_wide = self.precision == "mixed" and level in ("embedding", "norm")
-        return FLOAT32_ROUNDING if self.precision == "float32" or kept_wide else BFLOAT16_ROUNDING
+        return ROUNDING["float32" if kept_wide else self.precision]
+
+    def tolerance(self, level: str, floor: float, ceiling: float | None = None) -> float:
+        return min(self.margin * max(floor, self.rounding(level)), ceiling or self.ceiling)
 
     def row(
         self,
@@ -62,5 +76,4 @@ class Judge:
         # A fault moves one side away from float64, so only the nearer side is believed. The
         # ceiling holds when both are wrong, or the model is so unstable that nothing can be told.
         floor = min((floor for floor in floors if not math.isnan(floor)), default=0)
-        tolerance = min(self.margin * max(floor, self.rounding(level)), ceiling or self.ceiling)
-        return Row(level, name, error, tolerance, *floors)
+        return Row(level, name, error, self.tolerance(level, floor, ceiling), *floors)

@@ -18,7 +18,8 @@ COMMANDS = {
     "eval": "Score a model: loss, perplexity and bits per byte.",
     "convert": "Move a model, or a run with its optimizer, to another layout.",
     "inspect": "Show a checkpoint's layout, config, dtypes, size and step.",
-    "parity": "Compare Flax with PyTorch, and name the first layer that differs.",
+    "parity": "Compare JAX with PyTorch, and say where the two first part.",
+    "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
     "plan": "Compile a training step for a TPU slice, without the TPU.",
     "plot": "Draw the loss, learning rate and throughput of runs.",
 }
@@ -79,6 +80,6 @@ def _unless_left_by_a_failed_save(unraisable: Any) -> None:
 def main() -> NoReturn:
     sys.unraisablehook = _unless_left_by_a_failed_save
     sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-    if sys.argv[1:2] in (["convert"], ["prepare"]):  # So that they remove their unfinished files.
+    if sys.argv[1:2] in (["convert"], ["prepare"], ["match"]):  # They remove unfinished files.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

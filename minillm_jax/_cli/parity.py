@@ -1,23 +1,29 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
 from minillm_jax._errors import import_extra, require
 
 if TYPE_CHECKING:
-    from bridge._parity.findings import Row
+    from bridge._parity.findings import Place, Row
     from bridge._parity.report import Report
+    from bridge._port.named import GivenPort, Named
 
 MOST_FAILED_ROWS = 6
 
 
 def command(
-    source: str,
+    source: str | None = None,
     /,
     against: str | None = None,
     torch_module: str | None = None,
+    jax_module: str | None = None,
+    inputs: str | None = None,
+    mapping: str | None = None,
+    randomize: bool = False,
     text: str | None = None,
     seq_len: int | None = None,
     seed: int = 0,
@@ -31,17 +37,23 @@ def command(
     report: str | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
-    """Run a checkpoint in Flax and in PyTorch, and name the first layer that differs.
+    """Run a checkpoint, or your own port, in JAX and in PyTorch, and say where they first part.
 
     Args:
-        source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
+        source: A checkpoint in any layout: a file, a folder, a run or a Hub id. With
+            --jax-module it is optional, and gives that module its weights.
         against: Run this other checkpoint on the PyTorch side.
         torch_module: FILE.py:NAME, your own PyTorch module, or a class or function that makes it.
+        jax_module: FILE.py:NAME, your own port: an NNX or Equinox module, a function of the inputs
+            or a pair (apply, params), or a class or function that makes one.
+        inputs: FILE.py:NAME, or a .npy or .npz file, instead of random tokens.
+        mapping: Give the port the module's weights first, by this mapping from `minillm match`.
+        randomize: If the check passes, repeat it with random weights on both sides.
         text: Text to compare on, instead of random tokens.
         seq_len: Tokens to compare on. The model's context by default, up to 512.
         seed: Decides the random tokens.
         precision: float32 (the default), or mixed for bfloat16 under autocast.
-        rtol: One relative tolerance in place of the measured ones. Skips the float64 evaluation.
+        rtol: One relative tolerance in place of the measured ones. Skips their measurement.
         gradients: Compare every gradient too.
         train_steps: Compare this many AdamW steps too.
         tokenizer: A tokenizer for --text, if the checkpoint has none.
@@ -50,25 +62,33 @@ def command(
         report: Write a self-contained HTML page here.
     """
     import_extra("torch", "torch", "A parity check")
-    from bridge._load import checked_cast, open_checkpoint
     from bridge._parity.check import parity
-    from bridge._parity.modules import reference_module, users_module
-    from bridge._save import with_tokenizer
+    from bridge._port.named import Named
 
     require(
         report is None or report.lower().endswith((".html", ".htm")), "--report must end in .html."
     )
-    use_compilation_cache()
-    opened = open_checkpoint(source, hints)
-    other = (
-        opened
-        if against is None
-        else open_checkpoint(against, dataclasses.replace(hints, revision=None))
+    require(
+        source or (jax_module and torch_module),
+        "Give a checkpoint, or both --jax-module and --torch-module.",
     )
-    module = users_module(torch_module, other) if torch_module else reference_module(other)
-    model = checked_cast(with_tokenizer(opened.snapshot, tokenizer), "float32").to_model()
+    require(
+        not (source and mapping), "--mapping gives the port its weights, so give no checkpoint."
+    )
+    require(seed >= 0, "--seed cannot be negative.")
+    use_compilation_cache()
+    named = Named(jax_module, torch_module, inputs, seed)
+    if jax_module and torch_module:
+        require(not (against or tokenizer), "--against and --tokenizer are for a checkpoint alone.")
+        module = named.module()
+        port = _users_port(named, module, source, mapping, hints)
+    else:
+        assert source
+        port, module = _checkpoint(named, source, against, torch_module, tokenizer, hints)
     result = parity(
-        *(model, module),
+        *(port.model, module, named.inputs()),
+        params=port.params,
+        randomize=randomize,
         text=text,
         seq_len=seq_len,
         seed=seed,
@@ -84,6 +104,54 @@ def command(
     if report:
         result.save_html(report)
     raise SystemExit(0 if result.ok else 1)
+
+
+def _checkpoint(
+    named: "Named",
+    source: str,
+    against: str | None,
+    torch_module: str | None,
+    tokenizer: str | None,
+    hints: Hints,
+) -> tuple["GivenPort", Any]:
+    """Both sides take their weights from a checkpoint of the stock decoder."""
+    from bridge._load import checked_cast, open_checkpoint
+    from bridge._parity.modules import reference_module, users_module
+    from bridge._port.named import GivenPort
+    from bridge._save import with_tokenizer
+    from minillm_jax._storage.saved import Saved
+
+    opened = other = open_checkpoint(source, hints)
+    if against is not None:
+        other = open_checkpoint(against, dataclasses.replace(hints, revision=None))
+    if torch_module:
+        module = users_module(torch_module, named.objects["--torch-module"], other)
+    else:
+        module = reference_module(other)
+    snapshot = checked_cast(with_tokenizer(opened.snapshot, tokenizer), "float32")
+    if "--jax-module" not in named.objects:
+        return GivenPort(snapshot.to_model()), module
+    saved = Saved.of_snapshot(snapshot)
+    return GivenPort(saved.fill(saved.home(named.port(snapshot.config).model, source))), module
+
+
+def _users_port(
+    named: "Named", module: Any, source: str | None, mapping: str | None, hints: Hints
+) -> "GivenPort":
+    from bridge._load import open_saved
+    from bridge._match.mapping import load_mapping
+    from bridge._port import stored
+    from bridge._port.named import GivenPort
+
+    if source and not stored.format_of(source):
+        saved = open_saved(source, hints, None)
+        return GivenPort(saved.fill(saved.home(named.port(saved.config).model, source)))
+    given = [name for name, value in vars(hints).items() if value is not None]
+    require(not given, f"There is no checkpoint with a config for {', '.join(given)} to apply to.")
+    port = named.port()
+    if source:
+        return port.holding(stored.load_weights(source, port.holder))
+    return port.holding(load_mapping(mapping).to_jax(module, port.holder)) if mapping else port
 
 
 def _print_table(report: "Report", all_rows: bool) -> None:
@@ -109,7 +177,7 @@ def _print_table(report: "Report", all_rows: bool) -> None:
         table.add_row(
             row.level, row.name, *figures, floor, verdict, style=None if row.ok else "red"
         )
-    print(f"Flax against {report.reference}")
+    print(f"{'Flax' if report.by_names else 'JAX'} against {report.reference}")
     Console(markup=False, emoji=False, highlight=False).print(table)
     if hidden := len(report.rows) - len(rows):
         print(f"({hidden} more rows: --all-rows prints them.)")
@@ -118,7 +186,22 @@ def _print_table(report: "Report", all_rows: bool) -> None:
             "Logits: largest difference {largest_difference:.1e}, KL {kl:.1e}, "
             "top-1 agreement {top1_agreement:.1%}.".format(**figures_of_logits)
         )
+    _print_neighbourhood(report.neighbourhood)
     print(*report.notes, report.finding, sep="\n")
+
+
+def _print_neighbourhood(places: "list[Place]") -> None:
+    width = max((len(place.value) for place in places), default=0)
+    for side, alike in itertools.groupby(places, lambda place: place.side):
+        print(f"\nIn {side}:")
+        for (source, code), on_a_line in itertools.groupby(
+            alike, lambda one: (one.source, one.code)
+        ):
+            print(f"  {source or 'the inputs'}  {code}".rstrip())
+            for place in on_a_line:
+                mark = ">" if place.state == "parts here" else " "
+                print(f"  {mark} {place.state:<11}  {place.value:<{width}}  {place.path}".rstrip())
+    print(end="\n" * bool(places))
 
 
 def _telling_rows(rows: "list[Row]") -> "list[Row]":

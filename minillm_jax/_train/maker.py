@@ -1,6 +1,7 @@
 """Builds the module that `--module FILE.py:NAME` names."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
@@ -15,10 +16,12 @@ from minillm_jax._user_code import building, named_object, required_arguments
 class Maker:
     """NAME is a module, or a class or function whose arguments may be `config` and `rngs`."""
 
-    def __init__(self, address: str) -> None:
-        self.address, self._named = address, named_object(address, "--module")
+    def __init__(self, address: str, named: Any = None, offers: Mapping[str, Any] = {}) -> None:
+        """`named` is what the address names, if that is known. `offers` are further arguments."""
+        self.address, self._offers = address, offers
+        self._named = named_object(address, "--module") if named is None else named
         self.arguments = [] if isinstance(self._named, nnx.Module) else _arguments(self._named)
-        unknown = [name for name in self.arguments if name not in ("config", "rngs")]
+        unknown = [name for name in self.arguments if name not in ("config", "rngs", *offers)]
         require(
             not unknown,
             f"{address} needs {', '.join(unknown)}, but can be given only config and rngs; name a "
@@ -35,12 +38,15 @@ class Maker:
             f"{self.address} takes a config, but the stored module had none; name a function that "
             "builds it without.",
         )
-        made, offered = self._named, {"config": config, "rngs": nnx.Rngs(seed)}
-        if not isinstance(made, nnx.Module):
-            with building(self.address):
-                made = made(**{name: offered[name] for name in self.arguments})
-        require_module(made)
+        require_module(made := self.make(config, seed))
         return made
+
+    def make(self, config: ModelConfig | None, seed: int) -> Any:
+        if isinstance(self._named, nnx.Module):
+            return self._named
+        offered = {"config": config, "rngs": nnx.Rngs(seed), **self._offers}
+        with building(self.address):
+            return self._named(**{name: offered[name] for name in self.arguments})
 
 
 def named_module(address: str | None, config: ModelConfig | None) -> nnx.Module | None:

@@ -7,7 +7,7 @@ import pytest
 
 import bridge
 from bridge._layouts.table import pairing_order
-from minillm_jax import Decoder, InputError
+from minillm_jax import Decoder
 from tests.pytorch import SHAPES, hugging_face, torch, twin
 
 SHAPE = SHAPES["pico"].replace(n_layers=4)
@@ -199,5 +199,5 @@ def test_a_changed_flax_model_is_never_checked_as_the_stock_one():
     module = twin("pico", SHAPE)
     model = bridge.from_torch(module)
     model.layers[1].attention.window = 4
-    with pytest.raises(InputError, match=r"layers.1.attention.window is 4"):
-        bridge.parity(model, module)
+    report = bridge.parity(model, module)
+    assert not report.ok and report.first_divergence == "layers.1.attention"

@@ -1,0 +1,1 @@
+"""Finds which PyTorch tensor each weight of a port is, and converts by that mapping."""

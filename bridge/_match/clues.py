@@ -1,0 +1,87 @@
+"""What PyTorch's own operations tell about each weight: if it is fused, and if RoPE turns it."""
+
+import collections
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from bridge._port.torch_trace import Trace
+from bridge._port.values import Values
+
+PRODUCTS = ("mm", "bmm", "baddbmm", "convolution")
+CUTS = ("split", "unsafe_split", "split_with_sizes", "slice", "select", "unbind")
+ON_THE_WAY = ("add", "view", "unsafe_view", "transpose", "t", "permute", "clone", "squeeze")
+
+
+@dataclass
+class Clue:
+    parts: int = 1
+    """Into how many its result is cut."""
+    head_dim: int | None = None
+    """For a weight of the queries, keys or values."""
+    rotated: set[int] = field(default_factory=set)
+    """Which of its parts may go through RoPE."""
+    rotary_dims: set[int] = field(default_factory=set)
+
+
+def clues(trace: Trace) -> dict[str, Clue]:
+    values, found = trace.values, collections.defaultdict[str, Clue](Clue)
+    roles = collections.defaultdict[str, dict[str, bool]](dict)
+    for role, head_dim, way in _attention_operands(values):
+        products = [
+            values[i].shape[-1] for i in way if values[i].operation == "mul" and values[i].shape
+        ]
+        is_complex = any(values[i].operation == "view_as_complex" for i in way)
+        turned = role != "v" and (len(products) > 1 or is_complex)
+        for name in {name for index in way for name in values[index].weights}:
+            roles[name][role], found[name].head_dim = turned, head_dim
+            widths = {n * width for width in products for n in (1, 2)} | {head_dim}
+            found[name].rotary_dims |= {
+                n for n in widths if turned and 2 < n <= head_dim and n % 2 == 0
+            }
+    children = collections.defaultdict(list)
+    for index, value in values.items():
+        for parent in value.parents:
+            children[parent].append(index)
+    for name, first in trace.first_uses.items():
+        turned_parts = [roles[name][role] for role in "qkv" if role in roles[name]]
+        found[name].rotated = {part for part, turned in enumerate(turned_parts) if turned}
+        found[name].parts = len(turned_parts) or _parts(values, children, first)
+    return found
+
+
+def _attention_operands(values: Values) -> Iterator[tuple[str, int, set[int]]]:
+    """q, k or v, the size of a head, and the values between the projection and the attention."""
+    products = {}
+    for index, value in values.items():
+        varying = [parent for parent in value.parents if values[parent].varies]
+        if value.operation in ("bmm", "baddbmm") and len(varying) > 1 and not value.weights:
+            products[index] = varying[-2:]
+            left, right = (_way_back(values, operand) for operand in varying[-2:])
+            if left & products.keys():
+                yield "v", value.shape[-1], right
+            else:
+                head_dim = values[varying[-2]].shape[-1]
+                yield from (("q", head_dim, left), ("k", head_dim, right))
+
+
+def _way_back(values: Values, end: int) -> set[int]:
+    way, pending = set(), [end]
+    while pending:
+        if (index := pending.pop()) not in way and values[index].varies:
+            way.add(index)
+            pending += () if values[index].operation in PRODUCTS else values[index].parents
+    return way
+
+
+def _parts(values: Values, children: dict[int, list[int]], index: int) -> int:
+    for _ in range(6):
+        whole, following = math.prod(values[index].shape), children[index]
+        for value in (values[child] for child in following):
+            part = math.prod(value.shape)
+            if value.operation in CUTS and 0 < part < whole <= 8 * part and whole % part == 0:
+                return whole // part
+        if len(following) != 1 or values[following[0]].operation not in ON_THE_WAY:
+            break
+        [index] = following
+    return 1

@@ -1,0 +1,225 @@
+"""Finds a mapping on random weights, which hide nothing, and proves it on the module's own."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from torch import nn
+
+from bridge._match.clues import clues
+from bridge._match.file import Contents
+from bridge._match.mapping import WeightMapping, left_out, sized_shapes
+from bridge._match.names import generalised, listed
+from bridge._match.rule import Rule, Sizes
+from bridge._match.search import Search
+from bridge._parity.report import Report
+from bridge._port.blind_spots import blind_spots, random_ids
+from bridge._port.check import as_the_module_takes, check
+from bridge._port.inputs import Inputs
+from bridge._port.jax_side import Port
+from bridge._port.program import Program
+from bridge._port.reference import Reference
+from bridge._port.torch_side import Original, holding, telling_weights
+from bridge._port.torch_trace import trace
+from minillm_jax._errors import CheckFailed, InputError, require
+from minillm_jax._model.skeleton import first_few
+
+
+class Unmatched(CheckFailed):
+    """No mapping makes the two agree. `report` is the check of the best that was found."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(" ".join([message, report.finding, *report.notes]))
+        self.report = report
+
+
+def match(
+    model: Any,
+    module: nn.Module,
+    tokens: Any = None,
+    *,
+    params: Any = None,
+    mapping: WeightMapping | None = None,
+    seed: int = 0,
+) -> WeightMapping:
+    """Find how the port's weights are made of the module's tensors, and prove it by parity.
+
+    The arguments are those of `parity`, but the port's own values do not matter. A given `mapping`
+    is fitted to these models' sizes and proved, with no search. Raises `CheckFailed`, which says
+    how far the two agree, if no mapping makes them.
+    """
+    require(seed >= 0, "seed cannot be negative.")
+    require(
+        mapping is None or isinstance(mapping, WeightMapping),
+        "mapping must be what bridge.match or bridge.load_mapping returns.",
+    )
+    port, original = Port.of(model, params), Original(module)
+    random = np.random.default_rng(seed)
+    inputs = random_ids(original, None, random) if tokens is None else Inputs.of(tokens)
+    if mapping is None:
+        mapping = find_mapping(port, original, inputs, seed)
+    else:
+        mapping = _fitted(mapping, port, original, inputs, seed)
+    weights = mapping._weights(original, port.tree)
+    report = check(port.holding(weights), original, inputs)
+    if not report.ok:
+        raise Unmatched("The mapping holds on random weights, but not on the module's own.", report)
+    kept = [name for name in port.tree.weights if name not in weights]
+    report.blind_spots += blind_spots(original, inputs, of_weights=False)
+    report.blind_spots += left_out(mapping._contents, original, kept)
+    report.tell_blind_spots()
+    return WeightMapping(mapping._contents, port.tree, original, report)
+
+
+def find_mapping(port: Port, original: Original, inputs: Inputs, seed: int) -> WeightMapping:
+    with _random_weights(port, original, inputs, seed) as (original, inputs):
+        shapes = port.holding(
+            {
+                name: jax.ShapeDtypeStruct(w.shape, np.float32)
+                for name, w in port.tree.weights.items()
+            }
+        )
+        output = original(inputs)
+        pairs = shapes.pairs(inputs, output)
+        program = Program.of(shapes, inputs, pairs)
+        reference = Reference(original, inputs, output, pairs, None)
+        search = Search(program, port.tree, original, trace(original, inputs, pairs))
+        for guess in search.guesses():
+            outputs = [guess.arrays[number] for number in program.outputs.values()]
+            if all(row.ok for row in reference.rows(outputs)):
+                rules = {slot.name: rule for slot, rule in guess.chosen.items() if rule}
+                mapped = {slot.weight for slot, rule in guess.chosen.items() if rule}
+                kept = [name for name in port.tree.weights if name not in mapped]
+                return WeightMapping(_contents(rules, kept, original))
+        raise _how_far(search, port, original, inputs, program)
+
+
+@contextlib.contextmanager
+def _random_weights(
+    port: Port, original: Original, inputs: Inputs, seed: int
+) -> Iterator[tuple[Original, Inputs]]:
+    """The module in float32, with weights that are all different."""
+    require(
+        port.tree.weights,
+        "The port shows no weights. Give an NNX or Equinox module, or a function apply(params, "
+        "inputs) together with params=.",
+    )
+    require(original.weights, "The PyTorch module has no weights.")
+    with holding(telling_weights(original, seed, float32=True)):
+        wide = Original(original.module)
+        yield wide, as_the_module_takes(wide, inputs)
+
+
+def _contents(rules: Mapping[str, Rule], kept: list[str], original: Original) -> Contents:
+    """A size on which all the rules agree is stated once."""
+    values = collections.defaultdict(set)
+    for rule in rules.values():
+        sizes = dict(rule.sizes)
+        for name, size in ({"rotary_dim": 0} if rule.rope else {}).items() | sizes.items():
+            values[name].add(sizes.get(name, size))
+    shared = {
+        name: min(sizes) for name, sizes in sorted(values.items()) if len(sizes) == 1 and min(sizes)
+    }
+    plain = {
+        slot: dataclasses.replace(rule, sizes=tuple(s for s in rule.sizes if s[0] not in shared))
+        for slot, rule in rules.items()
+    }
+    used = {name for rule in rules.values() for name in rule.torch}
+    unused = [name for name in original.parameters if name not in used]
+    shapes = tuple(sorted(sized_shapes([*rules.values()], original)))
+    return Contents(generalised(plain), shared, shapes, listed(kept, plain), listed(unused, used))
+
+
+def _how_far(
+    search: Search, port: Port, original: Original, inputs: Inputs, program: Program
+) -> Unmatched:
+    best, random = search.furthest, np.random.default_rng(0)
+    sure = dict(itertools.islice(best.chosen.items(), best.confirmed))
+    weights = {
+        name: 0.1 * random.standard_normal(weight.shape, np.float32)
+        for name, weight in port.tree.weights.items()
+    }
+    for slot, rule in sure.items():
+        place = (...,) if slot.axis is None else (*[slice(None)] * slot.axis, slot.index)
+        weights[slot.weight] = np.asarray(weights[slot.weight])
+        weights[slot.weight][place] = search.value(slot, rule)
+    report = check(port.holding(weights), original, inputs)
+    used = {name for rule in sure.values() if rule for name in rule.torch}
+    left = {
+        "JAX": [f"{slot.name} {list(slot.shape)}" for slot in search.slots if slot not in sure],
+        "PyTorch": [
+            f"{name} {list(tensor.shape)}"
+            for name, tensor in search.tensors.items()
+            if name not in used and name in original.parameters
+        ],
+    }
+    sentences = [
+        "No mapping makes the two agree.",
+        f"On random weights, {len(sure)} of the port's {len(search.slots)} find their tensors.",
+        *(f"Left over in {side}: {first_few(names, 3)}." for side, names in left.items() if names),
+    ]
+    if program.is_narrow:
+        report.notes.append(
+            "The port computes in 16 bits, and the search needs float32. Match it in float32; the "
+            "mapping then serves any dtype."
+        )
+    return Unmatched(" ".join(sentences), report)
+
+
+def _fitted(
+    mapping: WeightMapping, port: Port, original: Original, inputs: Inputs, seed: int
+) -> WeightMapping:
+    contents, refusal, failure = mapping._contents, None, None
+    with _random_weights(port, original, inputs, seed) as (original, inputs):
+        for sizes in _size_options(mapping, port, original, inputs):
+            try:
+                weights = mapping._weights(original, port.tree, sizes)
+            except InputError as error:
+                refusal = refusal or error
+                continue
+            report = check(port.holding(weights), original, inputs)
+            if report.ok:
+                layers = mapping._layers(original, port.tree, sizes).values()
+                shapes = sized_shapes(
+                    [rule for one in layers for rule in one.rules.values()], original
+                )
+                return WeightMapping(
+                    dataclasses.replace(
+                        contents, sizes=dict(sizes), sizes_are_for=tuple(sorted(shapes))
+                    )
+                )
+            failure = failure or Unmatched(
+                "With this mapping and random weights the two differ.", report
+            )
+    raise failure or refusal or AssertionError
+
+
+def _size_options(
+    mapping: WeightMapping, port: Port, original: Original, inputs: Inputs
+) -> Iterator[Sizes]:
+    """The mapping's own, and then those that the module's operations suggest."""
+    yield (own := mapping._contents.sizes)
+    if not own:
+        return
+    pairs = port.pairs(inputs, original(inputs))
+    found = clues(trace(original, inputs, pairs))
+    heads = {
+        (original.state[n].shape, clue.head_dim)
+        for n, clue in found.items()
+        if clue.head_dim and clue.parts == 3
+    }
+    counts = {rows // dim for shape, dim in heads for rows in shape}
+    options = {
+        "head_dim": {clue.head_dim for clue in found.values() if clue.head_dim},
+        "rotary_dim": {width for clue in found.values() for width in clue.rotary_dims},
+        "queries_per_key": {n for count in counts for n in range(1, count) if count % (n + 2) == 0},
+        "channels": {len(weight) for weight in original.weights.values() if weight.ndim > 2},
+    }
+    for values in itertools.product(*(sorted(options[name]) for name in own)):
+        if (sizes := dict(zip(own, values, strict=True))) != own:
+            yield sizes

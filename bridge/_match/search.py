@@ -1,0 +1,173 @@
+"""Gives the slots their tensors in turn, keeping the choices that give most values a twin."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bridge._match.candidates import Candidates
+from bridge._match.clues import clues
+from bridge._match.rule import Rule
+from bridge._match.stages import Arrays, Slot, stages
+from bridge._port.inputs import on_host
+from bridge._port.jax_side import Tree, is_abstract
+from bridge._port.outputs import real
+from bridge._port.program import Program, run
+from bridge._port.torch_side import Original
+from bridge._port.torch_trace import Trace
+
+WIDEST_TIE = 256
+SLACK = 2
+"""A choice stays in the running with this many twins fewer than the best."""
+PATIENCE = 5
+"""Slots in a row that may give no twin, as those inside a fused operation do."""
+MOST_TRIES = 4096
+"""For one slot and tier."""
+
+
+@dataclass(frozen=True)
+class Guess:
+    chosen: dict[Slot, Rule | None]
+    gains: dict[Slot, int]
+    """How many values found a twin in each slot's stage."""
+    arrays: Arrays
+    twins: frozenset[int] = frozenset()
+
+    @property
+    def confirmed(self) -> int:
+        """How many slots, from the first, a twin vouches for."""
+        return max((n + 1 for n, gain in enumerate(self.gains.values()) if gain), default=0)
+
+
+Options = Iterable[tuple[Guess, Rule | None]]
+
+
+class Search:
+    def __init__(self, program: Program, tree: Tree, original: Original, trace: Trace) -> None:
+        self._program, self._tree, self._twins = program, tree, trace.twins
+        self._start, self.slots = stages(program)
+        names = dict.fromkeys([*trace.first_uses, *original.weights])
+        self.tensors: Mapping[str, np.ndarray] = {n: on_host(original.weights[n]) for n in names}
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items() if tensor.size}
+        self._candidates = Candidates(shapes, clues(trace))
+        self.furthest = Guess({}, {}, {})
+
+    def guesses(self) -> Iterator[Guess]:
+        """Those that fill every slot, best first. Where it gets stuck, it looks again, harder."""
+        order, thorough_until = 0, 0
+        beams = {0: [Guess({}, {}, self._start)]}  # The recent narrow ones, to go back to.
+        while True:
+            beam = beams[order]
+            while beam and order < len(self.slots):
+                beam = self._advanced(beam, self.slots[order], order < thorough_until)
+                order += 1
+                if 0 < len(beam) <= 8:
+                    oldest = max((n for n in beams if n <= order - 2 * PATIENCE), default=0)
+                    beams = {n: one for n, one in beams.items() if oldest <= n < order} | {
+                        order: beam
+                    }
+            yield from beam
+            if order <= thorough_until:
+                return
+            order, thorough_until = min(beams), order
+
+    def value(self, slot: Slot, rule: Rule | None) -> np.ndarray:
+        if rule:
+            return rule.to_jax(self.tensors, slot.shape)
+        own = np.asarray(self._tree.weights[slot.weight], np.float32)
+        return own if slot.axis is None else np.asarray(own.take(slot.index, slot.axis))
+
+    def _advanced(self, beam: list[Guess], slot: Slot, thorough: bool) -> list[Guess]:
+        gained, tied = ([], []) if thorough else self._by_shortcut(beam, slot)
+        if not (gained or tied):
+            gained, tied = self._tried(slot, self._nearby(beam, slot, thorough))
+            if not gained:
+                far = (
+                    (one, rule) for one in beam[:4] for rule in self._anywhere(one, slot, thorough)
+                )
+                gained, far_ties = self._tried(slot, far)
+                tied = tied or far_ties
+        survivors = _distinct(gained or tied)
+        if survivors and survivors[0].confirmed >= self.furthest.confirmed:
+            self.furthest = replace(survivors[0], arrays={})
+        return [guess for guess in survivors if len(guess.chosen) - guess.confirmed <= PATIENCE]
+
+    def _by_shortcut(self, beam: list[Guess], slot: Slot) -> tuple[list[Guess], list[Guess]]:
+        """A rule from an earlier layer is believed if it does as well as it did there."""
+        candidates, options, needed = self._candidates, [], dict[Rule | None, int]()
+        for guess in beam:
+            rules = dict.fromkeys(candidates.as_its_kernel(slot, guess.chosen), 1)
+            for earlier, rule in candidates.by_analogy(slot, guess.chosen):
+                gain = guess.gains[earlier]
+                may_be_blind = not gain and candidates.is_next(rule, guess.chosen)
+                rules[rule] = 0 if may_be_blind else max(gain - 1, 1)
+            options += [(guess, rule) for rule in rules]
+            needed.update(rules.items())
+        gained, tied = (
+            [guess for guess in some if guess.gains[slot] >= needed[guess.chosen[slot]]]
+            for some in self._tried(slot, options)
+        )
+        return gained, tied
+
+    def _nearby(self, beam: list[Guess], slot: Slot, thorough: bool) -> Options:
+        for guess in beam:
+            if self._may_be_a_table(slot):
+                yield guess, None
+            for rule in dict.fromkeys(self._candidates.nearby(slot, guess.chosen, thorough)):
+                yield guess, rule
+
+    def _anywhere(self, guess: Guess, slot: Slot, thorough: bool) -> Iterator[Rule]:
+        return itertools.islice(self._candidates.anywhere(slot, guess.chosen, thorough), WIDEST_TIE)
+
+    def _may_be_a_table(self, slot: Slot) -> bool:
+        """Such as RoPE's. A bias of zeros would agree too, but is a weight that PyTorch lacks."""
+        if is_abstract(self._tree.weights[slot.weight]) or slot.axis is not None:
+            return False
+        own = self.value(slot, None)
+        return own.size == 1 or own.min() < own.max()
+
+    def _tried(self, slot: Slot, options: Options) -> tuple[list[Guess], list[Guess]]:
+        """The best of the guesses that gain a twin, and those that gain none."""
+        gained: list[Guess] = []
+        tied: list[Guess] = []
+        for guess, rule in itertools.islice(options, MOST_TRIES):
+            given = slot.arrays(self.value(slot, rule))
+            arrays = guess.arrays | {number: jnp.array(array) for number, array in given.items()}
+            twins = set(guess.twins)
+            for step in slot.steps:
+                for number, array in run(step, arrays):
+                    if (sketch := self._program.sketch(step, number, array)) is not None:
+                        twins.update(self._twins.of(sketch))
+            live = {number: arrays[number] for number in slot.live}
+            gains = guess.gains | {slot: len(twins) - len(guess.twins)}
+            child = Guess(guess.chosen | {slot: rule}, gains, live, frozenset(twins))
+            if gains[slot]:
+                gained = sorted([*gained, child], key=lambda one: -len(one.twins))[:WIDEST_TIE]
+                gained = [one for one in gained if len(one.twins) + SLACK >= len(gained[0].twins)]
+            elif len(tied) < WIDEST_TIE and not gained:
+                tied.append(child)
+        return gained, tied
+
+
+def _distinct(guesses: list[Guess]) -> list[Guess]:
+    """Of those that later stages cannot tell apart, the first, which is the best and plainest."""
+    if len(guesses) < 2:
+        return guesses
+    first = guesses[0].arrays
+    varied = [n for n in first if any(guess.arrays[n] is not first[n] for guess in guesses)]
+    kept, samples = [], list[np.ndarray]()
+    for guess in guesses:
+        sample = np.concatenate([np.zeros(1), *(_sample(guess.arrays[n]) for n in varied)])
+        if not samples or not np.isclose(samples, sample, 1e-3, 1e-5, equal_nan=True).all(1).any():
+            kept.append(guess)
+            samples.append(sample)
+    return kept
+
+
+def _sample(array: Any) -> np.ndarray:
+    flat = real(np.asarray(array)).reshape(-1)
+    places = np.random.default_rng(0).integers(max(flat.size, 1), size=min(flat.size, 256))
+    return flat[places].astype(np.float64)

@@ -1,0 +1,1 @@
+"""Parity between any JAX port and any PyTorch module, by values and not by names."""

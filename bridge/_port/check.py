@@ -1,0 +1,128 @@
+"""The check of any port: a verdict from the outputs, and on failure the place."""
+
+from typing import Any
+
+import numpy as np
+
+from bridge._parity.figures import logit_figures
+from bridge._parity.findings import Findings
+from bridge._parity.report import Report
+from bridge._port.gradients import gradient_rows
+from bridge._port.inputs import Inputs, is_float, on_host
+from bridge._port.jax_side import Port
+from bridge._port.locate import locate
+from bridge._port.outputs import Pair, paired, pick, ruled_out
+from bridge._port.program import Program
+from bridge._port.reference import Reference
+from bridge._port.torch_side import Original
+from bridge._port.torch_trace import trace
+from minillm_jax._model.skeleton import first_few
+
+
+def check(
+    port: Port,
+    original: Original,
+    inputs: Inputs,
+    *,
+    rtol: float | None = None,
+    gradients: bool = False,
+    seed: int = 0,
+) -> Report:
+    inputs = as_the_module_takes(original, inputs)
+    theirs, ours = original(inputs), port(inputs)
+    pairs, alone = paired(ours, theirs)
+    reference = Reference(original, inputs, theirs, pairs, rtol)
+    found = [pick(ours, pair.jax) for pair in pairs]
+    tokens = inputs.ids[0].size if inputs.ids else 0
+    report = Report(type(original.module).__name__, original.precision, tokens, inputs=str(inputs))
+    report.rows = reference.rows(found)
+    if alone:
+        report.blind_spots.append(f"These outputs were not compared: {first_few(alone)}.")
+    _add_figures(report, original, inputs, reference, found[0])
+    _add_advice(report, reference, found)
+    if not report.ok:
+        failed = [pair for pair, row in zip(pairs, report.rows, strict=True) if not row.ok]
+        find_the_place(report, port, original, inputs, failed)
+    elif gradients:
+        _add_gradients(report, port, original, inputs, reference, seed)
+    return report
+
+
+def as_the_module_takes(original: Original, inputs: Inputs) -> Inputs:
+    """Floats in the module's dtype, so that both sides start from the same numbers."""
+    arrays = zip(inputs.arrays, original.tensors(inputs), strict=True)
+    return inputs.holding([on_host(tensor) if is_float(own) else own for own, tensor in arrays])
+
+
+def find_the_place(
+    report: Findings, port: Port, original: Original, inputs: Inputs, failed: list[Pair]
+) -> None:
+    try:
+        program = Program.of(port, inputs, failed)
+        ours = program.values(port.tree.weights)
+    except Exception as error:  # The verdict stands, whatever keeps JAX from tracing the port.
+        report.notes.append(
+            "The place could not be found, since JAX cannot trace the port "
+            f"({type(error).__name__}: {str(error).splitlines()[0]})."
+        )
+        return
+    theirs = trace(original, inputs, failed)
+    locate(report, theirs, [*theirs.outputs.values()], ours, [*program.outputs.values()])
+
+
+def _add_gradients(
+    report: Findings,
+    port: Port,
+    original: Original,
+    inputs: Inputs,
+    reference: Reference,
+    seed: int,
+) -> None:
+    rows, unpaired = gradient_rows(port, original, inputs, reference, seed)
+    report.rows += rows
+    if unpaired:
+        report.blind_spots.append(
+            f"The gradients of {first_few(unpaired, 3)} were not compared: their values are whole "
+            "numbers, or the port does not hold them."
+        )
+    if report.ok:
+        return
+    theirs = trace(original, inputs, [*reference.expected])
+    uses = theirs.first_uses
+    # A gradient's fault spreads towards the input, so it lies just after the last weight to fail.
+    last = max((uses.get(row.name, -1) for row in rows if not row.ok), default=-1)
+    report.cause = "the outputs agree, but the backward passes differ here or just after"
+    report.first_divergence = theirs.values[last].path if last >= 0 else ""
+    if last >= 0:
+        report.torch_source = theirs.values[last].source
+        ours = Program.of(port, inputs, [*reference.expected]).values(port.tree.weights).values()
+        twins = (v for v in ours if v.sketch is not None and last in theirs.twins.of(v.sketch))
+        report.jax_source = next((twin.source for twin in twins), None)
+
+
+def _add_figures(
+    report: Findings, original: Original, inputs: Inputs, reference: Reference, found: Any
+) -> None:
+    """If the first output has a row for each token."""
+    pair, expected = next(iter(reference.expected.items()))
+    by_token = expected.ndim == 3 and any(ids.shape == expected.shape[:2] for ids in inputs.ids)
+    if by_token and np.shape(found) == expected.shape and not ruled_out(expected).any():
+        figures, report.error_by_position = logit_figures(found, expected)
+        tables = (getattr(part, "num_embeddings", 0) for part in original.module.modules())
+        if pair.name == "logits" or expected.shape[-1] in tables:
+            report.logits = figures
+
+
+def _add_advice(report: Findings, reference: Reference, found: list[Any]) -> None:
+    judge = reference.judge
+    if any(floor and judge.margin * floor > judge.ceiling for floor in reference.floors.values()):
+        report.notes.append(
+            "Rounding alone moves this module's outputs so far that the tolerance is at its limit "
+            f"of {judge.ceiling:g}. A correct port may fail; try other weights or a shorter input."
+        )
+    narrow = any(is_float(one) and one.dtype.itemsize < 4 for one in found)
+    if narrow and report.precision == "float32" and not report.ok:
+        report.notes.append(
+            "The port's outputs have 16 bits, and the module computes in float32. To allow for "
+            "that, give precision='mixed' (--precision mixed), or a bfloat16 module."
+        )

@@ -1,0 +1,64 @@
+"""What PyTorch gives, and how far from it a correct port may land."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge._parity.findings import Row
+from bridge._parity.tolerance import Judge
+from bridge._port.inputs import Inputs, is_float, on_host
+from bridge._port.outputs import Pair, distance, pick, real
+from bridge._port.rounding import Rounding
+from bridge._port.torch_side import EPS, Original
+
+FEW = 256
+"""One shaken pass measures the floor of fewer numbers than this too roughly."""
+
+
+def floors(
+    original: Original,
+    compute: Callable[[], Sequence[Any]],
+    measure: Callable[[Any, Any], float] = distance,
+) -> list[float]:
+    """How far shaken roundings move each result of `compute`. The port has no say in it."""
+    choices: list[Any] = []
+    with original.watched(Rounding(EPS[original.precision], choices)):
+        clean = compute()
+    moved = []
+    for seed in range(1 if min(math.prod(np.shape(one)) for one in clean) >= FEW else 4):
+        with original.watched(Rounding(EPS[original.precision], choices, seed), seed):
+            shaken = compute()
+        moved.append([measure(*two) for two in zip(shaken, clean, strict=True)])
+    return np.nan_to_num(np.sqrt(np.mean(np.square(moved), axis=0)), posinf=0).tolist()
+
+
+class Reference:
+    def __init__(
+        self, original: Original, inputs: Inputs, output: Any, pairs: list[Pair], rtol: float | None
+    ) -> None:
+        def compute() -> list[Any]:
+            again = original(inputs)
+            return [pick(again, pair.torch) for pair in pairs]
+
+        self.judge = Judge(original.precision, rtol)
+        self.expected = {pair: on_host(pick(output, pair.torch)) for pair in pairs}
+        measured = floors(original, compute) if rtol is None else [None] * len(pairs)
+        self.floors = dict(zip(pairs, measured, strict=True))
+
+    def rows(self, outputs: Sequence[Any]) -> list[Row]:
+        """`outputs` are the port's, one for each pair."""
+        return [self._row(*two) for two in zip(self.expected, outputs, strict=True)]
+
+    def _row(self, pair: Pair, found: Any) -> Row:
+        expected, floor, judge = self.expected[pair], self.floors[pair], self.judge
+        tolerance = judge.rtol if floor is None else judge.tolerance("output", floor)
+        note = ""
+        if np.shape(found) != expected.shape:
+            note = f"is {expected.shape} in PyTorch and {np.shape(found)} in JAX"
+        elif not is_float(real(expected)):
+            tolerance, note = 0, "integers: the error is the share that differ"
+        return Row(
+            "output", pair.name, distance(found, expected), tolerance or 0, None, floor, note
+        )
