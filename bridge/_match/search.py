@@ -25,7 +25,7 @@ SLACK = 2
 PATIENCE = 5
 """Slots in a row that may give no twin, as those inside a fused operation do."""
 MOST_TRIES = 4096
-"""For one slot and tier."""
+"""Since the last twin was found."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Search:
         self.tensors: Mapping[str, np.ndarray] = {n: on_host(original.weights[n]) for n in names}
         shapes = {name: tensor.shape for name, tensor in self.tensors.items() if tensor.size}
         self._candidates = Candidates(shapes, clues(trace))
-        self.furthest = Guess({}, {}, {})
+        self.furthest, self._tries = Guess({}, {}, {}), 0
 
     def guesses(self) -> Iterator[Guess]:
         """Those that fill every slot, best first. Where it gets stuck, it looks again, harder."""
         order, thorough_until = 0, 0
         beams = {0: [Guess({}, {}, self._start)]}  # The recent narrow ones, to go back to.
         while True:
-            beam = beams[order]
+            beam, self._tries = beams[order], 0
             while beam and order < len(self.slots):
                 beam = self._advanced(beam, self.slots[order], order < thorough_until)
                 order += 1
@@ -90,7 +90,8 @@ class Search:
                 )
                 gained, far_ties = self._tried(slot, far)
                 tied = tied or far_ties
-        survivors = _distinct(gained or tied)
+        survivors = _distinct(gained or [one for one in tied if one.chosen[slot]] or tied)
+        self._tries = 0 if gained else self._tries
         if survivors and survivors[0].confirmed >= self.furthest.confirmed:
             self.furthest = replace(survivors[0], arrays={})
         return [guess for guess in survivors if len(guess.chosen) - guess.confirmed <= PATIENCE]
@@ -133,7 +134,8 @@ class Search:
         """The best of the guesses that gain a twin, and those that gain none."""
         gained: list[Guess] = []
         tied: list[Guess] = []
-        for guess, rule in itertools.islice(options, MOST_TRIES):
+        for guess, rule in itertools.islice(options, max(MOST_TRIES - self._tries, 0)):
+            self._tries += 1
             given = slot.arrays(self.value(slot, rule))
             arrays = guess.arrays | {number: jnp.array(array) for number, array in given.items()}
             twins = set(guess.twins)

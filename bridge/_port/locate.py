@@ -2,17 +2,18 @@
 
 import linecache
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from bridge._parity.findings import Findings, Place
 from bridge._port.torch_trace import Trace
-from bridge._port.values import Value, Values, ancestors, descendants
+from bridge._port.values import Twins, Value, Values, ancestors, descendants
 
 AFTER = 2
 """Operations shown past the culprit."""
 BEFORE = 4
+NEAR = 0.02
 
 
 def locate(
@@ -22,6 +23,9 @@ def locate(
     twins = {i: theirs.twins.of(v.sketch) for i, v in ours.items() if v.sketch is not None}
     our_twins = {index for index, found in twins.items() if found}
     their_twins = {index for found in twins.values() for index in found}
+    our_misses, their_misses = _near_misses(ours, our_twins, theirs.values, their_twins)
+    our_twins -= _too_blunt(ours, our_twins, our_ends, our_misses)
+    their_twins -= _too_blunt(theirs.values, their_twins, their_ends, their_misses)
     there = _culprit(theirs.values, their_twins, their_ends, ())
     if there is None:
         return
@@ -53,19 +57,39 @@ def _culprit(
     suspects = [index for index in telling if index not in vouched_for]
     if not suspects:
         return max(wanted, default=None)  # Every value agrees, so the last step is at fault.
-    suspects = sorted({*suspects, *_hidden_scalings(values, twins, suspects)})
     return next((index for index in suspects if index in preferred), suspects[0])
 
 
-def _hidden_scalings(values: Values, twins: set[int], suspects: list[int]) -> Iterator[int]:
-    """A norm undoes a stray factor and so vouches for it, but the residual stream keeps it."""
-    unexplained = set(suspects)
+def _near_misses(
+    ours: Values, our_twins: set[int], theirs: Values, their_twins: set[int]
+) -> tuple[set[int], set[int]]:
+    """On each side, the values with no twin that nearly equal such a value on the other."""
+    alone = {i: v.sketch for i, v in theirs.items() if v.sketch is not None and i not in their_twins}
+    near = Twins(theirs, {i: NEAR * float(np.linalg.norm(sketch)) for i, sketch in alone.items()})
+    pairs = [
+        (index, other)
+        for index, value in ours.items()
+        if value.sketch is not None and index not in our_twins
+        for other in near.of(value.sketch)
+        if math.prod(value.shape) == math.prod(theirs[other].shape)
+    ]
+    return {index for index, _ in pairs}, {other for _, other in pairs}
+
+
+def _too_blunt(values: Values, twins: set[int], ends: list[int], misses: set[int]) -> set[int]:
+    """Twins that prove nothing, since they come from a value that is seen to be wrong.
+
+    A norm undoes a stray factor, and a flat softmax hides a small error. The wrong value is known
+    by being nearly right or a multiple, and by reaching the outputs past every twin.
+    """
+    unexplained, wrong = set(ends) - twins, []
     for index, value in reversed(values.items()):
         if index in unexplained:
             unexplained.update(set(value.parents) - twins)
             parents = [one for one in value.parents if one in values and values[one].varies]
-            if len(parents) == 1 and parents[0] in twins and _factor(value, values[parents[0]]):
-                yield index
+            scaled = len(parents) == 1 and parents[0] in twins and _factor(value, values[parents[0]])
+            wrong += [index] * bool(index in misses or scaled)
+    return descendants(values, wrong)
 
 
 def _around(

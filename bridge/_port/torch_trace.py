@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from bridge._parity.tolerance import Judge
 from bridge._port.inputs import Inputs, on_host
@@ -66,7 +67,7 @@ class _Recorder(Rounding):
         self.values: Values = {}
         self.eps_of: dict[int, float] = {}
         self._makers: dict[tuple[Any, ...], int] = {}
-        self._writers: dict[int, int] = {}
+        self._writers: dict[StorageWeakRef, int] = {}
         self._paths = {id(part): path for path, part in original.module.named_modules()}
         self._weights = {id(weight): name for name, weight in original.weights.items()}
 
@@ -131,7 +132,8 @@ class _Recorder(Rounding):
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    """The weak reference frees the memory, but keeps a new tensor from taking the same identity."""
+    return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
