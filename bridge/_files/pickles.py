@@ -12,7 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from bridge._files.safetensors import usable_dtype
@@ -112,19 +111,14 @@ def is_tensor(value: object) -> bool:
 def lazy_tensor(tensor: "torch.Tensor", name: str, where: object) -> LazyArray:
     require(not tensor.is_meta, f"{name} in {where} is on the meta device, and has no values.")
     dtype = usable_dtype(str(tensor.dtype).removeprefix("torch."), name, where)
+    from bridge._tensors import on_host
 
-    def read() -> np.ndarray:
-        on_host = tensor.detach().cpu()
-        if dtype != ml_dtypes.bfloat16:
-            return on_host.numpy()
-        return on_host.view(import_torch("Reading tensors").int16).numpy().view(dtype)
-
-    return LazyArray(tuple(tensor.shape), dtype, read)
+    return LazyArray(tuple(tensor.shape), dtype, lambda: on_host(tensor))
 
 
 def to_tensor(array: LazyArray) -> "torch.Tensor":
     """A copy, so that a PyTorch step cannot change the array that it came from."""
-    torch, values = import_torch("Making PyTorch tensors"), np.array(array.read(), order="C")
-    if values.dtype != ml_dtypes.bfloat16:
-        return torch.from_numpy(values)
-    return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    import_torch("Making PyTorch tensors")
+    from bridge._tensors import as_tensor
+
+    return as_tensor(array.read())

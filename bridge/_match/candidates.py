@@ -77,7 +77,7 @@ class Candidates:
         used = _Used(chosen)
         for rule in filter(None, [*chosen.values()][-MOST_JOINED:]):
             names = tuple(re.sub("weight(?!.*weight)", "bias", name) for name in rule.torch)
-            if rule.channels_last or not rule.moves_rows or names == rule.torch:
+            if rule.channels_last or names == rule.torch:
                 continue
             bias = dataclasses.replace(rule, torch=names, axis=0, axes=())
             parts = itertools.zip_longest(names, rule.parts)

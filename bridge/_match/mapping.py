@@ -15,9 +15,9 @@ from bridge._match import file
 from bridge._match.names import layer_of, rule_for, slot_name, stacked_axis
 from bridge._match.rule import Rule, Sizes
 from bridge._parity.report import Report
-from bridge._port.inputs import as_tensor, on_host
 from bridge._port.jax_side import Tree, is_abstract
 from bridge._port.torch_side import Original
+from bridge._tensors import as_tensor, on_host
 from minillm_jax._destination import Destination
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import PathLike, locate

@@ -12,12 +12,12 @@ from bridge._match.candidates import Candidates
 from bridge._match.clues import clues
 from bridge._match.rule import Rule
 from bridge._match.stages import Arrays, Slot, stages
-from bridge._port.inputs import on_host
 from bridge._port.jax_side import Tree, is_abstract
 from bridge._port.outputs import real
 from bridge._port.program import Program, run
 from bridge._port.torch_side import Original
 from bridge._port.torch_trace import Trace
+from bridge._tensors import on_host
 
 WIDEST_TIE = 256
 SLACK = 2

@@ -8,7 +8,7 @@ from bridge._parity.figures import logit_figures
 from bridge._parity.findings import Findings
 from bridge._parity.report import Report
 from bridge._port.gradients import gradient_rows
-from bridge._port.inputs import Inputs, is_float, on_host
+from bridge._port.inputs import Inputs, is_float
 from bridge._port.jax_side import Port
 from bridge._port.locate import locate
 from bridge._port.outputs import Pair, paired, pick, ruled_out
@@ -16,6 +16,7 @@ from bridge._port.program import Program
 from bridge._port.reference import Reference
 from bridge._port.torch_side import Original
 from bridge._port.torch_trace import trace
+from bridge._tensors import on_host
 from minillm_jax._model.skeleton import first_few
 
 

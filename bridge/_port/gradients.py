@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from bridge._parity.findings import Row
-from bridge._port.inputs import Inputs, is_float, on_host
+from bridge._port.inputs import Inputs, is_float
 from bridge._port.jax_side import Port
 from bridge._port.outputs import Pair, pick, ruled_out
 from bridge._port.reference import Reference, floors
 from bridge._port.torch_side import Original, steady
+from bridge._tensors import on_host
 from minillm_jax._errors import InputError, require
 
 SAMPLE = 8192

@@ -64,7 +64,9 @@ def _near_misses(
     ours: Values, our_twins: set[int], theirs: Values, their_twins: set[int]
 ) -> tuple[set[int], set[int]]:
     """On each side, the values with no twin that nearly equal such a value on the other."""
-    alone = {i: v.sketch for i, v in theirs.items() if v.sketch is not None and i not in their_twins}
+    alone = {
+        i: v.sketch for i, v in theirs.items() if v.sketch is not None and i not in their_twins
+    }
     near = Twins(theirs, {i: NEAR * float(np.linalg.norm(sketch)) for i, sketch in alone.items()})
     pairs = [
         (index, other)
@@ -87,7 +89,9 @@ def _too_blunt(values: Values, twins: set[int], ends: list[int], misses: set[int
         if index in unexplained:
             unexplained.update(set(value.parents) - twins)
             parents = [one for one in value.parents if one in values and values[one].varies]
-            scaled = len(parents) == 1 and parents[0] in twins and _factor(value, values[parents[0]])
+            scaled = (
+                len(parents) == 1 and parents[0] in twins and _factor(value, values[parents[0]])
+            )
             wrong += [index] * bool(index in misses or scaled)
     return descendants(values, wrong)
 

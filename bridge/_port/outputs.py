@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from bridge._parity.tolerance import relative_l2
-from bridge._port.inputs import is_float, on_host
+from bridge._port.inputs import is_float
+from bridge._tensors import on_host
 from minillm_jax._errors import require
 
 Keys = tuple[Any, ...]

@@ -8,10 +8,11 @@ import numpy as np
 
 from bridge._parity.findings import Row
 from bridge._parity.tolerance import Judge
-from bridge._port.inputs import Inputs, is_float, on_host
+from bridge._port.inputs import Inputs, is_float
 from bridge._port.outputs import Pair, distance, pick, real
 from bridge._port.rounding import Rounding
 from bridge._port.torch_side import EPS, Original
+from bridge._tensors import on_host
 
 FEW = 256
 """One shaken pass measures the floor of fewer numbers than this too roughly."""

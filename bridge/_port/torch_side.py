@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bridge._port.inputs import Inputs, as_tensor
+from bridge._port.inputs import Inputs
 from bridge._port.lines import call_users_code
 from bridge._port.rounding import FLOAT32_EPS, Rounding, shaken_tables, unfused
+from bridge._tensors import as_tensor
 from minillm_jax._errors import InputError, require
 
 NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from bridge._parity.tolerance import Judge
-from bridge._port.inputs import Inputs, on_host
+from bridge._port.inputs import Inputs
 from bridge._port.lines import Frame, source_line
 from bridge._port.outputs import Pair, pick, real
 from bridge._port.rounding import FLOAT32_EPS, Rounding
 from bridge._port.torch_side import EPS, Original
 from bridge._port.values import Twins, Value, Values, sketch_of
+from bridge._tensors import on_host
 
 MARGIN = 8
 """How many times its own noise a value's twin may lie from it."""
@@ -133,7 +134,12 @@ class _Recorder(Rounding):
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
     """The weak reference frees the memory, but keeps a new tensor from taking the same identity."""
-    return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return (
+        StorageWeakRef(tensor.untyped_storage()),
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+    )
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
