@@ -67,7 +67,7 @@ def save(
     is_own = layout == "jax" and what_differs(model)
     source = with_tokenizer(Saved.of(model) if is_own else Snapshot.of(model), tokenizer)
     source = source.replace(weights=checked_weights(source.weights, dtype))
-    if TOKENIZER not in source.companions:
+    if source.config and TOKENIZER not in source.companions:
         log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
     reads = [tokenizer] if tokenizer else []
     if isinstance(source, Snapshot):

@@ -17,6 +17,7 @@ from bridge._match.mapping import WeightMapping, left_out, sized_shapes
 from bridge._match.names import generalised, listed
 from bridge._match.rule import Rule, Sizes
 from bridge._match.search import Search
+from bridge._parity.findings import fact
 from bridge._parity.report import Report
 from bridge._port.blind_spots import blind_spots, random_ids
 from bridge._port.check import as_the_module_takes, check
@@ -33,8 +34,8 @@ from minillm_jax._model.skeleton import first_few
 class Unmatched(CheckFailed):
     """No mapping makes the two agree. `report` is the check of the best that was found."""
 
-    def __init__(self, message: str, report: Report) -> None:
-        super().__init__(" ".join([message, report.finding, *report.notes]))
+    def __init__(self, report: Report, *sentences: str) -> None:
+        super().__init__("\n".join([*sentences, " ".join(report._where()), *report.notes]))
         self.report = report
 
 
@@ -68,7 +69,10 @@ def match(
     weights = mapping._weights(original, port.tree)
     report = check(port.holding(weights), original, inputs)
     if not report.ok:
-        raise Unmatched("The mapping holds on random weights, but not on the module's own.", report)
+        raise Unmatched(
+            report,
+            f"The mapping holds on random weights, but on the module's own {_apart(report)}.",
+        )
     kept = [name for name in port.tree.weights if name not in weights]
     report.blind_spots += blind_spots(original, inputs, of_weights=False)
     report.blind_spots += left_out(mapping._contents, original, kept)
@@ -168,7 +172,11 @@ def _how_far(
             "The port computes in 16 bits, and the search needs float32. Match it in float32; the "
             "mapping then serves any dtype."
         )
-    return Unmatched(" ".join(sentences), report)
+    return Unmatched(report, *sentences)
+
+
+def _apart(report: Report) -> str:
+    return fact(next(row for row in report.rows if not row.ok))
 
 
 def _fitted(
@@ -194,7 +202,7 @@ def _fitted(
                     )
                 )
             failure = failure or Unmatched(
-                "With this mapping and random weights the two differ.", report
+                report, f"With this mapping and random weights, {_apart(report)}."
             )
     raise failure or refusal or AssertionError
 

@@ -81,7 +81,7 @@ class Search:
         return own if slot.axis is None else np.asarray(own.take(slot.index, slot.axis))
 
     def _advanced(self, beam: list[Guess], slot: Slot, thorough: bool) -> list[Guess]:
-        gained, tied = ([], []) if thorough else self._by_shortcut(beam, slot)
+        gained, tied = self._by_shortcut(beam, slot, thorough)
         if not (gained or tied):
             gained, tied = self._tried(slot, self._nearby(beam, slot, thorough))
             if not gained:
@@ -96,12 +96,14 @@ class Search:
             self.furthest = replace(survivors[0], arrays={})
         return [guess for guess in survivors if len(guess.chosen) - guess.confirmed <= PATIENCE]
 
-    def _by_shortcut(self, beam: list[Guess], slot: Slot) -> tuple[list[Guess], list[Guess]]:
+    def _by_shortcut(
+        self, beam: list[Guess], slot: Slot, thorough: bool
+    ) -> tuple[list[Guess], list[Guess]]:
         """A rule from an earlier layer is believed if it does as well as it did there."""
         candidates, options, needed = self._candidates, [], dict[Rule | None, int]()
         for guess in beam:
             rules = dict.fromkeys(candidates.as_its_kernel(slot, guess.chosen), 1)
-            for earlier, rule in candidates.by_analogy(slot, guess.chosen):
+            for earlier, rule in () if thorough else candidates.by_analogy(slot, guess.chosen):
                 gain = guess.gains[earlier]
                 may_be_blind = not gain and candidates.is_next(rule, guess.chosen)
                 rules[rule] = 0 if may_be_blind else max(gain - 1, 1)

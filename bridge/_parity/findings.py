@@ -83,19 +83,22 @@ class Findings:
             return f"Parity holds: {self._agreement()} (relative L2)."
         failed = [row for row in self.rows if not row.ok]
         here = [row for row in failed if f"{row.name}.".startswith(f"{self.first_divergence}.")]
-        sentences = ["Parity fails"]
+        measured = "; ".join(map(fact, (here or failed)[:3]))
+        return " ".join(["Parity fails.", *self._where(), f"Measured: {measured}."])
+
+    def _where(self) -> list[str]:
+        sentences = []
         if self.first_divergence is not None:
-            sentences.append(f"First divergence: {self.first_divergence or TOP}")
+            sentences.append(f"First divergence: {self.first_divergence or TOP}.")
         if self.cause:
-            sentences.append(f"Cause: {self.cause}")
+            sentences.append(f"Cause: {self.cause}.")
         elif self.by_names:
-            sentences.append("No usual suspect fits: cause not identified")
+            sentences.append("No usual suspect fits: cause not identified.")
         lines = (("PyTorch", self.torch_source), ("JAX", self.jax_source))
-        sentences += [f"In {side}: {line}" for side, line in lines if line]
+        sentences += [f"In {side}: {line}." for side, line in lines if line]
         if last := self.last_agreed:
-            sentences.append(f"They last agree on {last.value} in {last.path or TOP}")
-        sentences.append(f"Measured: {'; '.join(map(_fact, (here or failed)[:3]))}")
-        return ". ".join(sentences) + "."
+            sentences.append(f"They last agree on {last.value} in {last.path or TOP}.")
+        return sentences
 
     def _agreement(self) -> str:
         if self.by_names:
@@ -116,7 +119,7 @@ class Findings:
         return self.finding
 
 
-def _fact(row: Row) -> str:
+def fact(row: Row) -> str:
     subject = row.name if row.level in row.name else f"{row.name} ({row.level})"
     if math.isinf(row.error) and row.note:
         return f"{subject} {row.note}"

@@ -74,7 +74,7 @@ def test_a_wrong_port_gets_no_mapping_but_hears_how_far_it_agrees():
         bridge.match(fused.port(SMALL, jnp.tanh), module, IDS, params=shapes_for(module, SMALL))
     assert failure.value.report.first_divergence == "layers.0.swiglu"
     assert failure.match(r"6 of the port's 15 find their tensors")
-    assert failure.match(r"in JAX: stack.narrow\[0\] .* in PyTorch: layers.0.swiglu.w_2.weight")
+    assert failure.match(r"in JAX: stack.narrow\[0\] .*\n.* in PyTorch: layers.0.swiglu.w_2.weight")
 
 
 def test_a_mapping_that_does_not_fit_is_refused_by_name(small):
