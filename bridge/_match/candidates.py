@@ -79,7 +79,7 @@ class Candidates:
             names = tuple(re.sub("weight(?!.*weight)", "bias", name) for name in rule.torch)
             if rule.channels_last or names == rule.torch:
                 continue
-            bias = dataclasses.replace(rule, torch=names, axis=0, axes=())
+            bias = dataclasses.replace(rule, torch=names, axis=0, flipped=False, axes=())
             parts = itertools.zip_longest(names, rule.parts)
             if all(name in self._shapes and used.allows(name, bias, part) for name, part in parts):
                 yield from self._oriented([bias], slot.shape, thorough=False)
@@ -114,6 +114,8 @@ class Candidates:
         if total == size and name not in used.parts:
             yield Rule((name,))
             yield from self._channels_last(name)
+            if math.prod(shape[2:]) > 1:
+                yield Rule((name,), flipped=True)
         for whole in self._cuts(name, size, thorough) if size <= total else ():
             count = 3 if whole.cut == "qkv" else int(whole.cut)
             runs: list[Sequence[int]] = [(part,) for part in range(count)]

@@ -38,6 +38,8 @@ class Rule:
     """Which of the pieces `rope` reorders."""
     channels_last: bool = False
     """Within each output's row, from channels and then positions to the reverse."""
+    flipped: bool = False
+    """A kernel's positions in reverse, as transposed convolutions need."""
     join_by: Interleaving = "block"
     axes: tuple[int, ...] = ()
     """The JAX weight's axes, in the order in which PyTorch stores them. Empty for their own."""
@@ -63,6 +65,7 @@ class Rule:
             not self.channels_last or (pieces, count, self.axis, self.rope) == (1, 1, 0, None),
             "channels_last takes one whole tensor, with no axis, cut or rope.",
         )
+        require(not (self.flipped and self.moves_rows), "flipped takes one whole tensor as it is.")
         require(
             sorted(self.axes) == [*range(len(self.axes))], "axes must list 0, 1, ... once each."
         )
@@ -75,7 +78,7 @@ class Rule:
             len({array.dtype for array in arrays}) == 1,
             f"{', '.join(self.torch)} differ in dtype, so one array cannot hold their bits.",
         )
-        joined = arrays[0]
+        joined = self._turned(arrays[0])
         if self.moves_rows:
             joined = np.empty(plan.joined, joined.dtype)
             for array, (taken, placed) in zip(arrays, plan.moves, strict=True):
@@ -85,7 +88,7 @@ class Rule:
     def pieces(self, weight: np.ndarray, shapes: Sequence[Shape]) -> list[tuple[Rows, np.ndarray]]:
         """The reverse: for each tensor, which of its `by_rows` the weight holds, and those rows."""
         plan = self.plan(shapes, weight.shape)
-        joined = self.by_rows(weight.transpose(plan.axes).reshape(plan.joined))
+        joined = self.by_rows(self._turned(weight.transpose(plan.axes).reshape(plan.joined)))
         return [(taken, joined[:, placed]) for taken, placed in plan.moves]
 
     @property
@@ -129,6 +132,10 @@ class Rule:
         if self.channels_last:
             joined = (first[0], sum(counts))
         return joined, list(zip(taken, placed, strict=True))
+
+    def _turned(self, array: np.ndarray) -> np.ndarray:
+        require(array.ndim > 2 or not self.flipped, f"{self.torch[0]} has no positions to flip.")
+        return np.flip(array, tuple(range(2, array.ndim))) if self.flipped else array
 
     def _around(self, shape: Shape) -> tuple[int, int, int]:
         if self.channels_last:
@@ -193,6 +200,7 @@ class Rule:
             which = f" in {', '.join(map(str, self.rotated))}" if self.torch[1:] else ""
             steps.append(f"RoPE {self.rope.replace('_', ' ')}{which}")
         steps += ["channels last"] * self.channels_last
+        steps += ["flipped"] * self.flipped
         steps += [f"joined{_by(self.join_by)}"] * bool(self.torch[1:])
         steps += [f"along axis {self.axis}"] * bool(self.axis)
         if self.axes:

@@ -122,7 +122,7 @@ def shaken_tables(module: nn.Module, seed: int) -> dict[Tensor, Tensor]:
     """
     random, shaken = torch.Generator().manual_seed(seed), {}
     held = [x for part in module.modules() for x in (*part.buffers(False), *vars(part).values())]
-    for table in dict.fromkeys(x for x in held if isinstance(x, Tensor) and _looks_like_waves(x)):
+    for table in dict.fromkeys(x for x in held if isinstance(x, Tensor) and looks_like_waves(x)):
         shape = [1] * table.ndim
         shape[table.shape.index(max(table.shape))] = -1
         positions = torch.arange(max(table.shape)).view(shape)
@@ -142,7 +142,7 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _looks_like_waves(table: Tensor) -> bool:
+def looks_like_waves(table: Tensor) -> bool:
     if table.ndim < 2 or not table.numel() or not _is_inexact(table):
         return False
     sizes = table.abs().float()

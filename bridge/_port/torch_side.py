@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bridge._port.inputs import Inputs
 from bridge._port.lines import call_users_code
-from bridge._port.rounding import FLOAT32_EPS, Rounding, shaken_tables, unfused
+from bridge._port.rounding import FLOAT32_EPS, Rounding, looks_like_waves, shaken_tables, unfused
 from bridge._tensors import as_tensor
 from minillm_jax._errors import InputError, require
 
@@ -109,7 +109,7 @@ def telling_weights(original: Original, seed: int, float32: bool = False) -> dic
     for name, weight in original.weights.items():
         contents = weight.detach()
         noise = torch.randn(weight.shape, generator=random).to(weight.device)
-        if not isinstance(weight, nn.Parameter):  # A table or a mask stays, but statistics move.
+        if _is_fixed(weight):  # The port may compute such a table itself. Statistics move, though.
             if name.endswith(("running_mean", "running_var")):
                 contents = (0.2 * noise).exp() if name.endswith("var") else 0.2 * noise
         elif weight.squeeze().ndim > 1:
@@ -118,6 +118,14 @@ def telling_weights(original: Original, seed: int, float32: bool = False) -> dic
             contents = 0.2 * noise + (weight.detach().float().mean() > 0.5)
         made[weight] = contents.to(torch.float32 if float32 else weight.dtype)
     return made
+
+
+def _is_fixed(weight: Tensor) -> bool:
+    """A buffer, or a frozen parameter that holds waves or their frequencies."""
+    if not isinstance(weight, nn.Parameter):
+        return True
+    falls = weight.ndim == 1 and len(weight) > 1 and bool((weight.diff() < 0).all())
+    return not weight.requires_grad and (falls or looks_like_waves(weight))
 
 
 @contextlib.contextmanager

@@ -213,4 +213,47 @@ def experts():
     return apply, params, TorchExperts(), inputs
 
 
-ZOO = [linen_encoder, equinox_encoder, convolutions, neox, stock_decoder, experts]
+class TorchDenoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies = nn.Parameter(0.5 ** torch.arange(4.0), requires_grad=False)
+        self.down, self.time = nn.Conv1d(3, 8, 2, stride=2), nn.Linear(4, 8)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv1d(8, 8, 3, padding=1, groups=8))
+            for _ in range(3)
+        )
+        self.up = nn.ConvTranspose1d(8, 3, 2, stride=2)
+
+    def forward(self, x, t):
+        x = self.down(x) + self.time((t * self.frequencies).sin())[..., None]
+        for block in self.blocks:
+            x = x + block(x)
+        return self.up(x)
+
+
+class NnxDenoiser(nnx.Module):
+    """Stacked layers under nnx.scan, a table that it computes, and a transposed convolution."""
+
+    def __init__(self, rngs):
+        def block(rngs):
+            norm = nnx.GroupNorm(8, 2, epsilon=1e-5, rngs=rngs)
+            return nnx.Sequential(
+                norm, nnx.silu, nnx.Conv(8, 8, 3, feature_group_count=8, rngs=rngs)
+            )
+
+        self.stem, self.clock = nnx.Conv(3, 8, 2, 2, rngs=rngs), nnx.Linear(4, 8, rngs=rngs)
+        self.stack = nnx.vmap(block)(rngs.fork(split=3))
+        self.out = nnx.ConvTranspose(8, 3, 2, 2, rngs=rngs)
+
+    def __call__(self, x, t):
+        x = self.stem(x.mT) + self.clock(jnp.sin(t * 0.5 ** jnp.arange(4)))[:, None]
+        x = nnx.scan(lambda x, block: x + block(x), out_axes=nnx.Carry)(x, self.stack)
+        return self.out(x).mT
+
+
+def denoiser():
+    inputs = RANDOM.standard_normal((5, 3, 20)), RANDOM.random((5, 1))
+    return NnxDenoiser(nnx.Rngs(0)), None, TorchDenoiser(), inputs
+
+
+ZOO = [linen_encoder, equinox_encoder, convolutions, neox, stock_decoder, experts, denoiser]
