@@ -19,7 +19,7 @@ from bridge._port.torch_side import Original
 from bridge._port.torch_trace import Trace
 from bridge._tensors import on_host
 
-WIDEST_TIE = 256
+NARROW, WIDEST_TIE = 8, 256
 SLACK = 2
 """A choice stays in the running with this many twins fewer than the best."""
 PATIENCE = 5
@@ -64,7 +64,7 @@ class Search:
             while beam and order < len(self.slots):
                 beam = self._advanced(beam, self.slots[order], order < thorough_until)
                 order += 1
-                if 0 < len(beam) <= 8:
+                if 0 < len(beam) <= NARROW:
                     oldest = max((n for n in beams if n <= order - 2 * PATIENCE), default=0)
                     beams = {n: one for n, one in beams.items() if oldest <= n < order} | {
                         order: beam
@@ -101,6 +101,7 @@ class Search:
     ) -> tuple[list[Guess], list[Guess]]:
         """A rule from an earlier layer is believed if it does as well as it did there."""
         candidates, options, needed = self._candidates, [], dict[Rule | None, int]()
+        without = []
         for guess in beam:
             rules = dict.fromkeys(candidates.as_its_kernel(slot, guess.chosen), 1)
             for earlier, rule in () if thorough else candidates.by_analogy(slot, guess.chosen):
@@ -109,10 +110,13 @@ class Search:
                 rules[rule] = 0 if may_be_blind else max(gain - 1, 1)
             options += [(guess, rule) for rule in rules]
             needed.update(rules.items())
+            without += [guess] * (not rules)
         gained, tied = (
             [guess for guess in some if guess.gains[slot] >= needed[guess.chosen[slot]]]
             for some in self._tried(slot, options)
         )
+        if gained and len(without) <= NARROW:  # A rival's shortcut says nothing against these.
+            gained = _best(gained + self._tried(slot, self._nearby(without, slot, thorough))[0])
         return gained, tied
 
     def _nearby(self, beam: list[Guess], slot: Slot, thorough: bool) -> Options:
@@ -149,11 +153,15 @@ class Search:
             gains = guess.gains | {slot: len(twins) - len(guess.twins)}
             child = Guess(guess.chosen | {slot: rule}, gains, live, frozenset(twins))
             if gains[slot]:
-                gained = sorted([*gained, child], key=lambda one: -len(one.twins))[:WIDEST_TIE]
-                gained = [one for one in gained if len(one.twins) + SLACK >= len(gained[0].twins)]
+                gained = _best([*gained, child])
             elif len(tied) < WIDEST_TIE and not gained:
                 tied.append(child)
         return gained, tied
+
+
+def _best(guesses: list[Guess]) -> list[Guess]:
+    ranked = sorted(guesses, key=lambda one: -len(one.twins))[:WIDEST_TIE]
+    return [one for one in ranked if len(one.twins) + SLACK >= len(ranked[0].twins)]
 
 
 def _distinct(guesses: list[Guess]) -> list[Guess]:

@@ -43,6 +43,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "convert": commands.convert,
         "prepare": commands.prepare,
         "parity": commands.parity,
+        "ports": commands.ports,
         "tpu": commands.tpu,
     }
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scripts import flax_twins
 from scripts.benchmarks.race import alone, table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -160,3 +161,33 @@ def tpu() -> None:
         )
     header = ["model", "topology", "batch", "bfloat16", "mixed", "MaxText"]
     table("Peak memory a chip, and time to compile", header, rows)
+
+
+def ports() -> None:
+    rows = []
+    for name, twin in flax_twins.TWINS.items():
+        for real in (False, True):
+            found = flax_twins.run(name, real)
+            assert found["same_as_transformers"] and found["same_on_return"]
+            assert found["spoiled"] == f"{found['blamed'][0]}.weight", found
+            rows.append(
+                [
+                    twin.checkpoint if real else f"{name}, 3 layers",
+                    f"{found['parameters'] / 1e6:.2f}M",
+                    *(f"{found[key]:.1e}" for key in ("error", "tolerance")),
+                    *(f"{found[f'{key}_seconds']:.0f} s" for key in ("parity", "locating")),
+                    f"{found['parity_bytes'] / 1e9:.1f} GB",
+                    f"{found['match_seconds']:.0f} s",
+                ]
+            )
+    header = [
+        "model",
+        "parameters",
+        "error",
+        "tolerance",
+        "parity",
+        "with a fault",
+        "memory",
+        "match",
+    ]
+    table("transformers' Flax ports; memory is parity's, above the weights", header, rows)

@@ -35,7 +35,8 @@ def test_a_planted_fault_is_caught_and_placed(fault):
     params = fused.params_of(module, SHAPE)
     plant(module.get_submodule(path))
     # A bias of zeros changes no output, so it shows only with other weights.
-    report = bridge.parity(PORT, module, params=params, randomize=fault == "a bias")
+    options = {"randomize": True, "seq_len": 32} if fault == "a bias" else {}
+    report = bridge.parity(PORT, module, params=params, **options)
     assert not report.ok and is_inside(report.first_divergence, path)
 
 

@@ -256,4 +256,39 @@ def denoiser():
     return NnxDenoiser(nnx.Rngs(0)), None, TorchDenoiser(), inputs
 
 
-ZOO = [linen_encoder, equinox_encoder, convolutions, neox, stock_decoder, experts, denoiser]
+class TorchCrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.MultiheadAttention(16, 2, kdim=12, vdim=12, batch_first=True)
+        self.second = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x, memory):
+        read = self.first(x, memory, memory)[0]
+        return self.second(x, read, read, need_weights=False)[0]
+
+
+class NnxCrossAttention(nnx.Module):
+    def __init__(self, rngs):
+        self.a = nnx.MultiHeadAttention(2, 16, in_kv_features=12, decode=False, rngs=rngs)
+        self.b = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
+
+    def __call__(self, x, memory):
+        return self.b(x, self.a(x, memory))
+
+
+def cross_attention():
+    """Both take their queries from x, so the wrong projection gives values with twins too."""
+    inputs = RANDOM.standard_normal((2, 9, 16)), RANDOM.standard_normal((2, 7, 12))
+    return NnxCrossAttention(nnx.Rngs(0)), None, TorchCrossAttention(), inputs
+
+
+ZOO = [
+    linen_encoder,
+    equinox_encoder,
+    convolutions,
+    neox,
+    stock_decoder,
+    experts,
+    denoiser,
+    cross_attention,
+]
