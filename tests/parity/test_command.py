@@ -39,6 +39,7 @@ def test_two_checkpoints_in_different_layouts(minillm):
         "Error by position",
         "Training loss",
     ]
+    assert ">1e-6<" in page and not re.search(r">≤?1e-?\d+\.", page)
     assert not re.search("src=|href=|<script|url\\(", page)
 
 
