@@ -13,7 +13,7 @@ from bridge._files.pickles import to_tensor
 from bridge._parity import forward
 from bridge._parity.exact import Exact
 from bridge._parity.figures import logit_figures
-from bridge._parity.findings import Findings
+from bridge._parity.findings import Findings, Row
 from bridge._parity.pytorch import TorchSide
 from bridge._parity.report import Report
 from bridge._parity.suspects import name_the_cause
@@ -83,12 +83,18 @@ class Check:
         report.rows = compare_weights(ours, side, self.rtol)
         exact = Exact(model.config, {name: to_tensor(one) for name, one in ours.weights.items()})
         with steady(side.module):
-            _check_forward(report, model, side, exact, ids, judge)
+            logits = _check_blocks(report, model, side, exact, ids, judge)
+            _check_logits(report, model, logits, exact, ids, judge)
+            if report.first_divergence is None and not _logits_row(report).ok:
+                report.first_divergence = paths["head"]
+                report.notes.append(
+                    "Every block agrees alone, so the difference lies between them or adds up."
+                )
             if self._neither_is_stock(report):
                 return None
             if self.gradients or self.train_steps:
                 self._check_training(report, Trainers(model, side, exact, _run(judge), judge))
-        if any(row.level == "logits" and not row.ok for row in report.rows):
+        if not _logits_row(report).ok:
             self._add_source_lines(report)
         return report
 
@@ -124,7 +130,7 @@ class Check:
 
     def _neither_is_stock(self, report: Findings) -> bool:
         """Then float64 is no reference, and its distance would pass for a noise floor."""
-        [row] = [row for row in report.rows if row.level == "logits"]
+        row = _logits_row(report)
         nearer = min(row.flax_floor or 0, row.torch_floor or 0)
         if not nearer > USUAL_FLOOR[report.precision]:
             return False
@@ -170,9 +176,14 @@ def _run(judge: Judge) -> Execution:
     return Execution(judge.precision)  # type: ignore[arg-type]
 
 
-def _check_forward(
+def _logits_row(report: Findings) -> Row:
+    return next(row for row in report.rows if row.level == "logits")
+
+
+def _check_blocks(
     report: Report, model: Decoder, side: TorchSide, exact: Exact, ids: np.ndarray, judge: Judge
-) -> None:
+) -> torch.Tensor:
+    """Returns PyTorch's logits."""
     run, paths = _run(judge), side.paths(model.config)
     tokens, measured = torch.from_numpy(ids).long(), judge.rtol is None
     try:
@@ -215,16 +226,25 @@ def _check_forward(
             )
         if failed and report.first_divergence is None:
             report.first_divergence = paths[block]
-    three = model(ids, precision=run.precision), logits, exact(tokens) if measured else None
-    whole = judge.row("logits", "logits", *three)
-    report.logits, report.error_by_position = logit_figures(*three[:2])
-    cached = forward.cache_row(model, ids, run, three[0], whole.tolerance)
-    report.rows += [whole, forward.loss_row(model, ids, run, three, judge), cached]
-    if not whole.ok and report.first_divergence is None:
-        report.first_divergence = paths["head"]
-        report.notes.append(
-            "Every block agrees alone, so the difference lies between them or adds up."
-        )
+    return logits
+
+
+def _check_logits(
+    report: Report,
+    model: Decoder,
+    theirs: torch.Tensor,
+    exact: Exact,
+    ids: np.ndarray,
+    judge: Judge,
+) -> None:
+    run, tokens = _run(judge), torch.from_numpy(ids).long()
+    ours = model(ids, precision=run.precision)
+    wide = exact(tokens) if judge.rtol is None else None
+    whole = judge.row("logits", "logits", ours, theirs, wide)
+    report.rows += [whole, forward.loss_row(model, ids, run, (ours, theirs, wide), judge)]
+    del wide  # With a large vocabulary, the logits are most of the memory.
+    report.logits, report.error_by_position = logit_figures(ours, theirs)
+    report.rows.append(forward.cache_row(model, ids, run, ours, whole.tolerance))
 
 
 def _owner(parameter: str, paths: Mapping[str, str]) -> str | None:
