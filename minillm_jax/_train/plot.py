@@ -40,7 +40,7 @@ def plot(runs: Sequence[str], out: str) -> None:
             (row["step"], row["val_loss"]) for row in rows if row.get("val_loss") is not None
         ]
         panels["loss"].plot(
-            *zip(*validated, strict=True), "o", color=colour, markeredgecolor="white"
+            *np.reshape(validated, (-1, 2)).T, "o", color=colour, markeredgecolor="white"
         )
     for name, axes in panels.items():
         axes.set(title=PANELS[name], xlabel="Step")

@@ -16,6 +16,7 @@ from tests.support import (
     random_tokens,
     sharp_model,
     stored_state,
+    write_lines,
 )
 
 TRAIN = f"train --data corpus.txt {TINY} --dropout 0.1 --schedule-steps 12 --save-every 4"
@@ -173,3 +174,11 @@ def test_several_runs_are_plotted(corpus, minillm):
     minillm("plot first $cost$ --out runs.svg")
     picture = Path("runs.svg").read_text()
     assert all(words in picture for words in ("$cost$", "Learning rate", "Tokens per second"))
+
+
+def test_a_run_without_validation_has_numbers_on_its_loss_axis(minillm):
+    pytest.importorskip("matplotlib")
+    Path("run").mkdir()
+    write_lines("run/metrics.jsonl", [{"step": step, "loss": 9.0 - step} for step in range(1, 5)])
+    minillm("plot run --out run.svg")
+    assert "<!-- 7.5 -->" in Path("run.svg").read_text()
