@@ -117,7 +117,7 @@ class Candidates:
             if math.prod(shape[2:]) > 1:
                 yield Rule((name,), flipped=True)
         for whole in self._cuts(name, size, thorough) if size <= total else ():
-            count = 3 if whole.cut == "qkv" else int(whole.cut)
+            count = whole.count
             runs: list[Sequence[int]] = [(part,) for part in range(count)]
             if count == clue.parts:
                 runs += [range(a, b) for a in range(count) for b in range(a + 2, count + 1)]
@@ -135,13 +135,14 @@ class Candidates:
         counts = {clue.parts, ratio if not rest and (is_stack or (thorough and ratio <= 8)) else 1}
         for axis in range(len(shape)) if len(shape) <= 3 else [0]:
             cuts: list[tuple[Any, dict[str, int]]] = [(n, {}) for n in sorted(counts - {1})]
+            cuts += [(clue.shares, {})] * bool(clue.shares)
             if clue.head_dim and clue.parts == 3:
                 heads = shape[axis] // clue.head_dim
                 cuts += [
                     ("qkv", {"queries_per_key": n}) for n in range(2, heads) if heads % (n + 2) == 0
                 ]
             for cut, sizes in cuts:
-                for by, more in self._interleavings(name, 3 if cut == "qkv" else cut):
+                for by, more in self._interleavings(name, cut if isinstance(cut, int) else 3):
                     yield Rule((name,), axis, cut, by, (0,), sizes=_sorted(sizes | more))
 
     def _from_several(self, window: list[str], free: list[str], size: int) -> Iterator[Rule]:
@@ -231,8 +232,7 @@ class _Used:
                 self._cuts[name] = rule
 
     def is_whole(self, name: str) -> bool:
-        cut = self._cuts[name].cut if name in self.parts else 1
-        return len(self.parts.get(name, ())) >= (3 if cut == "qkv" else cut)
+        return name in self.parts and len(self.parts[name]) >= self._cuts[name].count
 
     def allows(self, name: str, rule: Rule, part: int | None) -> bool:
         def cutting(one: Rule) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ ON_THE_WAY = ("add", "view", "unsafe_view", "transpose", "t", "permute", "clone"
 class Clue:
     parts: int = 1
     """Into how many its result is cut."""
+    shares: tuple[int, ...] = ()
+    """Their proportions, if they are unequal."""
     head_dim: int | None = None
     """For a weight of the queries, keys or values."""
     rotated: set[int] = field(default_factory=set)
@@ -46,7 +48,12 @@ def clues(trace: Trace) -> dict[str, Clue]:
     for name, first in trace.first_uses.items():
         turned_parts = [roles[name][role] for role in "qkv" if role in roles[name]]
         found[name].rotated = {part for part, turned in enumerate(turned_parts) if turned}
-        found[name].parts = len(turned_parts) or _parts(values, children, first)
+        whole, pieces = _pieces(values, children, first)
+        equal = (whole // size for size in pieces if whole <= 8 * size and whole % size == 0)
+        found[name].parts = len(turned_parts) or next(equal, 1)
+        if not turned_parts and sum(pieces) == whole and len({*pieces}) > 1:
+            found[name].shares = tuple(size // math.gcd(*pieces) for size in pieces)
+            found[name].parts = len(pieces)
     return found
 
 
@@ -74,14 +81,14 @@ def _way_back(values: Values, end: int) -> set[int]:
     return way
 
 
-def _parts(values: Values, children: dict[int, list[int]], index: int) -> int:
+def _pieces(values: Values, children: dict[int, list[int]], index: int) -> tuple[int, list[int]]:
+    """A value's size, and the sizes of what is soon cut from it."""
     for _ in range(6):
         whole, following = math.prod(values[index].shape), children[index]
-        for value in (values[child] for child in following):
-            part = math.prod(value.shape)
-            if value.operation in CUTS and 0 < part < whole <= 8 * part and whole % part == 0:
-                return whole // part
+        sizes = (math.prod(values[i].shape) for i in following if values[i].operation in CUTS)
+        if pieces := [size for size in sizes if 0 < size < whole]:
+            return whole, pieces
         if len(following) != 1 or values[following[0]].operation not in ON_THE_WAY:
             break
         [index] = following
-    return 1
+    return whole, []

@@ -27,6 +27,8 @@ class Contents:
     sizes: dict[str, pydantic.PositiveInt] = field(default_factory=dict)
     sizes_are_for: tuple[tuple[int, ...], ...] = ()
     """The shapes of the tensors on which the sizes were proved."""
+    sizes_go_with: dict[str, int] = field(default_factory=dict)
+    """What the modules that held them stated then, such as their number of heads."""
     kept: tuple[str, ...] = ()
     """JAX arrays that come from no tensor."""
     unused: tuple[str, ...] = ()
@@ -104,8 +106,14 @@ def _stated(record: Any) -> dict[str, Any]:
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_value(item)}" for key, item in value.items()) + " }"
+        return (
+            "{ " + ", ".join(f"{_key(key)} = {_value(item)}" for key, item in value.items()) + " }"
+        )
     return json.dumps(value, ensure_ascii=False)
+
+
+def _key(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() else _value(name)
 
 
 def _is_mapping(path: PathLike) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from bridge._match import file
 from bridge._match.names import layer_of, rule_for, slot_name, stacked_axis
 from bridge._match.rule import Rule, Sizes
+from bridge._match.sizes import what_changed
 from bridge._parity.report import Report
 from bridge._port.jax_side import Tree, is_abstract
 from bridge._port.torch_side import Original
@@ -158,7 +159,7 @@ class WeightMapping:
 
     def _sizes(self, original: Original, rules: list[Rule], given: Sizes | None) -> Sizes:
         """A wrong head size scrambles rows and fits every shape, so it is never carried over."""
-        own, proved = self._contents.sizes, self._contents.sizes_are_for
+        own = self._contents.sizes
         if given is not None:
             require(
                 given.keys() == own.keys()
@@ -166,10 +167,11 @@ class WeightMapping:
                 f"sizes needs a positive integer for each of the mapping's: {own or 'none'}.",
             )
             return given
+        changed = what_changed(self._contents, rules, original)
         require(
-            not proved or sized_shapes(rules, original) <= {*proved},
-            f"The mapping's sizes ({own}) were found on tensors of other shapes. Give this model's "
-            "as sizes=, or have them found and proved by bridge.match(..., mapping=mapping).",
+            not changed,
+            f"The mapping's sizes ({own}) were found on {changed}. Give this model's as sizes=, or "
+            "have them found and proved by bridge.match(..., mapping=mapping).",
         )
         return own
 
@@ -186,24 +188,10 @@ def load_mapping(path: PathLike) -> WeightMapping:
 def left_out(contents: file.Contents, original: Original, kept: list[str]) -> list[str]:
     unused = [name for name in original.parameters if _is_listed(name, contents.unused)]
     lists = {
-        "The port's {} comes from no PyTorch tensor": kept,
-        "PyTorch's {} has no place in the port": unused,
+        "No PyTorch tensor is converted into the port's {}.": kept,
+        "No weight of the port takes PyTorch's {}.": unused,
     }
-    return [
-        f"{sentence.format(first_few(names, 3))}, and is not converted."
-        for sentence, names in lists.items()
-        if names
-    ]
-
-
-def uses_sizes(rule: Rule, original: Original) -> bool:
-    is_flat = rule.channels_last and original.state[rule.torch[0]].ndim == 2
-    return bool(rule.needed_sizes or is_flat)
-
-
-def sized_shapes(rules: list[Rule], original: Original) -> set[tuple[int, ...]]:
-    sized = (rule for rule in rules if uses_sizes(rule, original))
-    return {tuple(original.state[name].shape) for rule in sized for name in rule.torch}
+    return [sentence.format(first_few(names, 3)) for sentence, names in lists.items() if names]
 
 
 class _Tensors:

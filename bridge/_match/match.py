@@ -13,10 +13,11 @@ from torch import nn
 
 from bridge._match.clues import clues
 from bridge._match.file import Contents
-from bridge._match.mapping import WeightMapping, left_out, sized_shapes
+from bridge._match.mapping import WeightMapping, left_out
 from bridge._match.names import generalised, listed
 from bridge._match.rule import Rule, Sizes
 from bridge._match.search import Search
+from bridge._match.sizes import proved_on, what_changed
 from bridge._parity.findings import fact
 from bridge._parity.report import Report
 from bridge._port.blind_spots import blind_spots, random_ids
@@ -27,7 +28,7 @@ from bridge._port.program import Program
 from bridge._port.reference import Reference
 from bridge._port.torch_side import Original, holding, telling_weights
 from bridge._port.torch_trace import trace
-from minillm_jax._errors import CheckFailed, InputError, require
+from minillm_jax._errors import CheckFailed, InputError, log, require
 from minillm_jax._model.skeleton import first_few
 
 
@@ -135,8 +136,10 @@ def _contents(rules: Mapping[str, Rule], kept: list[str], original: Original) ->
     }
     used = {name for rule in rules.values() for name in rule.torch}
     unused = [name for name in original.parameters if name not in used]
-    shapes = tuple(sorted(sized_shapes([*rules.values()], original)))
-    return Contents(generalised(plain), shared, shapes, listed(kept, plain), listed(unused, used))
+    contents = Contents(
+        generalised(plain), shared, kept=listed(kept, plain), unused=listed(unused, used)
+    )
+    return proved_on(contents, rules.values(), original)
 
 
 def _how_far(
@@ -165,6 +168,7 @@ def _how_far(
     sentences = [
         "No mapping makes the two agree.",
         f"On random weights, {len(sure)} of the port's {len(search.slots)} find their tensors.",
+        *["Some may hold the right numbers in another order."] * (not left["JAX"]),
         *(f"Left over in {side}: {first_few(names, 3)}." for side, names in left.items() if names),
     ]
     if program.is_narrow:
@@ -192,27 +196,31 @@ def _fitted(
                 continue
             report = check(port.holding(weights), original, inputs)
             if report.ok:
-                layers = mapping._layers(original, port.tree, sizes).values()
-                shapes = sized_shapes(
-                    [rule for one in layers for rule in one.rules.values()], original
-                )
-                return WeightMapping(
-                    dataclasses.replace(
-                        contents, sizes=dict(sizes), sizes_are_for=tuple(sorted(shapes))
+                if sizes != contents.sizes:
+                    log.warning(
+                        "These models need the sizes %s, not the mapping's %s.",
+                        sizes,
+                        contents.sizes,
                     )
-                )
+                fitted = dataclasses.replace(contents, sizes=dict(sizes))
+                return WeightMapping(proved_on(fitted, _rules(mapping, port, original), original))
             failure = failure or Unmatched(
                 report, f"With this mapping and random weights, {_apart(report)}."
             )
     raise failure or refusal or AssertionError
 
 
+def _rules(mapping: WeightMapping, port: Port, original: Original) -> list[Rule]:
+    layers = mapping._layers(original, port.tree, mapping._contents.sizes).values()
+    return [rule for one in layers for rule in one.rules.values()]
+
+
 def _size_options(
     mapping: WeightMapping, port: Port, original: Original, inputs: Inputs
 ) -> Iterator[Sizes]:
-    """The mapping's own, and then those that the module's operations suggest."""
+    """The mapping's own, and for another module then those that its operations suggest."""
     yield (own := mapping._contents.sizes)
-    if not own:
+    if not (own and what_changed(mapping._contents, _rules(mapping, port, original), original)):
         return
     pairs = port.pairs(inputs, original(inputs))
     found = clues(trace(original, inputs, pairs))

@@ -28,8 +28,8 @@ class Rule:
     torch: tuple[str, ...]
     axis: int = 0
     """The tensors' axis along which they are cut, reordered and joined."""
-    cut: int | Literal["qkv"] = 1
-    """Into this many equal parts, or into queries and their shared keys and values."""
+    cut: int | tuple[int, ...] | Literal["qkv"] = 1
+    """Into this many equal parts, in these proportions, or into grouped q, k and v."""
     cut_by: Interleaving = "block"
     parts: tuple[int, ...] = ()
     """The part that is taken of each tensor."""
@@ -48,8 +48,11 @@ class Rule:
     def __post_init__(self) -> None:
         pieces = len(self.torch)
         require(pieces, "torch names no tensor.")
-        count = 3 if self.cut == "qkv" else self.cut
-        require(count > 0 and self.axis >= 0, "cut must be positive, and axis cannot be negative.")
+        count, shares = self.count, self.cut if isinstance(self.cut, tuple) else ()
+        require(
+            min([count, *shares]) > 0 and self.axis >= 0,
+            "cut must be positive, and axis cannot be negative.",
+        )
         require(
             len(self.parts) == (pieces if count > 1 else 0)
             and all(0 <= part < count for part in self.parts),
@@ -90,6 +93,11 @@ class Rule:
         plan = self.plan(shapes, weight.shape)
         joined = self.by_rows(self._turned(weight.transpose(plan.axes).reshape(plan.joined)))
         return [(taken, joined[:, placed]) for taken, placed in plan.moves]
+
+    @property
+    def count(self) -> int:
+        """Of the parts that `cut` makes."""
+        return self.cut if isinstance(self.cut, int) else len(self.cut)
 
     @property
     def moves_rows(self) -> bool:
@@ -152,7 +160,8 @@ class Rule:
                 rows, len(rows) // channels if len(rows) % channels == 0 else 0
             ).T.ravel()
         if self.parts:
-            shares = [self._size("queries_per_key"), 1, 1] if self.cut == "qkv" else [1] * self.cut
+            shares = [self._size("queries_per_key"), 1, 1] if self.cut == "qkv" else self.cut
+            shares = [1] * shares if isinstance(shares, int) else shares
             rows = self._shared_out(len(rows), shares, self.cut_by)[self.parts[index]]
         if index in self.rotated:
             heads = self._in_groups(rows, self._size("head_dim")).copy()

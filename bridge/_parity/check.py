@@ -9,7 +9,7 @@ from torch import nn
 from bridge._match.match import Unmatched, find_mapping
 from bridge._parity import stock
 from bridge._parity.report import Report
-from bridge._port.blind_spots import blind_spots, random_ids
+from bridge._port.blind_spots import blind_spots, interchangeable, random_ids
 from bridge._port.check import check
 from bridge._port.inputs import Inputs
 from bridge._port.jax_side import Port
@@ -115,6 +115,7 @@ def _with_random_weights(
             report = check(port, original, inputs, seed=seed, **options)
         report.notes.append(f"{passed}; these figures are for random ones.")
         report.blind_spots += blind_spots(original, inputs)
+    report.blind_spots += interchangeable(original) if mapping else []
     return report
 
 

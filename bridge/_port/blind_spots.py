@@ -1,6 +1,7 @@
 """Weights and inputs on which a wrong port would agree too, and inputs on which it would not."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,15 +21,10 @@ CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "context_len", "block
 
 def blind_spots(original: Original, inputs: Inputs, of_weights: bool = True) -> list[str]:
     notices = []
-    flat = [
-        name
-        for name, weight in original.module.named_parameters()
-        if weight.numel() > 1 and weight.amin() == weight.amax()
-    ]
-    if flat and of_weights:
+    if of_weights and (flat := [*_flat_weights(original)]):
         notices.append(
             f"{first_few(flat, 3)}: each is one number repeated, as fresh norms and biases are, so "
-            "a port that drops or swaps them would agree too. Give randomize=True (--randomize) "
+            "a port that drops or misuses them would agree too. Give randomize=True (--randomize) "
             "to check with random weights as well."
         )
     if ids := [array for array in inputs.ids if array.ndim > 1]:
@@ -40,9 +36,34 @@ def blind_spots(original: Original, inputs: Inputs, of_weights: bool = True) -> 
                 f"A sequence of {length} is too short to show faults of later positions{beyond}. "
                 "Give a longer one, or none to have random ids drawn."
             )
-    if all(array.size > 1 and array.min() == array.max() for array in inputs.arrays):
-        notices.append("The input is one number repeated, which hides faults of order; vary it.")
+    named = {f"Input {place}": x for place, x in enumerate(inputs.args)} | inputs.kwargs
+    for name, array in named.items():
+        if isinstance(array, np.ndarray) and array.size > 1 and array.min() == array.max():
+            notices.append(
+                f"{name} is one number repeated, which hides faults in its use; vary it."
+            )
     return notices
+
+
+def interchangeable(original: Original) -> list[str]:
+    """What random weights cannot show either, since they come by a mapping found for the port."""
+    flat = _flat_weights(original)
+    counts = Counter(flat.values())
+    alike = [name for name, contents in flat.items() if counts[contents] > 1]
+    notice = (
+        f"{first_few(alike, 3)}: some hold the same numbers, so no check can tell whether your "
+        "conversion swaps them. Convert with bridge.match, or check trained weights."
+    )
+    return [notice] * bool(alike)
+
+
+def _flat_weights(original: Original) -> dict[str, tuple[int, float]]:
+    """Each one's size and its one number."""
+    return {
+        name: (weight.numel(), weight.amin().item())
+        for name, weight in original.module.named_parameters()
+        if weight.numel() > 1 and weight.amin() == weight.amax()
+    }
 
 
 def random_ids(original: Original, seq_len: int | None, random: np.random.Generator) -> Inputs:

@@ -70,7 +70,13 @@ def gradient_rows(
         tolerance = 2 * judge.margin * floor if judge.rtol is None else judge.rtol
         measured = floor if judge.rtol is None else None
         rows.append(Row("gradient", name, _apart(ours, theirs) / size, tolerance, None, measured))
-    return rows, [name for name in weights if name not in keys.of]
+    partly = [f"a row of {name}" for name in keys.of if _has_a_zero_row(weights[name])]
+    return rows, [name for name in weights if name not in keys.of] + partly
+
+
+def _has_a_zero_row(weight: np.ndarray) -> bool:
+    """As `padding_idx` makes, whose gradient is the very thing that ports get wrong."""
+    return weight.ndim > 1 and weight.shape[1] > 1 and not weight.any(axis=1).all()
 
 
 class _Keys:

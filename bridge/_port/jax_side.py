@@ -1,6 +1,7 @@
 """Any JAX port as one function of named weights and the inputs."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,7 +70,8 @@ class Port:
             return cls(Tree.of(params), lambda tree: jax.tree_util.Partial(port, tree))
         if jax.tree_util.all_leaves([port]):
             return cls(Tree.of(()), lambda _: port)
-        return cls(Tree.of(port), lambda model: model)  # Such as an Equinox module.
+        equinox = sys.modules.get("equinox")  # A callable pytree is mostly one of its modules.
+        return cls(Tree.of(port), equinox.nn.inference_mode if equinox else lambda model: model)
 
     def holding(self, weights: Mapping[str, Any]) -> "Port":
         return replace(self, tree=replace(self.tree, weights={**self.tree.weights, **weights}))

@@ -58,7 +58,19 @@ def distance(found: Any, expected: Any) -> float:
     if masked.any():
         kept = ~(masked & ruled_out(found) & ((found > 0) == (expected > 0)))
         found, expected = found[kept], expected[kept]
-    return relative_l2(found, expected)
+    filled = _far_above_the_rest(expected)
+    if filled is None:
+        return relative_l2(found, expected)
+    return float(np.max([relative_l2(found[part], expected[part]) for part in (filled, ~filled)]))
+
+
+def _far_above_the_rest(array: np.ndarray) -> np.ndarray | None:
+    """Such as a mask of -1e4, whose size would drown every error in the other elements."""
+    sizes = np.abs(array)
+    largest = float(sizes.max(initial=0))
+    filled = sizes >= largest / 4
+    rest = float(sizes.max(initial=0, where=~filled))
+    return filled if largest >= 50 and 1e-3 <= rest <= largest / 16 else None
 
 
 def ruled_out(array: np.ndarray) -> np.ndarray:
@@ -75,7 +87,8 @@ def _walk(ours: Any, theirs: Any, here: Keys, there: Keys) -> Iterator[Pair | st
         return
     left, right = _parts(ours), _parts(theirs)
     if _is_array(ours) and (key := _main(right)) is not None:
-        yield from _walk(ours, right[key], here, (*there, key))
+        yield from _walk(ours, right.pop(key), here, (*there, key))
+        yield from _alone({k: v for k, v in right.items() if _is_array(v)}, there, "the module")
         return
     if _is_array(theirs) and (key := _main(left)) is not None:
         yield from _walk(left.pop(key), theirs, (*here, key), there)

@@ -162,3 +162,42 @@ def test_each_of_nested_outputs_counts_and_one_that_only_one_side_has_gets_a_not
     ]
     report = bridge.parity(lambda a, b: port(a, b, jnp.less), Several(), inputs)
     assert [row.name for row in report.rows if not row.ok] == ["more.1"]
+
+
+@pytest.mark.parametrize("fill", [-100, -1e4, -1e6, -1e9, -np.inf])
+def test_a_mask_in_the_output_drowns_no_fault(fill):
+    class Masked(torch.nn.GELU):
+        def forward(self, x):
+            return super().forward(x) + torch.tensor([fill] * 5 + [0.0] * 2)
+
+    x = np.random.default_rng(0).standard_normal((60, 7))
+    right, wrong = (
+        bridge.parity(
+            lambda x, a=a: jax.nn.gelu(x, a) + jnp.array([fill] * 5 + [0] * 2), Masked(), x
+        )
+        for a in (False, True)
+    )
+    assert right.ok and not wrong.ok and wrong.rows[0].error > 1e-4
+
+
+def test_what_a_passing_check_could_not_see_is_told():
+    class Padded(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(97, 8, padding_idx=0)
+            self.a, self.b = (torch.nn.Parameter(torch.ones(8)) for _ in range(2))
+
+        def forward(self, ids, mask):
+            x = (self.table(ids) * self.a).tanh() * self.b * mask[..., None]
+            return x, x.sum()
+
+    def port(w, ids, mask):
+        return jnp.tanh(w["table.weight"][ids] * w["b"]) * w["a"]
+
+    module, inputs = Padded(), {"ids": IDS, "mask": np.ones_like(IDS)}
+    params = {name: jnp.array(value.numpy()) for name, value in module.state_dict().items()}
+    told = " ".join(bridge.parity(port, module, inputs, params=params, gradients=True).blind_spots)
+    assert "output.1 (only the module has it)" in told and "mask is one number repeated" in told
+    assert "a row of table.weight" in told
+    report = bridge.parity(port, module, inputs, params=params, randomize=True)
+    assert "whether your conversion swaps them" in report.blind_spots[-1]

@@ -39,8 +39,12 @@ def test_a_ports_stored_weights_open():
     assert_same_params(load_weights(FROZEN / "weights.safetensors", into), expected)
 
 
-def test_a_wrong_edit_is_caught_when_the_mapping_is_proved(module):
-    mapping, params = edited("rotated = [0, 1]", "rotated = [0]"), fused.params_of(module, SMALL)
+@pytest.mark.parametrize(
+    "edit",
+    [("rotated = [0, 1]", "rotated = [0]"), ("sizes = { head_dim = 8", "sizes = { head_dim = 4")],
+)
+def test_a_wrong_edit_is_caught_when_the_mapping_is_proved(edit, module):
+    mapping, params = edited(*edit), fused.params_of(module, SMALL)
     with pytest.raises(CheckFailed, match=r"First divergence: layers\.0\.attention"):
         bridge.match(fused.port(SMALL), module, IDS, params=params, mapping=mapping)
 
@@ -56,7 +60,7 @@ def test_a_wrong_edit_is_caught_when_the_mapping_is_proved(module):
         ('"to_halves"', '"halves"', "to_halves"),
         ("axes = [1, 0]", "axes = [1, 1]", "axes must list"),
         (", axes = [1, 0]", "", "does not fit"),
-        ("head_dim = 8", "head_dim = 7", "do not divide"),
+        ("sizes = { head_dim = 8", "sizes = { head_dim = 7", "do not divide"),
         ("layers.{i}.swiglu_norm", "layers.{n}.swiglu_norm", "write a number as"),
         ("output_norm", "final_norm", "the module has no final_norm.weight"),
         ('"last" =', '# "last" =', "no rule for JAX's last"),

@@ -103,3 +103,14 @@ def test_a_weight_that_the_original_lacks_is_not_passed_over():
     params = {"w": jnp.zeros((8, 5)), "b": jnp.zeros(5)}
     with pytest.raises(CheckFailed, match=r"Left over in JAX: b \[5\]"):
         bridge.match(lambda p, x: x @ p["w"] + p["b"], module, x, params=params)
+
+
+def test_other_heads_in_the_same_shapes_do_not_get_the_old_head_size(small, caplog):
+    shape = SMALL.replace(n_heads=3, n_kv_heads=1)
+    module = twin("pico", shape)
+    expected = fused.params_of(module, shape)
+    with pytest.raises(InputError, match="found on a module with head_dim = 8, not 16"):
+        small.to_jax(module, expected)
+    fitted = bridge.match(fused.port(shape), module, IDS, params=expected, mapping=small)
+    assert_same_params(fitted.to_jax(module), expected)
+    assert "need the sizes {'head_dim': 16}" in caplog.text

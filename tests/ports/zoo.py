@@ -65,7 +65,7 @@ class EquinoxBlock(eqx.Module):
     def __init__(self, key):
         biases = {f"use_{part}_bias": True for part in ("query", "key", "value", "output")}
         self.norms = [eqx.nn.LayerNorm(32), eqx.nn.LayerNorm(32)]
-        self.attention = eqx.nn.MultiheadAttention(4, 32, **biases, key=key)
+        self.attention = eqx.nn.MultiheadAttention(4, 32, **biases, dropout_p=0.1, key=key)
         self.mlp = eqx.nn.MLP(32, 32, 96, 1, lambda x: jax.nn.gelu(x, False), key=key)
 
     def __call__(self, x):
@@ -282,6 +282,20 @@ def cross_attention():
     return NnxCrossAttention(nnx.Rngs(0)), None, TorchCrossAttention(), inputs
 
 
+def uneven_split():
+    class Fused(nn.Linear):
+        def forward(self, x):
+            wide, narrow = super().forward(x).split([10, 3], -1)
+            return wide.tanh(), narrow.exp()
+
+    def apply(p, x):
+        return jnp.tanh(x @ p["w1"] + p["b1"]), jnp.exp(x @ p["w2"] + p["b2"])
+
+    shapes = {"w1": (12, 10), "b1": (10,), "w2": (12, 3), "b2": (3,)}
+    params = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+    return apply, params, Fused(12, 13), RANDOM.standard_normal((40, 12))
+
+
 ZOO = [
     linen_encoder,
     equinox_encoder,
@@ -290,5 +304,6 @@ ZOO = [
     stock_decoder,
     experts,
     denoiser,
+    uneven_split,
     cross_attention,
 ]
