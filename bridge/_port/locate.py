@@ -110,6 +110,7 @@ def _around(
 
 def _place(side: str, value: Value, state: str) -> Place:
     file, _, line = (value.source or ":0").rpartition(":")
+    linecache.checkcache(file)  # It may have been edited since the last check.
     code = linecache.getline(file, int(line)).strip()
     return Place(side, state, value.operation, value.shape, value.path, value.source, code)
 

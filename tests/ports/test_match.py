@@ -109,7 +109,7 @@ def test_other_heads_in_the_same_shapes_do_not_get_the_old_head_size(small, capl
     shape = SMALL.replace(n_heads=3, n_kv_heads=1)
     module = twin("pico", shape)
     expected = fused.params_of(module, shape)
-    with pytest.raises(InputError, match="found on a module with head_dim = 8, not 16"):
+    with pytest.raises(InputError, match="found on a module with attention_n_heads = 6, not 3"):
         small.to_jax(module, expected)
     fitted = bridge.match(fused.port(shape), module, IDS, params=expected, mapping=small)
     assert_same_params(fitted.to_jax(module), expected)

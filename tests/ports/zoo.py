@@ -242,7 +242,7 @@ class NnxDenoiser(nnx.Module):
             )
 
         self.stem, self.clock = nnx.Conv(3, 8, 2, 2, rngs=rngs), nnx.Linear(4, 8, rngs=rngs)
-        self.stack = nnx.vmap(block)(rngs.fork(split=3))
+        self.stack = nnx.vmap(block)(rngs.split(3))
         self.out = nnx.ConvTranspose(8, 3, 2, 2, rngs=rngs)
 
     def __call__(self, x, t):
