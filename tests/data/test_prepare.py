@@ -186,5 +186,5 @@ def test_force_spares_data_that_is_reached_through_a_link(prepare):
     Path("store").mkdir()
     Path("store/a.txt").write_text("Some text.")
     Path("link").symlink_to("store")
-    assert "holds the data itself" in prepare("link", code=2)
+    assert "is or holds the source" in prepare("link", code=2)
     assert Path("store/a.txt").exists()
