@@ -116,7 +116,7 @@ def _add_figures(
 
 def _add_advice(report: Findings, reference: Reference, found: list[Any]) -> None:
     judge = reference.judge
-    if any(floor and judge.margin * floor > judge.ceiling for floor in reference.floors.values()):
+    if judge.rtol is None and any(row.tolerance == judge.ceiling for row in report.rows):
         report.notes.append(
             "Rounding alone moves this module's outputs so far that the tolerance is at its limit "
             f"of {judge.ceiling:g}. A correct port may fail; try other weights or a shorter input."

@@ -54,7 +54,9 @@ class Reference:
 
     def _row(self, pair: Pair, found: Any) -> Row:
         expected, floor, judge = self.expected[pair], self.floors[pair], self.judge
-        tolerance = judge.rtol if floor is None else judge.tolerance("output", floor)
+        # Kernels of 16 bits round less often than the shaking does, so half the margin is enough.
+        share = 1 if judge.precision == "float32" else 0.5
+        tolerance = judge.rtol if floor is None else judge.tolerance("output", share * floor)
         note = ""
         if np.shape(found) != expected.shape:
             note = f"is {expected.shape} in PyTorch and {np.shape(found)} in JAX"

@@ -201,3 +201,12 @@ def test_what_a_passing_check_could_not_see_is_told():
     assert "a row of table.weight" in told
     report = bridge.parity(port, module, inputs, params=params, randomize=True)
     assert "whether your conversion swaps them" in report.blind_spots[-1]
+
+
+@pytest.mark.parametrize("fault", ["theta", "gate and up", "no mask", "KV head order"])
+def test_large_faults_are_caught_in_bfloat16_too(fault):
+    path, plant, _ = FAULTS[fault]
+    module = twin("pico", SHAPE).bfloat16()
+    params = fused.params_of(module, SHAPE)
+    plant(module.get_submodule(path))
+    assert not bridge.parity(PORT, module, params=params).ok
