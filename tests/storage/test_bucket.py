@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from minillm_jax._copies import upload
 from minillm_jax._files import locate
 from minillm_jax._train.metrics import read_metrics
 from tests.support import TINY, assert_same_bits, finish, metrics, start, stored_state
@@ -92,3 +93,10 @@ def test_missing_credentials_get_a_sentence(bucket, monkeypatch):
     with bucket.answering(lambda *_: 401):
         output = finish(start("inspect gs://bucket/run"), 2)
     assert "gcloud auth application-default login" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("size", [0, 1, 300_001, 9_000_001])
+def test_an_upload_of_any_size_keeps_every_byte(size, bucket):
+    Path("file").write_bytes(content := b"\r" * size)
+    upload(Path("file"), locate("gs://bucket/a"))
+    assert bucket.state() == {"a": content}
