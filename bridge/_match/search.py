@@ -121,10 +121,10 @@ class Search:
 
     def _nearby(self, beam: list[Guess], slot: Slot, thorough: bool) -> Options:
         for guess in beam:
-            if self._may_be_a_table(slot):
-                yield guess, None
             for rule in dict.fromkeys(self._candidates.nearby(slot, guess.chosen, thorough)):
                 yield guess, rule
+            if self._may_be_a_table(slot):  # Last, so that a tensor that does as well wins.
+                yield guess, None
 
     def _anywhere(self, guess: Guess, slot: Slot, thorough: bool) -> Iterator[Rule]:
         return itertools.islice(self._candidates.anywhere(slot, guess.chosen, thorough), WIDEST_TIE)

@@ -114,3 +114,18 @@ def test_other_heads_in_the_same_shapes_do_not_get_the_old_head_size(small, capl
     fitted = bridge.match(fused.port(shape), module, IDS, params=expected, mapping=small)
     assert_same_params(fitted.to_jax(module), expected)
     assert "need the sizes {'head_dim': 16}" in caplog.text
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_table_on_both_sides_is_converted_and_one_in_the_port_alone_is_kept(stored):
+    waves = np.sin(np.outer(np.arange(40), 0.5 ** np.arange(8)), dtype=np.float32)
+
+    class Placed(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x + self.table)
+
+    module, x = Placed(8, 5, bias=False), np.random.default_rng(0).random((40, 8))
+    module.register_buffer("table", torch.tensor(waves), persistent=stored)
+    params = {"waves": jnp.array(waves), "w": jnp.zeros((8, 5))}
+    mapping = bridge.match(lambda p, x: (x + p["waves"]) @ p["w"], module, x, params=params)
+    assert ("keeps its own values" in str(mapping)) != stored
