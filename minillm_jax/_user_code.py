@@ -56,15 +56,18 @@ def _run(path: Path, flag: str, address: str) -> ModuleType:
 @contextlib.contextmanager
 def building(address: str) -> Iterator[None]:
     """Keeps what the code prints out of the command's output, and names it if it fails."""
-    with contextlib.redirect_stdout(sys.stderr):
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # The user's own code can raise anything.
-            raise InputError(
-                f"{address} could not be built ({type(error).__name__}: {error})."
-            ) from error
+    with contextlib.redirect_stdout(sys.stderr), failing_as(f"{address} could not be built"):
+        yield
+
+
+@contextlib.contextmanager
+def failing_as(words: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The user's own code can raise anything.
+        raise InputError(f"{words} ({type(error).__name__}: {error}).") from error
 
 
 def required_arguments(function: Any) -> list[str]:

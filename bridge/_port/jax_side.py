@@ -1,8 +1,7 @@
 """Any JAX port as one function of named weights and the inputs."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +13,11 @@ from flax import linen, nnx
 from bridge._port.inputs import Inputs, is_float
 from bridge._port.lines import call_users_code
 from bridge._port.outputs import Pair, paired
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import require
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.pure import for_inference
 from minillm_jax._model.skeleton import Skeleton, named_arrays, path_name
+from minillm_jax._user_code import failing_as
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Port:
     def __call__(self, inputs: Inputs) -> Any:
         for name, weight in self.tree.weights.items():
             require(not is_abstract(weight), f"The port's {name} has a shape but no values.")
-        with _running_on(inputs):
+        with failing_as(f"The JAX port failed on {inputs}"):
             return self.apply(self.tree.weights, inputs.map(jnp.asarray))
 
     def pairs(self, inputs: Inputs, their_output: Any) -> list[Pair]:
@@ -94,21 +94,9 @@ class Port:
         def pair(weights: Mapping[str, Any], arrays: list[Any]) -> None:
             found.extend(paired(self.apply(weights, inputs.holding(arrays)), their_output)[0])
 
-        with _running_on(inputs):
+        with failing_as(f"The JAX port failed on {inputs}"):
             jax.eval_shape(pair, self.tree.weights, inputs.arrays)
         return found
-
-
-@contextlib.contextmanager
-def _running_on(inputs: Inputs) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # The user's own code can raise anything.
-        raise InputError(
-            f"The JAX port failed on {inputs} ({type(error).__name__}: {error})."
-        ) from error
 
 
 def is_abstract(weight: Any) -> bool:
