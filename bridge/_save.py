@@ -21,12 +21,14 @@ from bridge._layouts.table import Layout
 from bridge._load import checked_cast, checked_weights, open_checkpoint
 from bridge._optimizer import export_optimizer
 from bridge._outputs import MODEL, PICO_CODE
+from minillm_jax._data.answers import end_of_turn_ids
 from minillm_jax._data.tokenizer import (
     GENERATION_CONFIG,
     SOURCE_CONFIG,
     TOKENIZER,
     Companions,
     Tokenizer,
+    companion_json,
     read_companions,
     write_companions,
 )
@@ -203,7 +205,21 @@ def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
     if snapshot.optimizer:
         write_pickle(folder / "optimizer.pt", export_optimizer(snapshot, layout))
     companions.setdefault(GENERATION_CONFIG, to_json({key: config[key] for key in special}))
-    write_companions(folder, companions)
+    write_companions(folder, _stopping_as_we_do(companions, snapshot))
+
+
+def _stopping_as_we_do(companions: Companions, snapshot: Snapshot) -> Companions:
+    """transformers stops only at what the generation config lists, and not at the end of a turn."""
+    tokenizer = Tokenizer.of_model(snapshot.companions, None)
+    ours = [*tokenizer.eos_ids, *end_of_turn_ids(tokenizer)] if tokenizer else []
+    config = companion_json(companions, GENERATION_CONFIG)
+    stated = [id_ for id_ in np.ravel(config.get("eos_token_id", [])).tolist() if id_ is not None]
+    more = [
+        id_ for id_ in dict.fromkeys(ours) if id_ not in stated and id_ < snapshot.config.vocab_size
+    ]
+    if not more:
+        return companions
+    return companions | {GENERATION_CONFIG: to_json(config | {"eos_token_id": stated + more})}
 
 
 def _special_ids(companions: Companions) -> dict[str, int | None]:

@@ -5,6 +5,7 @@ import hashlib
 import secrets
 import shutil
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -51,7 +52,7 @@ def local_copy(path: epath.Path) -> Path:
         return Path(path)
     bucket = bucket_of(path)
     files = sorted(files_under(path)) if kind_of(path) == "folder" else [path]
-    version = [(str(file), _version(file)) for file in files]
+    version = [(str(file), version_of(file)) for file in files]
     copy = cache_folder() / "copies" / hashlib.sha256(to_json(version)).hexdigest()[:16] / path.name
     if files != [path]:
         copy.mkdir(parents=True, exist_ok=True)
@@ -72,9 +73,12 @@ def local_copy(path: epath.Path) -> Path:
     return copy
 
 
-def _version(file: epath.Path) -> str:
+def version_of(file: epath.Path) -> str:
+    return version_in(retried(lambda: bucket_of(file).info(str(file))))
+
+
+def version_in(facts: dict[str, Any]) -> str:
     """It changes with each write, even one of the same size within the same second."""
-    facts = retried(lambda: bucket_of(file).info(str(file)))
     return str(
         [facts.get(key) for key in ("size", "generation", "etag", "ETag", "crc32c", "mtime")]
     )

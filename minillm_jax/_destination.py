@@ -24,7 +24,7 @@ from minillm_jax._files import (
 )
 
 RUN_RECORD = "run.json"
-PARTS_OF_A_RUN = ("checkpoints", "damaged", "tokens")
+PARTS_OF_A_RUN = ("checkpoints", "damaged", "tokens", "sets")
 
 
 @dataclass(frozen=True, kw_only=True)

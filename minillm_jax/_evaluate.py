@@ -1,12 +1,16 @@
 """Scoring a model on held-out tokens."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from minillm_jax._data.batches import Batch, Sequences, on_devices
+from minillm_jax._data.batches import Batch, on_devices
+from minillm_jax._data.loading import batches_of
+from minillm_jax._data.mixture import Pick, picker
+from minillm_jax._data.sequences import Sequences
 from minillm_jax._errors import require
 from minillm_jax._model.skeleton import Arrays
 from minillm_jax._objective import Objective
@@ -33,24 +37,35 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """Scores all the sequences, or `most` of them that are evenly spread."""
-
-    def __init__(
-        self, objective: Objective, sequences: Sequences, batch_size: int, most: int | None = None
-    ) -> None:
-        self._objective, self._sequences, self._batch_size = objective, sequences, batch_size
-        self._count = min(len(sequences), most or len(sequences))
-        if objective.mean.counts_rows:  # Such a loss would count a row of padding too.
-            self._count = max(self._count // batch_size, 1) * batch_size
+    def __init__(self, objective: Objective, batch_size: int) -> None:
+        self._objective, self._batch_size = objective, batch_size
         self._compiled = jax.jit(self._one_batch)
 
-    def __call__(self, arrays: Arrays, advance: Advance = lambda amount: None) -> Score:
+    def __call__(
+        self,
+        arrays: Arrays,
+        sources: Sequence[Sequences],
+        most: int | None = None,
+        advance: Advance = lambda amount: None,
+    ) -> Score:
+        """Scores all the sequences, or `most` of them that are evenly spread."""
         size, mesh, results = self._batch_size, self._objective.run.mesh, []
         assert mesh is not None
-        for step in range(math.ceil(self._count / size)):
-            results.append(self._compiled(arrays, on_devices(self._rows, step, size, mesh)))
+        total, in_order = sum(map(len, sources)), picker(list(map(len, sources)))
+        count = min(total, most or total)
+        if self._objective.mean.counts_rows:  # Such a loss would count a row of padding too.
+            count = max(count // size, 1) * size
+
+        def spread(places: Sequence[int]) -> list[Pick]:
+            picks = in_order([place * total // count for place in places if place < count])
+            return picks + [(0, len(sources[0]))] * (len(places) - len(picks))
+
+        steps = math.ceil(count / size) if total else 0
+        batches = batches_of(sources, spread, size, steps)
+        for step in range(steps):
+            results.append(self._compiled(arrays, on_devices(batches, step, size, mesh)))
             jax.block_until_ready(results[-2:-1])  # One batch ahead, and no more.
-            advance(min(size, self._count - step * size))
+            advance(min(size, count - step * size))
         counted = [result for result in jax.device_get(results) if result[1] != 0]
         require(counted, "The data has no token to score; it needs two tokens, or an answer.")
         means, counts, tokens = zip(*counted, strict=True)
@@ -60,10 +75,6 @@ class Scorer:
             for name in means[0]
         }
         return Score(averages, int(np.sum(tokens, dtype=np.float64)))
-
-    def _rows(self, step: int, rows: range) -> Batch:
-        first, total = step * self._batch_size, len(self._sequences)
-        return self._sequences.batch([(first + row) * total // self._count for row in rows])
 
     def _one_batch(self, arrays: Arrays, batch: Batch) -> tuple[dict[str, Scalar], Scalar, Scalar]:
         loss, outcome = self._objective(arrays, batch, jax.random.key(0), training=False)

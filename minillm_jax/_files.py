@@ -177,6 +177,29 @@ def read_bytes(path: epath.Path | Path) -> bytes:
     return retried(path.read_bytes)
 
 
+def read_range(path: PathLike, start: int, end: int) -> bytes:
+    """Less, if the file ends sooner."""
+
+    def read() -> bytes:
+        if not is_local(path):
+            return bucket_of(path).cat_file(os.fspath(path), start=start, end=end)
+        # A read fails with an error where a mapped page would kill the process.
+        with open(path, "rb") as file:  # noqa: PTH123
+            file.seek(start)
+            return file.read(end - start)
+
+    return retried(read) if start < end else b""
+
+
+def size_of(path: PathLike) -> int:
+    """0 if it is not there."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_local(path):
+            return retried(Path(path).stat).st_size
+        return int(retried(lambda: bucket_of(path).info(os.fspath(path)))["size"])
+    return 0
+
+
 def write_whole(path: epath.Path | Path, content: bytes) -> None:
     """Readers see the old content or the new, also after a power cut."""
     if not is_local(path):

@@ -42,17 +42,20 @@ def generate(
     top_p: float | None = None,
     precision: Precision | None = None,
     context_len: int | None = None,
+    repetition_penalty: float | None = None,
+    min_p: float | None = None,
 ) -> Chunk:
     """Continue each prompt. Returns the new tokens, and which rows met an `eos_id`.
 
     Prompts may differ in length. A finished row repeats its EOS, and all stop when all have
     finished. Ids from `valid_vocab` up are never drawn. `top_k=1` is greedy.
+    `repetition_penalty` and `min_p` are transformers'. No generation config is read.
 
     `model` is any NNX module from ids to logits. It reads at most the last `context_len` tokens:
     by default its config's, and all of them if it has none.
     """
     eos_ids = () if eos_id is None else tuple(np.ravel(eos_id).tolist())
-    sampler = Sampler(temperature, top_k, top_p, eos_ids, valid_vocab)
+    sampler = Sampler(temperature, top_k, top_p, eos_ids, valid_vocab, repetition_penalty, min_p)
     options = (seed, precision, max_new_tokens, context_len)
     chunks = list(stream(model, prompts, max_new_tokens, sampler, *options))
     none = np.zeros((len(prompts), 0), np.int32), np.zeros(len(prompts), bool)
@@ -85,7 +88,7 @@ def stream(
     check_ids(np.array(sampler.eos_ids), vocab_size, "EOS id")
     rows = [row.astype(np.int32) for row in rows]
 
-    weights, state = portable(model), Progress.start(len(rows), seed)
+    weights, state = portable(model), sampler.start(rows, vocab_size, seed)
     cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
     made, cache, cached_until, reread = 0, None, 0, Rereader(weights, run)
     while made < max_new_tokens:

@@ -10,6 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from minillm_jax._data.coverage import encode_prompt
+from minillm_jax._data.streaming import TextStream
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import PathLike
@@ -70,8 +72,11 @@ def score(
         )
         if words is None:
             raise InputError("The model has no tokenizer; name one with tokenizer=, or give ids.")
-        text = words.bos_ids + words.encode(text)
-        pieces = list(map(words.reader(text[:1]), text[1:]))
+        text = words.with_bos(encode_prompt(words, text))
+        words.require_embedded(text, vocab_size(model, max(len(text) - 1, 1)), "The text")
+        stream = TextStream(words, [], is_valid=True)
+        pieces = list(map(stream.add, text))[1:]
+        pieces[-1:] = [piece + stream.flush() for piece in pieces[-1:]]
     else:
         require(tokenizer is None, "Ids need no tokenizer; leave it out, or give the text.")
     require(

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from minillm_jax._errors import require
@@ -20,6 +22,8 @@ class Progress(NamedTuple):
     finished: Bool[Array, " batch"]
     finite: Bool[Array, ""]
     key: PRNGKeyArray
+    seen: Bool[Array, "batch vocab"] | None = None
+    """The tokens so far, if a repetition penalty needs them."""
 
     @classmethod
     def start(cls, batch: int, seed: int) -> "Progress":
@@ -34,12 +38,24 @@ class Sampler:
     top_p: float | None = None
     eos_ids: tuple[int, ...] = ()
     valid_vocab: int | None = None
+    repetition_penalty: float | None = None
+    min_p: float | None = None
 
     def __post_init__(self) -> None:
         require(math.isfinite(self.temperature), "temperature must be a finite number.")
         require((self.top_k or 0) >= 0, f"top_k is {self.top_k}; give 0 or None for no limit.")
         require(self.top_p is None or 0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
         require(self.valid_vocab is None or self.valid_vocab > 0, "valid_vocab must be positive.")
+        require(self.min_p is None or 0 <= self.min_p <= 1, "min_p must be from 0 to 1.")
+        penalty = 1 if self.repetition_penalty is None else self.repetition_penalty
+        require(0 < penalty < math.inf, "repetition_penalty must be above 0; 1 turns it off.")
+
+    def start(self, prompts: Sequence[np.ndarray], vocab_size: int, seed: int) -> Progress:
+        state = Progress.start(len(prompts), seed)
+        if self.repetition_penalty in (None, 1):
+            return state
+        seen = [np.bincount(row, minlength=vocab_size) > 0 for row in prompts]
+        return state._replace(seen=jnp.asarray(np.stack(seen)))
 
     def restrict(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch valid"]:
         """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
@@ -54,18 +70,24 @@ class Sampler:
             needed = jnp.cumsum(shares, -1) - shares < self.top_p
             lowest = jnp.where(needed, ranked, jnp.inf).min(-1, keepdims=True)
             logits = jnp.where(logits < lowest, -jnp.inf, logits)
+        if self.min_p:  # The likeliest token's logit is 0 by now.
+            logits = jnp.where(logits < math.log(self.min_p), -jnp.inf, logits)
         return logits
 
     @functools.partial(jax.jit, static_argnums=0)
     def draw(self, logits: Float[Array, "batch vocab"], state: Progress) -> Progress:
+        if (seen := state.seen) is not None and (penalty := self.repetition_penalty):
+            logits = jnp.where(
+                seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits
+            )
         drawn = _categorical(jax.random.fold_in(state.key, state.made), self.restrict(logits))
         token = jnp.where(state.finished, state.last, drawn)
         finished = jnp.isin(token, jnp.array(self.eos_ids, jnp.int32))
         # A model may rule tokens out with -inf, but not all of them.
         finite = state.finite & jnp.isfinite(logits[:, : self.valid_vocab].max(-1)).all()
-        return Progress(
-            state.made + 1, token, finished, finite & ~jnp.isnan(logits).any(), state.key
-        )
+        seen = None if seen is None else seen.at[jnp.arange(len(token)), token].set(True)
+        finite &= ~jnp.isnan(logits).any()
+        return Progress(state.made + 1, token, finished, finite, state.key, seen)
 
 
 def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:

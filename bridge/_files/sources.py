@@ -9,7 +9,7 @@ from typing import Any
 from bridge._files.pickles import is_tensor, lazy_tensor, read_pickle
 from bridge._files.safetensors import read_safetensors
 from bridge._layouts.llama import refuse_unsupported
-from minillm_jax._data.tokenizer import COMPANION_NAMES, Companions, read_companions
+from minillm_jax._data.tokenizer import COMPANION_NAMES, HUB_PATTERNS, Companions, read_companions
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import read_json, refuse_lfs_pointer
 from minillm_jax._hub import fetch
@@ -56,7 +56,7 @@ class Source:
 
 
 def download(hub_id: str, revision: str | None) -> Path:
-    folder = fetch(hub_id, revision, ["config.json", *COMPANION_NAMES])
+    folder = fetch(hub_id, revision, ["config.json", *HUB_PATTERNS])
     if (folder / "config.json").exists():
         refuse_unsupported(read_json(folder / "config.json"), hub_id)  # Before the large files.
     folder = fetch(hub_id, revision, ["model*.safetensors", "model.safetensors.index.json"])

@@ -262,7 +262,7 @@ def decoder_ids(
         require_on_host(needed, f"A check on {length:,} tokens", "lower --seq-len")
     if text is not None:
         tokenizer = Tokenizer(companions_of(model) or {}, "The model")
-        tokens = [(tokenizer.bos_ids + tokenizer.encode(text))[:length]]
+        tokens = [tokenizer.with_bos(tokenizer.encode(text))[:length]]
         require(len(tokens[0]) > 1, "The text is too short; attention needs 2 tokens or more.")
     elif tokens is None:
         tokens = random.integers(config.vocab_size, size=(1, length))

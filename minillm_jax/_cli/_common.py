@@ -15,17 +15,14 @@ T = TypeVar("T")
 
 HintFlags = Annotated[Hints, tyro.conf.arg(name="")]
 NO_HINTS = Hints()
+LISTS = ("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze")
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
     """Call `command` with the flags that its signature and docstring describe."""
-    for flag in (
-        "data",
-        "eos_id",
-        "freeze",
-    ):  # Of a list given twice, the parser would keep the last.
+    for flag in LISTS:  # Of a list given twice, the parser would keep the last.
         require(
-            _flags(arguments).count(flag) < 2,
+            flags_in(arguments).count(flag) < 2,
             f"--{flag.replace('_', '-')} is given twice; give it once, followed by all its values.",
         )
     style = [tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName]
@@ -34,11 +31,11 @@ def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
 
 def typed(settings: object, arguments: Sequence[str]) -> dict[str, Any]:
     """Those of the parsed settings whose flags were given, even with their default values."""
-    flags = set(_flags(arguments))
+    flags = set(flags_in(arguments))
     return {name: value for name, value in vars(settings).items() if flags & {name, f"no_{name}"}}
 
 
-def _flags(arguments: Sequence[str]) -> list[str]:
+def flags_in(arguments: Sequence[str]) -> list[str]:
     return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"]
 
 

@@ -3,7 +3,7 @@ import tempfile
 from collections.abc import Sequence
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show, use_compilation_cache
-from minillm_jax._errors import CheckFailed, InputError, require
+from minillm_jax._errors import CheckFailed, log, require
 from minillm_jax._model.config import Precision
 
 
@@ -19,13 +19,14 @@ def command(
     chat_template: str | None = None,
     json: bool = False,
     module: str | None = None,
+    columns: tuple[str, ...] = (),
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Score a model: loss, perplexity, tokens and, where there is text, bits per byte.
 
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
-        data: Files or folders, which are scored whole, or a store, whose validation split is.
+        data: Files, which are scored whole, or a store or data set, whose validation split is.
         seq_len: Tokens read at a time. The model's context by default, up to 2,048.
         batch_size: Sequences scored at once. By default about 4,096 tokens a device.
         precision: The precision of the forward pass.
@@ -34,12 +35,16 @@ def command(
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         json: Print one JSON object.
         module: FILE.py:NAME, the module that a run of your own model was trained from.
+        columns: The data's names for our fields, such as prompt=question completion=answer.
     """
     from bridge._load import open_saved
-    from minillm_jax._data.prepare import Preparation, open_prepared, prepare
-    from minillm_jax._data.store import HEADER
+    from minillm_jax._data.fields import Columns
+    from minillm_jax._data.listing import Lister
+    from minillm_jax._data.prepare import Preparation, prepare
+    from minillm_jax._data.prepared import all_prepared
+    from minillm_jax._data.store import open_store
     from minillm_jax._data.tokenizer import Tokenizer
-    from minillm_jax._files import exists, locate
+    from minillm_jax._files import locate
     from minillm_jax._model.traits import vocab_size
     from minillm_jax._train.evaluation import evaluate
     from minillm_jax._train.maker import named_module
@@ -56,16 +61,23 @@ def command(
     seq_len = model.sequence_length(seq_len)
     words = Tokenizer.of_model(saved.companions, tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
-        store = open_prepared(data)
-        if store is None:
-            how = Preparation(tokenizer=words, text_column=text_column, chat_template=chat_template)
-            prepare(data, locate(scratch) / "tokens", how)
-            store = open_prepared([f"{scratch}/tokens"])
-        elif store.validation is None and exists(locate(data[0]) / HEADER):
-            raise InputError(f"{data[0]} has no validation split; give the files themselves.")
-        assert store is not None
-        store.require_fits(vocab_size(model.module, seq_len), words, chat_template)
-        figures = evaluate(model, store, seq_len, batch_size, precision)
+        stores, fields = all_prepared(data), Columns.parse(columns, text_column)
+        for name, store in zip(data, stores, strict=False):
+            require(
+                store.validation or not store.header,
+                f"{name} has no validation split; give the files themselves.",
+            )
+        if stores and fields != Columns():
+            log.warning("The data is tokens already, so columns can have no effect.")
+        if not stores:
+            how = Preparation(
+                tokenizer=words, columns=fields, chat_template=chat_template, validation_fraction=0
+            )
+            sources = Lister(fields).sources(data, "scoring")
+            stores = [open_store(prepare(sources, locate(scratch) / "tokens", how))]
+        for store in stores:
+            store.require_fits(vocab_size(model.module, seq_len), words, chat_template)
+        figures = evaluate(model, stores, seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):
         raise CheckFailed(
             f"The score is not finite ({figures}); check the weights with `minillm inspect`."

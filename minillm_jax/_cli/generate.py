@@ -1,21 +1,26 @@
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, log, require
 from minillm_jax._model.config import Precision
+
+if TYPE_CHECKING:
+    from minillm_jax._data.tokenizer import Tokenizer
+
+DEFAULTS = {"max_new_tokens": 64, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 
 def command(
     source: str,
     /,
     prompt: Annotated[list[str], tyro.conf.UseAppendAction],
-    max_new_tokens: int = 64,
-    temperature: float = 1.0,
-    top_k: int = 50,
-    top_p: float = 1.0,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
     eos_id: tuple[int, ...] = (),
     seed: int = 0,
     chat: bool = False,
@@ -24,6 +29,9 @@ def command(
     tokenizer: str | None = None,
     precision: Precision = "float32",
     module: str | None = None,
+    repetition_penalty: float | None = None,
+    min_p: float | None = None,
+    stop: tuple[str, ...] | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Continue a prompt, printing the text as it is made.
@@ -31,10 +39,10 @@ def command(
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
         prompt: The text to continue. Give it several times for a batch.
-        max_new_tokens: The most tokens to add.
-        temperature: Lower is more predictable; 0 is greedy.
-        top_k: Draw from this many of the likeliest tokens. 0 sets no limit.
-        top_p: Draw from the likeliest tokens that together have this probability.
+        max_new_tokens: The most tokens to add. By default 64.
+        temperature: Lower is more predictable; 0 is greedy. By default 1.
+        top_k: Draw from this many of the likeliest tokens. 0 sets no limit. By default 50.
+        top_p: Draw from the likeliest tokens that together have this probability. By default 1.
         eos_id: Stop at these token ids instead of the model's own.
         seed: Decides the draws.
         chat: Send the prompt as a user's message, through the chat template.
@@ -43,12 +51,19 @@ def command(
         tokenizer: A tokenizer.json, its folder or a Hub id, if the checkpoint has none.
         precision: bfloat16 halves the memory that the weights take.
         module: FILE.py:NAME, the module that a run of your own model was trained from.
+        repetition_penalty: Above 1, makes the tokens so far less likely. This and the next two
+            follow the model's generation_config.json by default.
+        min_p: Draw only tokens with at least this share of the likeliest one's probability.
+        stop: Stop after any of these texts.
     """
     from bridge._load import open_saved
-    from minillm_jax._data.chat import ChatTemplate
+    from minillm_jax._cli._generation_config import read_generation_config
+    from minillm_jax._data.answers import end_of_turn_ids
+    from minillm_jax._data.oddities import announce_oddities
+    from minillm_jax._data.streaming import Continuation
     from minillm_jax._data.tokenizer import Tokenizer
     from minillm_jax._generate import stream
-    from minillm_jax._model.traits import decoder_config
+    from minillm_jax._model.traits import context_len, decoder_config, vocab_size
     from minillm_jax._sampler import Sampler
     from minillm_jax._train.maker import named_module
 
@@ -61,27 +76,59 @@ def command(
     if words is None:
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
-    if chat:
-        opening = [{"role": "system", "content": system}] if system else []
-        turns = [[*opening, {"role": "user", "content": text}] for text in prompt]
-        rows = [
-            words.encode(ChatTemplate(words).render(messages, prompt=True)) for messages in turns
-        ]
-    else:  # An empty prompt starts a new document.
-        rows = [words.bos_ids + words.encode(text) or words.eos_ids[:1] for text in prompt]
-    stops = eos_id or tuple(words.eos_ids + (ChatTemplate(words).end_of_turn_ids() if chat else []))
-    sampler = Sampler(temperature, top_k, top_p, stops, words.vocab_size)
+    announce_oddities(words)
+    flags = {"max_new_tokens": max_new_tokens, "temperature": temperature}
+    flags |= {"top_k": top_k, "top_p": top_p}
+    typed = {name: value for name, value in flags.items() if value is not None}
+    use: dict[str, Any] = DEFAULTS | typed
+    stated = read_generation_config(saved.companions | words.files, use, set(typed))
     model = saved.fill(home)
     # A module that states no context reads no further back than it learnt to.
     context = None if decoder_config(model) else saved.seq_len
-    readers = [words.reader([] if chat else row) for row in rows]
-    texts = ["" if chat else text for text in prompt]
-    for new, _ in stream(model, rows, max_new_tokens, sampler, seed, precision, 1, context):
-        for index, [token] in enumerate(new.tolist()):
-            texts[index] += "" if token in stops else readers[index](token)
-        print(texts[0], end="", flush=True)  # The other rows wait their turn.
-        texts[0] = ""
-    print("\n---\n".join(texts))
+    rows = [_ids_of(text, words, chat, system) for text in prompt]
+    embedded = vocab_size(model, min(max(map(len, rows)), context or context_len(model) or 2**31))
+    words.require_embedded((id_ for row in rows for id_ in row), embedded, "The prompt")
+    own_stops = words.eos_ids + (end_of_turn_ids(words) if chat else [])
+    if not eos_id and (outside := [id_ for id_ in own_stops if id_ >= embedded]):
+        log.warning(
+            "The model cannot stop at %r, since that is token %d and it has only %d; resize its "
+            "embedding to the tokenizer's %d.",
+            *(words.backend.id_to_token(outside[0]), outside[0], embedded, words.vocab_size),
+        )
+    sampler = Sampler(
+        *(use["temperature"], use["top_k"], use["top_p"]),
+        eos_ids=eos_id or tuple(id_ for id_ in own_stops if id_ < embedded),
+        valid_vocab=words.vocab_size,
+        repetition_penalty=stated.repetition_penalty
+        if repetition_penalty is None
+        else repetition_penalty,
+        min_p=stated.min_p if min_p is None else min_p,
+    )
+    stops = stated.stops if stop is None else stop
+    outputs = [
+        Continuation(words, [] if chat else row, "" if chat else text, sampler.eos_ids, stops)
+        for row, text in zip(rows, prompt, strict=True)
+    ]
+    for new, _ in stream(model, rows, use["max_new_tokens"], sampler, seed, precision, 1, context):
+        for output, [token] in zip(outputs, new.tolist(), strict=True):
+            output.add(token)
+        print(outputs[0].take(), end="", flush=True)  # The other rows wait their turn.
+        if all(output.has_stopped for output in outputs):
+            break
+    print("\n---\n".join(output.take(is_last=True) for output in outputs))
+
+
+def _ids_of(text: str, words: "Tokenizer", chat: bool, system: str | None) -> list[int]:
+    from minillm_jax._data.chat import ChatTemplate
+    from minillm_jax._data.coverage import encode_prompt
+
+    if not chat:  # An empty prompt starts a new document.
+        return words.with_bos(encode_prompt(words, text)) or words.eos_ids[:1]
+    opening = [{"role": "system", "content": system}] if system else []
+    rendered = ChatTemplate(words).render([*opening, {"role": "user", "content": text}], {}, True)
+    if system and system.strip() not in rendered:
+        log.warning("The chat template leaves out the system message.")
+    return encode_prompt(words, rendered)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,19 +3,74 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show
+from minillm_jax._errors import InputError, require
+
+USUAL_SEQ_LEN = 2048
 
 
 def command(
-    source: str, /, scan: bool = False, json: bool = False, hints: HintFlags = NO_HINTS
+    source: str | None = None,
+    /,
+    scan: bool = False,
+    json: bool = False,
+    data: tuple[str, ...] = (),
+    tokenizer: str | None = None,
+    text_column: str | None = None,
+    columns: tuple[str, ...] = (),
+    chat_template: str | None = None,
+    seq_len: int | None = None,
+    sequences: int | None = None,
+    hints: HintFlags = NO_HINTS,
 ) -> None:
-    """Show a checkpoint's layout, config, dtypes, size and step.
+    """Show a checkpoint's layout, config, dtypes, size and step, or data as a model will see it.
 
     Args:
-        source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
+        source: A checkpoint in any layout: a file, a folder, a run or a Hub id. With --data, it
+            gives the tokenizer and the context.
         scan: Read every weight too, and report those with NaN or infinite values.
         json: Print one JSON object.
+        data: Whatever train takes. Its counts and lengths are shown, and a few sequences.
+        tokenizer: A tokenizer.json, its folder or a Hub id. Without any, one is trained.
+        text_column: The field that holds the text, if it is not called text.
+        columns: The data's names for our fields, such as prompt=question completion=answer.
+        chat_template: A Jinja file to use in place of the tokenizer's chat template.
+        seq_len: Tokens per sequence. By default the model's context, up to 2,048.
+        sequences: How many to show. By default 3.
     """
+    if not data:
+        for_data = (tokenizer, text_column, columns or None, chat_template, seq_len, sequences)
+        require(set(for_data) == {None}, "The flags for tokenising and sequences need --data.")
+        if source is None:
+            raise InputError("Name a checkpoint, or give --data.")
+        return _inspect_checkpoint(source, scan, json, hints)
+    from minillm_jax._cli._inspect_data import inspect_data
+    from minillm_jax._data.fields import Columns
+    from minillm_jax._data.prepare import Preparation
+    from minillm_jax._data.tokenizer import Tokenizer
+
+    require(not scan, "--scan reads a checkpoint's weights, so it cannot go with --data.")
+    require(seq_len is None or seq_len > 0, f"seq_len is {seq_len}; give 1 or more.")
+    require((sequences or 0) >= 0, f"sequences is {sequences}; give 0 or more.")
+    companions, config, length = {}, None, USUAL_SEQ_LEN
+    if source:
+        from bridge._load import open_saved
+
+        saved = open_saved(source, hints, None)
+        companions, config = saved.companions, saved.config
+        length = saved.seq_len or min(config.context_len if config else length, length)
+    how = Preparation(
+        tokenizer=Tokenizer.of_model(companions, tokenizer),
+        vocab_size=None if source else 2048,
+        columns=Columns.parse(columns, text_column),
+        chat_template=chat_template,
+    )
+    count, rows = 3 if sequences is None else sequences, config.vocab_size if config else None
+    return inspect_data(data, how, rows, seq_len or length, count, json)
+
+
+def _inspect_checkpoint(source: str, scan: bool, json: bool, hints: Hints) -> None:
     from bridge._load import checked_weights, open_checkpoint, open_saved, own_modules_run
     from minillm_jax._data.tokenizer import TOKENIZER
     from minillm_jax._storage.saved import Saved

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 from minillm_jax._errors import CheckFailed, explained, log, require
 
 COMMANDS = {
-    "prepare": "Tokenise files into a store that training maps into memory.",
+    "prepare": "Tokenise files into a store that many runs can read.",
     "train": "Train a model, fine-tune one, or resume a run.",
     "generate": "Continue a prompt.",
     "eval": "Score a model: loss, perplexity and bits per byte.",
     "convert": "Move a model, or a run with its optimizer, to another layout.",
-    "inspect": "Show a checkpoint's layout, config, dtypes, size and step.",
+    "inspect": "Describe a checkpoint, or show data as a model will see it.",
     "parity": "Compare JAX with PyTorch, and say where the two first part.",
     "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
     "plan": "Compile a training step for a TPU slice, without the TPU.",

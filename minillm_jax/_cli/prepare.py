@@ -12,47 +12,48 @@ def command(
     vocab_size: int = 2048,
     text_column: str | None = None,
     chat_template: str | None = None,
-    validation_fraction: float = 0.02,
+    validation_fraction: float | None = None,
     force: bool = False,
+    columns: tuple[str, ...] = (),
+    shard: str | None = None,
 ) -> None:
-    """Tokenise files into a store that training maps into memory.
+    """Tokenise files into a store that many runs can read.
 
     Args:
-        files: Text, JSON Lines (also gzipped) or Parquet files, or folders of them.
+        files: Text, JSON, CSV, Parquet or Arrow files, also compressed, folders or patterns of
+            them, or hf://datasets/OWNER/NAME.
         out: The folder for the store.
         tokenizer: A tokenizer.json, its folder or a Hub id. By default a byte-level BPE is trained.
         vocab_size: The size of the tokenizer to train. The default fits every preset.
         text_column: The field that holds the text, if it is not called text.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
-        validation_fraction: The share at the end of the data that is held out.
+        validation_fraction: The share at the end of each source that is held out. By default a
+            folder's own validation split, or else 0.02.
         force: Replace what is at --out.
+        columns: The data's names for our fields, such as prompt=question completion=answer.
+        shard: NUMBER/COUNT, from 0. Write only that part of the store, as one of COUNT jobs.
     """
-    from minillm_jax._data.prepare import Preparation, open_prepared, prepare
+    from minillm_jax._data.fields import Columns
+    from minillm_jax._data.prepare import Preparation, prepare
+    from minillm_jax._data.prepared import all_prepared
+    from minillm_jax._data.shards import Shard
+    from minillm_jax._data.store import open_store
+    from minillm_jax._data.summary import summary
     from minillm_jax._data.tokenizer import Tokenizer
     from minillm_jax._files import locate
 
     require(files, "Name the files to prepare.")
-    require(
-        not open_prepared(files), f"{files[0]} holds tokens already; give it to train as it is."
-    )
+    require(not all_prepared(files), f"{files[0]} holds tokens already; give it to train as it is.")
     how = Preparation(
         tokenizer=Tokenizer.open(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        text_column=text_column,
+        columns=Columns.parse(columns, text_column),
         chat_template=chat_template,
         validation_fraction=validation_fraction,
+        shard=None if shard is None else Shard.parse(shard),
     )
-    prepare(files, locate(out), how, force=force, also_reads=[tokenizer])
-    store = open_prepared([out])
-    assert store is not None
-    summary = {
-        "store": out,
-        "kind": store.train.kind,
-        "train_tokens": len(store.train.tokens),
-        "validation_tokens": len(store.validation.tokens) if store.validation else 0,
-        "vocab_size": store.tokenizer and store.tokenizer.vocab_size,
-    }
-    show(summary, as_json=False)
+    folder = prepare(how.list_sources(files), locate(out), how, force=force, also_reads=[tokenizer])
+    show({"store": str(folder) if shard else out} | summary(open_store(folder)), as_json=False)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -27,10 +27,9 @@ class Train(TrainSettings):
 
 def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
     from_file = read_toml(flags.pop("config")) if "config" in flags else {}
-    if "init" in flags or "preset" in flags:  # Either flag replaces the file's choice of model.
-        from_file = {
-            name: value for name, value in from_file.items() if name not in ("init", "preset")
-        }
+    for either in ({"init", "preset"}, {"steps", "epochs"}):  # A flag replaces the file's choice.
+        if either & flags.keys():
+            from_file = {name: value for name, value in from_file.items() if name not in either}
     return from_file | flags
 
 

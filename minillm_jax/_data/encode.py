@@ -1,154 +1,236 @@
-"""Records to token ids, in batches that keep the tokenizer's threads busy and memory flat."""
+"""A chunk of rows and pieces of text to token ids. It needs nothing else, so any core can do it."""
 
-import itertools
-import re
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import tokenizers
+from jaxtyping import Bool, UInt32
 
-from minillm_jax._data.chat import ChatTemplate, Span
-from minillm_jax._data.records import Completion, Conversation, Document, Located
-from minillm_jax._data.store import Entries
+from minillm_jax._data.answers import Span, end_of_turn_ids
+from minillm_jax._data.conversations import Conversations
+from minillm_jax._data.coverage import Coverage
+from minillm_jax._data.fields import Columns
+from minillm_jax._data.pieces import OVERLAP, Piece, cut
+from minillm_jax._data.records import (
+    DESCRIPTIONS,
+    Completion,
+    Conversation,
+    Ids,
+    Kind,
+    kind_of,
+    record_in,
+)
+from minillm_jax._data.report import Report
+from minillm_jax._data.tables import Row
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import InputError, require
 
-BATCH_CHARACTERS = 2**21
-OVERLAP = 64
-LONGEST_WORD = 2**20  # One with no end in this many characters is cut where a token ends.
-WORD_END = re.compile(r"(?<=\w)\W")
+
+class Entry(NamedTuple):
+    """A document or a piece of one, a row, or an example."""
+
+    ids: UInt32[np.ndarray, " tokens"]
+    learnt: Bool[np.ndarray, " tokens"] | None = None
+    n_bytes: int = 0
+    """Of the text that its learnt tokens hold."""
+    ends_a_record: bool = True
 
 
-class _Piece(NamedTuple):
+class _Example(NamedTuple):
+    where: str
     text: str
-    n_bytes: int
-    before: list[int]
-    after: list[int]
-    overlap_tokens: int = 0
-    """Tokens at the start of `text` that the piece before has already given."""
-    answers: list[Span] | None = None
+    answers: list[Span]
+    is_chat: bool
 
 
-def encode_rows(records: Iterable[Located]) -> Iterator[Entries]:
-    for _, ids in records:
-        assert isinstance(ids, np.ndarray)
-        yield Entries(ids, None, [len(ids)], [0])
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer | None
+    columns: Columns
+    kind: Kind
+    first_place: str
+    """That of the record that set the kind."""
 
+    def __call__(self, units: Sequence[Row | Piece], piece_size: int) -> tuple[list[Entry], Report]:
+        report = Report()
+        items = [item for unit in units for item in self._read(unit, piece_size, report)]
+        rows = [item for item in items if isinstance(item, Entry)]
+        texts = [item for item in items if not isinstance(item, Entry)]
+        entries = rows or [
+            self._document(item, encoding.ids, report)
+            if isinstance(item, Piece)
+            else self._example(item, encoding, report)
+            for item, encoding in zip(texts, self._encoded(texts), strict=True)
+        ]
+        return entries, report
 
-def encode_texts(
-    records: Iterable[Located], tokenizer: Tokenizer, piece_size: int
-) -> Iterator[Entries]:
-    """Documents and examples. A long document becomes several entries of about `piece_size`."""
-    require(
-        tokenizer.eos_ids,
-        "The tokenizer has no end-of-text token to put after each document; name it as "
-        '{"eos_token": "..."} in a tokenizer_config.json beside the tokenizer.',
-    )
+    @property
+    def _words(self) -> Tokenizer:
+        assert self.tokenizer is not None
+        return self.tokenizer
 
-    def encode(pieces: list[_Piece]) -> tuple[list[_Piece], list[tokenizers.Encoding]]:
-        backend = tokenizer.backend
-        with_offsets = pieces[0].answers is not None
-        encoder = backend.encode_batch if with_offsets else backend.encode_batch_fast
-        return pieces, encoder([piece.text for piece in pieces], add_special_tokens=False)
+    @functools.cached_property
+    def _conversations(self) -> Conversations:
+        return Conversations(self._words)
 
-    with ThreadPoolExecutor(1) as pool:  # Reads and writes here while the tokenizer works there.
-        running = None
-        for batch in itertools.chain(_batched(_pieces(records, tokenizer, piece_size)), [[]]):
-            done, running = running, pool.submit(encode, batch) if batch else None
-            if done is not None:
-                yield _entries(*done.result())
+    @functools.cached_property
+    def _coverage(self) -> Coverage:
+        return Coverage(self._words)
 
+    @functools.cached_property
+    def _stops(self) -> list[int]:
+        return self._words.eos_ids + end_of_turn_ids(self._words)
 
-def _pieces(records: Iterable[Located], tokenizer: Tokenizer, size: int) -> Iterator[_Piece]:
-    bos, eos, chat = tokenizer.bos_ids, tokenizer.eos_ids[:1], None
-    for where, record in records:
-        if isinstance(record, Document):
-            yield from _cut(record.blocks, tokenizer, size, bos, eos)
-        elif isinstance(record, Completion):
+    def _read(
+        self, unit: Row | Piece, piece_size: int, report: Report
+    ) -> Iterator[Entry | Piece | _Example]:
+        record = unit.text if isinstance(unit, Piece) else record_in(unit, self.columns, report)
+        report.count("records", not isinstance(unit, Piece) or unit.is_first)
+        if record is None:
+            return report.count("skipped (empty)")
+        if kind_of(record) != self.kind:
+            raise InputError(
+                f"{unit.where} holds {DESCRIPTIONS[kind_of(record)]}, but {self.first_place} holds "
+                f"{DESCRIPTIONS[self.kind]}; name files of one kind, or mix with --data-weights."
+            )
+        if isinstance(record, str):
+            whole = (
+                [unit]
+                if isinstance(unit, Piece)
+                else cut(unit.where, [record], self._words, piece_size)
+            )
+            for piece in whole:
+                if piece.is_first and piece.is_last and not piece.text.strip():
+                    return report.count("skipped (empty)")
+                yield piece
+        elif not isinstance(record, Ids):
+            yield self._rendered(record, unit.where, report)
+        elif len(record.ids) > 1:
+            yield Entry(*record)
+        else:
+            report.count("skipped (under two tokens)")
+
+    def _rendered(self, record: Completion | Conversation, where: str, report: Report) -> _Example:
+        if isinstance(record, Conversation) and record.is_alpaca and not self._words.chat_templates:
+            report.note(
+                "There is no chat template, so an instruction is put between '### Instruction:' "
+                "and '### Response:' lines; see --chat-template.",
+                where,
+            )
+            record = _without_a_template(record)
+        if isinstance(record, Completion):
             text = record.prompt + record.answer
             answers = [(len(record.prompt), len(text))] if record.answer else []
-            yield _Piece(text, len(record.answer.encode()), bos, eos, answers=answers)
-        else:
-            assert isinstance(record, Conversation)
-            chat = chat or ChatTemplate(tokenizer)
-            try:
-                text, answers = chat.with_answers(*record)
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            said = tokenizer.special_tokens.sub("", "".join(text[a:b] for a, b in answers))
-            yield _Piece(text, len(said.encode()), [], [], answers=answers)
+            return _Example(where, text, answers, is_chat=False)
+        try:
+            return _Example(where, *self._conversations(record, where, report), is_chat=True)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+    def _encoded(self, items: Sequence[Piece | _Example]) -> list[tokenizers.Encoding]:
+        if not items:
+            return []
+        backend = self._words.backend
+        encoder = backend.encode_batch_fast if self.kind == "text" else backend.encode_batch
+        try:
+            return encoder([item.text for item in items], add_special_tokens=False)
+        except Exception:  # The library raises nothing narrower, and does not say for which text.
+            for item in items:
+                try:
+                    self._words.encode(item.text)
+                except InputError as error:
+                    raise InputError(f"{item.where}: {error}") from None
+            raise
+
+    def _document(self, piece: Piece, ids: list[int], report: Report) -> Entry:
+        own = piece.text if piece.is_first else piece.text[OVERLAP:]
+        ids = ids[piece.repeated_tokens :]
+        n_bytes = self._bytes_held(own, ids, report)
+        ids = self._words.with_bos(ids) if piece.is_first else ids
+        ids += self._eos_after(piece.text) if piece.is_last else []
+        return Entry(np.array(ids, np.uint32), None, n_bytes, piece.is_last)
+
+    def _example(self, example: _Example, encoding: tokenizers.Encoding, report: Report) -> Entry:
+        ids, offsets = encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        learnt = _overlapping(offsets, example.answers)
+        before = [] if example.is_chat else self._words.with_bos(ids)[: -len(ids) or None]
+        after = [] if example.is_chat else self._eos_after(example.text)
+        lost = self._coverage.lost(example.text, ids)
+        report.lose(lost)
+        scored = _text_of(example.text, offsets, learnt, first_is_scored=bool(before))
+        n_bytes = self._bytes_held(scored, ids, Report()) if lost else self._bytes_in(scored)
+        all_ids = np.array(before + ids + after, np.uint32)
+        ends = np.full(len(after), bool(example.answers))
+        learnt = np.concatenate([np.zeros(len(before), bool), learnt, ends])
+        if example.is_chat:
+            all_ids, learnt = self._without_doubles(all_ids, learnt, example.where, report)
+            last = all_ids[learnt & ~np.append(learnt[1:], False)].tolist()
+            if not all(id_ in self._stops or id_ in self._words.added for id_ in last):
+                report.note(
+                    "An answer ends with no end-of-turn token of the tokenizer's, so the model "
+                    "cannot learn to stop there; end the template's turns with a special token.",
+                    example.where,
+                )
+        if not learnt[1:].any():
+            report.note("An example has no answer to learn.", example.where)
+        return Entry(all_ids, learnt, n_bytes)
+
+    def _without_doubles(
+        self, ids: np.ndarray, learnt: np.ndarray, where: str, report: Report
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A message may spell out a token that the template adds too."""
+        again = np.append(False, ids[1:] == ids[:-1])[: len(ids)]
+        doubled = again & learnt & np.roll(learnt, 1) & np.isin(ids, self._stops)
+        bos = self._words.backend.token_to_id(self._words.named_tokens.get("bos_token", ""))
+        doubled[1:2] |= again[1:2] & (ids[1:2] == bos)
+        if doubled.any():
+            report.note("A BOS or end-of-turn token that came twice is kept once.", where)
+        return ids[~doubled], learnt[~doubled]
+
+    def _eos_after(self, text: str) -> list[int]:
+        """Unless the text has spelt it out."""
+        require(
+            self._words.eos_ids,
+            "The tokenizer has no end-of-text token to put after each document; name it as "
+            '{"eos_token": "..."} in a tokenizer_config.json beside the tokenizer.',
+        )
+        eos = self._words.added.get(self._words.eos_ids[0])
+        return [] if eos and text.rstrip().endswith(eos.content) else self._words.eos_ids[:1]
+
+    def _bytes_held(self, text: str, ids: list[int], report: Report) -> int:
+        lost = self._coverage.lost(text, ids)
+        report.lose(lost)
+        return self._bytes_in(text) - sum(len(x.encode()) * times for x, times in lost.items())
+
+    def _bytes_in(self, text: str) -> int:
+        """A special token's spelling is no text."""
+        return len(self._words.special_tokens.sub("", text).encode())
 
 
-def _cut(
-    blocks: Iterable[str], tokenizer: Tokenizer, size: int, bos: list[int], eos: list[int]
-) -> Iterator[_Piece]:
-    """Pieces whose tokens, joined, are those of the whole document.
-
-    Each starts with the end of the piece before, since a tokenizer may treat a start specially.
-    """
-    text, overlap, repeated, begun = "", 0, 0, False
-    for block in blocks:
-        text += block
-        start = 0
-        while len(text) - start > 2 * size and (
-            boundary := _token_boundary(text, start + size, tokenizer)
-        ):
-            cut, shared = boundary
-            n_bytes = len(text[start + overlap : cut].encode())
-            yield _Piece(text[start:cut], n_bytes, [] if begun else bos, [], repeated)
-            start, overlap, repeated, begun = cut - OVERLAP, OVERLAP, shared, True
-        text = text[start:]
-    if begun or text.strip():
-        yield _Piece(text, len(text[overlap:].encode()), [] if begun else bos, eos, repeated)
-
-
-def _token_boundary(text: str, first: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """A place where a token ends, and the tokens in the overlap before it. None asks for more."""
-    word_ends = (match.start() for match in WORD_END.finditer(text, first, len(text) - OVERLAP))
-    overdue = len(text) - first > LONGEST_WORD
-    for cut in itertools.chain(itertools.islice(word_ends, 32), range(first, first + 32 * overdue)):
-        before = tokenizer.encode(text[cut - OVERLAP : cut])
-        if tokenizer.encode(text[cut - OVERLAP : cut + OVERLAP])[: len(before)] == before:
-            return cut, len(before)
+def _without_a_template(record: Conversation) -> Completion:
+    headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
     require(
-        not overdue,
-        f"The tokenizer leaves no place to cut the text near {text[first : first + 40]!r}; "
-        "split that document.",
+        sum(record.learnt) == 1 and not record.variables,
+        "A record with history or tools needs a chat template; give one with --chat-template.",
     )
-    return None
+    asked = "".join(f"{headings[x['role']]}{x['content']}\n\n" for x in record.turns[:-1])
+    return Completion(asked + headings["assistant"], record.turns[-1]["content"])
 
 
-def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + OVERLAP  # Even an empty piece takes memory.
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> Bool[np.ndarray, " tokens"]:
+    begins, ends = np.array([*sorted(x for x in spans if x[0] < x[1]), (2**62, 2**62)]).T
+    left, right = offsets.T
+    # An offset leaves out a token's spaces, so a lone space has no width.
+    return begins[np.searchsorted(ends, left, "right")] < np.maximum(right, left + 1)
 
 
-def _entries(pieces: list[_Piece], encodings: list[tokenizers.Encoding]) -> Entries:
-    ids: list[int] = []
-    mask: list[bool] = []
-    lengths = []
-    for piece, encoding in zip(pieces, encodings, strict=True):
-        start = len(ids)
-        ids += piece.before
-        ids += encoding.ids[piece.overlap_tokens :] if piece.overlap_tokens else encoding.ids
-        ids += piece.after
-        lengths.append(len(ids) - start)
-        if piece.answers is not None:
-            mask += [False] * len(piece.before)
-            # An offset leaves out a token's spaces, so a lone space has no width.
-            mask += [
-                any(left < end and begin < max(right, left + 1) for begin, end in piece.answers)
-                for left, right in encoding.offsets
-            ]
-            mask += [bool(piece.answers)] * len(piece.after)
-    masks = None if pieces[0].answers is None else np.array(mask, np.uint8)
-    return Entries(np.array(ids, np.uint32), masks, lengths, [piece.n_bytes for piece in pieces])
+def _text_of(text: str, offsets: np.ndarray, learnt: np.ndarray, first_is_scored: bool) -> str:
+    """That of the learnt tokens, each of which starts where the one before it ends."""
+    scored = learnt.copy()
+    scored[:1] &= first_is_scored
+    edges = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
+    ends = np.append(0, offsets[:, 1])
+    return "".join(text[ends[first] : ends[last]] for first, last in edges)

@@ -1,141 +1,166 @@
-"""The user's data files, read as a stream of records."""
+"""One data file: its form, and its text, whatever it is compressed with."""
 
+import bz2
+import codecs
 import contextlib
+import functools
 import gzip
 import hashlib
+import io
 import json
+import lzma
+import re
 import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Literal
 
-from minillm_jax._copies import local_copy
-from minillm_jax._errors import InputError, import_extra, log, require
-from minillm_jax._files import exists, locate, refuse_lfs_pointer
+from minillm_jax._errors import InputError, require
+from minillm_jax._files import refuse_lfs_pointer
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-FIELDS = ("input_ids", "attention_mask", "labels", "messages", "prompt", "completion", "tools")
+Form = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "binary"]
+
+FORMS: dict[str, Form] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jl", ".jsonlines", ".ldjson"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".pdf", ".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".br"), "binary"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".docx", ".png", ".jpg", ".wav", ".mp3"), "binary"),
+    ".csv": "csv",
+    ".txt": "text",
+}
+SHARD_NUMBER = re.compile(r"[._-](part[._-]?)?\d+([_-]of[_-]\d+)?$")
 BLOCK_CHARACTERS = 2**20
-
-Row = tuple[str, dict[str, Any]]
-"""Where a record stands, and its fields."""
+HEAD_BYTES = 2**13
 
 
-def find_files(sources: Sequence[str]) -> list[Path]:
-    """The files named, and those under the folders named, in an order that is the same anywhere."""
-    files = []
-    for source in sources:
-        require(exists(locate(source)), f"There is no data at {source}; check the path.")
-        path = local_copy(locate(source))
-        found = sorted(_walk(path)) if path.is_dir() else [path]
-        if path.is_dir() and (skipped := [file for file in found if _is_binary(file)]):
-            log.warning(
-                "Files left out as not UTF-8 text: %d, such as %s.", len(skipped), skipped[0]
+def _open_zstd(path: Path) -> Any:
+    import pyarrow  # Slow to import.
+
+    return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
+
+
+OPENERS: dict[str, Callable[[Path], Any]] = {
+    **dict.fromkeys((".gz", ".gzip"), gzip.open),
+    **dict.fromkeys((".zst", ".zstd"), _open_zstd),
+    **dict.fromkeys((".xz", ".lzma"), lzma.open),
+    ".bz2": bz2.open,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class DataFile:
+    name: str
+    """Its path or address."""
+    size: int
+    version: str
+    """Changes when the file does."""
+    identity: object
+    """The same for every path that leads to the file."""
+    fetch: Callable[[], Path]
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """On this machine. A file from elsewhere is copied when it is first wanted."""
+        return self.fetch()
+
+    @functools.cached_property
+    def _endings(self) -> tuple[str, str]:
+        """That of its form, and that of its compression."""
+        name, compression = PurePosixPath(SHARD_NUMBER.sub("", self.name.lower())), ""
+        if name.suffix in OPENERS:
+            name, compression = PurePosixPath(SHARD_NUMBER.sub("", name.stem)), name.suffix
+        return name.suffix, compression
+
+    @property
+    def stated_form(self) -> Form | None:
+        return FORMS.get(self._endings[0])
+
+    @property
+    def is_named_a_table(self) -> bool:
+        return self.stated_form not in (None, "text", "binary")
+
+    @property
+    def is_a_table(self) -> bool:
+        return self.form not in ("text", "binary")
+
+    @functools.cached_property
+    def form(self) -> Form:
+        """By its name or, where that does not say, by how it starts."""
+        if self.stated_form:
+            return self.stated_form
+        with self.open() as file:
+            head = file.read(HEAD_BYTES)
+        if head.startswith(b"PAR1") and b"\0" in head:
+            return "parquet"
+        if b"\0" in head:
+            return "binary"
+        return "json" if self.starts_as_json(head) else "text"
+
+    def starts_as_json(self, head: bytes) -> bool:
+        """Whether it starts with a line that is a JSON object, or with an array of objects."""
+        start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if start.startswith(b"{"):
+            with self.open_text() as file, contextlib.suppress(ValueError, RecursionError):
+                return bool(json.loads(next(line for line in file if line.strip())))
+        return bool(re.match(rb'\[\s*\{\s*"', start))
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with self.path.open("rb") as file:
+            refuse_lfs_pointer(file.read(64), self.name)
+            if not self._endings[1]:
+                file.seek(0)
+                yield file
+                return
+        try:
+            with OPENERS[self._endings[1]](self.path) as unpacked:
+                yield unpacked
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):  # The disk's fault, and not the file's.
+                raise
+            raise InputError(
+                f"{self.name} is not a whole {self._endings[1]} file ({error}); copy it again."
+            ) from None
+
+    @contextlib.contextmanager
+    def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        with self.open() as file:
+            # Bad bytes are let through here so that `require_text` can name their line.
+            yield io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline)
+
+    def require_text(self, text: str, line: int) -> None:
+        try:
+            text.encode()
+            bad = text.find("\0")
+        except UnicodeEncodeError as error:
+            bad = error.start
+        if bad >= 0:
+            line += text.count("\n", 0, bad)
+            raise InputError(
+                f"{self.name}, line {line}: this is not UTF-8 text; save the file as UTF-8."
             )
-            found = sorted(set(found) - set(skipped))
-        require(found, f"{source} is empty: it has no text, JSON Lines or Parquet files.")
-        files += found
-    return files
+
+    def blocks(self) -> Iterator[str]:
+        """A text of any size, a block at a time."""
+        require(
+            self.form != "binary",
+            f"{self.name} is not UTF-8 text, JSON, CSV, Parquet or Arrow. Unpack an archive, give "
+            "a compressed file its ending (.gz, .zst, .xz or .bz2), and export anything else.",
+        )
+        with self.open_text() as file:
+            line = 1
+            while block := file.read(BLOCK_CHARACTERS):
+                self.require_text(block, line)
+                line += block.count("\n")
+                yield block
 
 
-def digest(files: Sequence[Path]) -> str:
+def digest(files: Iterable[Path]) -> str:
     total = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()
-
-
-def has_rows(path: Path) -> bool:
-    return _suffix(path) in (*JSON_LINES, ".parquet")
-
-
-def read_rows(path: Path, text_column: str | None) -> Iterator[Row]:
-    if _suffix(path) == ".parquet":
-        return _parquet_rows(path, (text_column or "text", *FIELDS))
-    return _json_rows(path)
-
-
-def read_blocks(path: Path) -> Iterator[str]:
-    """A text file of any size, a block at a time."""
-    with _open_text(path) as file:
-        line = 1
-        while block := file.read(BLOCK_CHARACTERS):
-            _require_text(block, path, line)
-            line += block.count("\n")
-            yield block
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    if (folder / "run.json").exists() or (folder / "store.json").exists():
-        return  # Our own output, written among the data.
-    for path in folder.iterdir():
-        if not path.name.startswith("."):
-            yield from _walk(path) if path.is_dir() else [path]
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _is_binary(path: Path) -> bool:
-    if has_rows(path) or path.suffix.lower() in (".gz", ".txt"):
-        return False  # These are meant as data, so a fault in one is an error.
-    with path.open("rb") as file:
-        return b"\0" in file.read(8192)
-
-
-@contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        # Bad bytes are let through here so that `_require_text` can name their line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}); copy it again.") from None
-
-
-def _require_text(text: str, path: Path, line: int) -> None:
-    try:
-        content, bad = text.encode(), text.find("\0")
-    except UnicodeEncodeError as error:
-        content, bad = b"", error.start
-    if line == 1:
-        refuse_lfs_pointer(content, path)
-    if bad >= 0:
-        line += text.count("\n", 0, bad)
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8.")
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            _require_text(line, path, number)
-            where = f"{path}, line {number}"
-            try:
-                row = json.loads(line.removeprefix("\ufeff"))  # Joined files keep their marks.
-            except ValueError as error:
-                row = getattr(error, "msg", error)
-            if not isinstance(row, dict):
-                cause = f" ({row})" if isinstance(row, str) else ""
-                raise InputError(f"{where}: not a JSON object{cause}; write one object a line.")
-            yield where, row
-
-
-def _parquet_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
-    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
-    with path.open("rb") as raw:
-        refuse_lfs_pointer(raw.read(64), path)
-    try:
-        file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        columns = [name for name in file.schema_arrow.names if name in wanted] or None
-        rows = (
-            row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist()
-        )
-        for number, row in enumerate(rows, 1):
-            yield f"{path}, row {number}", row
-    except (ValueError, OSError) as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}); copy it again.") from None

@@ -1,22 +1,26 @@
 """Whether a store still holds the bytes that were written, at a cost that its size does not set."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 from jaxtyping import UInt32
 
+from minillm_jax._copies import version_of
+from minillm_jax._data.column import Column
 from minillm_jax._errors import HostFault, InputError
-from minillm_jax._files import cache_folder, read_json, to_json, write_whole
+from minillm_jax._files import cache_folder, is_local, read_json, read_range, to_json, write_whole
 
 BLOCK_BYTES = 2**16
 CHECKED_AT_EACH_START = 2**26  # Bytes of each file.
+PAGE_BYTES = 2**18  # Of checksums, which cover 4 GiB.
 
 
 def block_checksums(path: Path) -> UInt32[np.ndarray, " blocks"]:
@@ -28,41 +32,66 @@ def blocks_in(size: int) -> int:
     return -(-size // BLOCK_BYTES)
 
 
-def changed(path: Path) -> InputError:
+def changed(path: object) -> InputError:
     return HostFault(
         f"{path} has changed since it was prepared, and no longer matches its checksum; copy the "
         "store again, or prepare it anew."
     )
 
 
+def read_exactly(path: epath.Path, start: int, end: int) -> bytes:
+    content = read_range(path, start, end)
+    if len(content) != end - start:
+        raise changed(path)
+    return content
+
+
+def stored_checksums(path: epath.Path, size: int) -> Column:
+    """As they were when the store was opened, so that another store in its place is noticed."""
+    if is_local(path) or size <= PAGE_BYTES:
+        return Column.of(np.frombuffer(read_exactly(path, 0, size), "<u4"))
+    version = version_of(path)
+
+    @functools.lru_cache(1024)
+    def page(number: int) -> bytes:
+        content = read_exactly(path, number * PAGE_BYTES, min((number + 1) * PAGE_BYTES, size))
+        if version_of(path) != version:
+            raise changed(path)
+        return content
+
+    def read(start: int, end: int) -> bytes:
+        pages = range(start // PAGE_BYTES, -(-end // PAGE_BYTES))
+        return b"".join(map(page, pages))[start % PAGE_BYTES :][: end - start]
+
+    return Column.of_bytes(read, size, "<u4")
+
+
 class CheckedFile:
-    """Checks a stretch each time that it is about to be used."""
+    """Checks a stretch each time that it is read."""
 
-    def __init__(self, path: Path, checksums: UInt32[np.ndarray, " blocks"]) -> None:
-        self._path, self._checksums = path, checksums
-        # A read fails with an error where a mapped page would kill the process.
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+    def __init__(self, path: epath.Path, size: int, checksums: Column) -> None:
+        self._path, self._size, self._checksums = path, size, checksums
 
-    def check(self, start: int, end: int) -> None:
-        self._check_blocks(range(start // BLOCK_BYTES, blocks_in(end)))
+    def read(self, start: int, end: int) -> bytes:
+        if start == end:
+            return b""
+        first, last = start // BLOCK_BYTES, blocks_in(end)
+        content = read_exactly(self._path, first * BLOCK_BYTES, min(last * BLOCK_BYTES, self._size))
+        view = memoryview(content)
+        found = [zlib.crc32(view[at : at + BLOCK_BYTES]) for at in range(0, len(view), BLOCK_BYTES)]
+        if found != self._checksums[first:last].tolist():
+            raise changed(self._path)
+        return content[start - first * BLOCK_BYTES : end - first * BLOCK_BYTES]
 
     def check_at_the_start(self) -> None:
         """All of a small file, or of one that has been written to. Of others, an even sample."""
         count, most = len(self._checksums), CHECKED_AT_EACH_START // BLOCK_BYTES
-        if count <= most:
-            self._check_blocks(range(count))
-            return
-        note = Note([self._path])
+        note = Note([Path(self._path)]) if count > most else None
         sample = np.linspace(0, count - 1, most, dtype=np.int64).tolist()
-        self._check_blocks(range(count) if note.is_outdated else sample)
-        note.keep(True)
-
-    def _check_blocks(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            content = os.pread(self._descriptor, BLOCK_BYTES, block * BLOCK_BYTES)
-            if not content or zlib.crc32(content) != self._checksums[block]:
-                raise changed(self._path)
+        for block in sample if note and not note.is_outdated else range(count):
+            self.read(block * BLOCK_BYTES, block * BLOCK_BYTES + 1)
+        if note:
+            note.keep(True)
 
 
 class Note:

@@ -1,37 +1,42 @@
-"""From whatever `--data` names to a token store."""
+"""From files to a token store."""
 
-import itertools
-import math
+import collections
+import contextlib
+import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
 from etils import epath
 
-from minillm_jax._copies import local_copy, require_complete
-from minillm_jax._data.encode import OVERLAP, encode_rows, encode_texts
-from minillm_jax._data.files import digest, find_files
-from minillm_jax._data.records import kind_of, read_records, texts_of
+from minillm_jax._data.draft import Draft, drafted
+from minillm_jax._data.encode import Encoder
+from minillm_jax._data.fields import Columns
+from minillm_jax._data.finishing import finish
+from minillm_jax._data.listing import Lister, Source
+from minillm_jax._data.oddities import announce_oddities
+from minillm_jax._data.reading import Chunk, Reading
+from minillm_jax._data.records import kind_of
+from minillm_jax._data.report import Report
+from minillm_jax._data.sample import records_in, tokenizer_sample
+from minillm_jax._data.shards import Shard, require_free, write_list
 from minillm_jax._data.store import (
     CHECKED,
     CHECKSUMS,
     HEADER,
-    Entries,
-    Store,
-    open_nanogpt,
-    open_store,
     read_header,
-    write_store,
+    tokenizer_in,
+    whole_header,
 )
-from minillm_jax._data.tokenizer import COMPANION_NAMES, Tokenizer
+from minillm_jax._data.tokenizer import COMPANION_NAMES, Tokenizer, write_companions
+from minillm_jax._data.workers import on_every_core
 from minillm_jax._destination import Destination, Output
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import PathLike, exists, locate
+from minillm_jax._files import PathLike, exists, locate, to_json
 from minillm_jax._progress import progress
 from minillm_jax._staging import staged
 
-TOKENIZER_SAMPLE_BYTES = 2**24
-LARGEST_PIECE = 2**15
+USUAL_FRACTION = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,34 +44,43 @@ class Preparation:
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     """Of the tokenizer to train when there is none. None forbids training one."""
-    text_column: str | None = None
+    columns: Columns = field(default_factory=Columns)
     chat_template: str | None = None
-    validation_fraction: float = 0.0
+    validation_fraction: float | None = None
+    """None takes a folder's own validation split, and otherwise the usual share."""
+    shard: Shard | None = None
 
     def __post_init__(self) -> None:
         require(
-            0 <= self.validation_fraction < 1,
+            0 <= self.fraction < 1,
             f"validation_fraction is {self.validation_fraction}; choose 0 or more, and below 1.",
         )
 
+    @property
+    def fraction(self) -> float:
+        return USUAL_FRACTION if self.validation_fraction is None else self.validation_fraction
 
-def open_prepared(sources: Sequence[str]) -> Store | None:
-    """The store or the nanoGPT files that `sources` names, if they are tokens already."""
-    for source in sources:
-        path = locate(source)
-        require_complete(path)
-        if exists(path / HEADER):
-            store = open_store(local_copy(path))
-        elif path.suffix == ".bin" and exists(path):
-            store = open_nanogpt(local_copy(path), None)
-        elif exists(path / "train.bin"):
-            validation = local_copy(path / "val.bin") if exists(path / "val.bin") else None
-            store = open_nanogpt(local_copy(path / "train.bin"), validation)
-        else:
-            continue
-        require(len(sources) == 1, f"{source} holds prepared tokens, so it must be given alone.")
-        return store
-    return None
+    def list_sources(self, names: Sequence[str], lister: Lister | None = None) -> list[Source]:
+        lister, own_split = lister or Lister(self.columns), self.validation_fraction is None
+        return lister.sources(names, "training and validation" if own_split else "training")
+
+    def tokenizer_for(self, sources: Sequence[Source]) -> Tokenizer:
+        """One that is trained never sees a validation split."""
+        if self.tokenizer:
+            return self.tokenizer.with_chat_template(self.chat_template)
+        if self.vocab_size is None:
+            raise InputError(
+                "The model has no tokenizer to read text with; name one with --tokenizer."
+            )
+        require(
+            self.shard is None,
+            "Every shard needs the same tokenizer. Name one with --tokenizer; to train one, "
+            "prepare a few of the files first and name that store.",
+        )
+        log.info("Training a tokenizer of up to %d tokens.", self.vocab_size)
+        records = records_in((file for source in sources for file in source.files), self.columns)
+        sample = tokenizer_sample(record for _, record in records)
+        return Tokenizer.train(sample, self.vocab_size).with_chat_template(self.chat_template)
 
 
 def _is_store(folder: epath.Path) -> bool:
@@ -84,68 +98,131 @@ STORE = Output(
 
 
 def prepare(
-    sources: Sequence[str],
+    sources: Sequence[Source],
     out: epath.Path,
     how: Preparation,
     *,
     force: bool = False,
     also_reads: Sequence[PathLike | None] = (),
     for_its_run: bool = False,
-) -> None:
-    files = find_files(sources)
-    reads = [*sources, *files, *filter(None, (how.chat_template, *also_reads))]
-    size = sum(file.stat().st_size for file in files)
-    with staged(Destination(out, STORE, force, reads, for_its_run)) as folder:
-        records = read_records(files, how.text_column)
-        first = next(records, None)
-        if first is None or not size:
-            raise InputError(f"The data in {', '.join(sources)} is empty; give files with text.")
-        kind, tokenizer = kind_of(first[1]), how.tokenizer
-        records = itertools.chain([first], records)
-        if kind == "rows":
-            batches = encode_rows(records)
-        else:
-            tokenizer = tokenizer or _train_tokenizer(files, size, how)
-            tokenizer = tokenizer.with_chat_template(how.chat_template)
-            # Small enough that even a short file can spare about the right part for validation.
-            piece = size * (how.validation_fraction or 1) / 4
-            batches = encode_texts(
-                records, tokenizer, int(min(max(piece, 4 * OVERLAP), LARGEST_PIECE))
-            )
-        write_store(
-            folder,
-            kind,
-            _shown(batches),
-            tokenizer,
-            how.validation_fraction,
-            digest(files),
-            for_its_run,
+) -> epath.Path:
+    """Returns where the store, or the shard, was written."""
+    reading = Reading(sources, how.fraction, how.columns, how.shard)
+    names = [source.name for source in sources] + [file.name for file in reading.files]
+    reads = [*names, *filter(None, (how.chat_template, *also_reads))]
+    plan, versions = _plan(reading, how), [x.file.version for x in reading.stretches]
+    if how.shard:
+        require_free(out, plan, force)
+        out = out / how.shard.name
+        if not force and _is_done(out, plan, reading):
+            log.info("%s is done already.", out)
+            write_list(out.parent, plan, how.shard.count)
+            return out
+    # The draft outlasts the staging, so that nothing is lost if that fails.
+    with (
+        contextlib.ExitStack() as later,
+        staged(Destination(out, STORE, force, reads, for_its_run)) as folder,
+    ):
+        draft = later.enter_context(drafted(out, _hashed([plan, str(how.shard), versions])))
+        encoder = _encoder(sources, reading, how, draft)
+        words = encoder.tokenizer
+        is_narrow = words and max([words.vocab_size - 1, *words.bos_ids, *words.eos_ids]) < 2**16
+        dtype = "uint16" if is_narrow and encoder.kind != "rows" else "uint32"
+        _tokenise(reading, encoder, draft, dtype)
+        report = _report(sources, reading, how, draft)
+        report.announce()
+        require(
+            how.shard
+            or (draft.progress.tokens > 1 and min(draft.progress.part_entries) < len(sources)),
+            "The data is empty: there is nothing in it to learn or to score.",
         )
-
-
-def _train_tokenizer(files: Sequence[Path], size: int, how: Preparation) -> Tokenizer:
-    if how.vocab_size is None:
-        raise InputError("The model has no tokenizer to read text with; name one with --tokenizer.")
-    log.info("Training a tokenizer of up to %d tokens.", how.vocab_size)
-
-    def sample() -> Iterator[str]:
-        """Evenly spread over the files, and bounded even when they are compressed."""
-        stride, left = math.ceil(size / TOKENIZER_SAMPLE_BYTES), 2 * TOKENIZER_SAMPLE_BYTES
-        texts = (
-            text for _, record in read_records(files, how.text_column) for text in texts_of(record)
+        folder.mkdir()
+        write_companions(folder, words.files if words else {})
+        finish(
+            *(draft, folder, [part.held_out for part in reading.parts], encoder.kind),
+            dtype=dtype,
+            sources=reading.digest(),
+            made_by_a_run=for_its_run,
+            plan=plan if how.shard else "",
+            report=report,
         )
-        for text in itertools.islice(texts, 0, None, stride):
-            yield from (text[at : at + LARGEST_PIECE] for at in range(0, len(text), LARGEST_PIECE))
-            if (left := left - len(text)) < 0:
-                return
-
-    return Tokenizer.train(sample(), how.vocab_size)
+        if how.shard:
+            write_list(out.parent, plan, how.shard.count)
+    return out
 
 
-def _shown(batches: Iterator[Entries]) -> Iterator[Entries]:
-    tokens = 0
-    with progress("Tokenising", None) as advance:
-        for batch in batches:
-            tokens += len(batch.tokens)
-            advance(0, f"{tokens:,} tokens")
-            yield batch
+def _is_done(shard: epath.Path, plan: str, reading: Reading) -> bool:
+    header = whole_header(shard)
+    return header is not None and (header.plan, header.sources) == (plan, reading.digest())
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(to_json(value)).hexdigest()[:32]
+
+
+def _plan(reading: Reading, how: Preparation) -> str:
+    """The digest of the files' names and sizes, and of the settings."""
+    words = how.tokenizer
+    template = locate(how.chat_template) if how.chat_template else None
+    files = [*sorted(words.files.items())] if words else []
+    files += [("", template.read_bytes())] if template and exists(template) else []
+    parts = [[part.held_out, [(x.name, x.size) for x in part.files]] for part in reading.parts]
+    settings = [None if words else how.vocab_size, repr(how.columns), how.shard and how.shard.count]
+    hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in files]
+    return _hashed([parts, settings, hashes])
+
+
+def _encoder(
+    sources: Sequence[Source], reading: Reading, how: Preparation, draft: Draft
+) -> Encoder:
+    require(
+        how.columns == Columns() or any(x.is_a_table for x in reading.files),
+        f"--text-column and --columns pick fields of a table, but {reading.files[0].name} is "
+        "plain text; save a table as JSON, CSV, Parquet or Arrow.",
+    )
+    first = next(records_in(reading.files, how.columns), None)
+    if first is None:
+        names = ", ".join(source.name for source in sources)
+        raise InputError(f"The data in {names} is empty; give files with text.")
+    kind, tokenizer = kind_of(first[1]), how.tokenizer
+    if kind != "rows" and draft.is_resumed:
+        tokenizer = tokenizer_in(epath.Path(draft.folder))
+    elif kind != "rows":
+        tokenizer = how.tokenizer_for(sources)
+        write_companions(draft.folder, tokenizer.files)
+    if tokenizer and kind != "rows":
+        announce_oddities(tokenizer)
+    return Encoder(tokenizer, how.columns, kind, first[0])
+
+
+def _tokenise(reading: Reading, encoder: Encoder, draft: Draft, dtype: str) -> None:
+    if draft.is_resumed:
+        log.info("Going on from the %s tokens that were written.", f"{draft.progress.tokens:,}")
+    waiting = collections.deque[Chunk]()
+
+    def jobs() -> Iterator[tuple[Any, int]]:
+        for chunk in reading.chunks(encoder.tokenizer, draft.progress.position):
+            waiting.append(chunk)
+            yield chunk.units, chunk.piece_size
+
+    results = on_every_core(encoder, jobs())
+    with progress("Tokenising", None) as advance, contextlib.closing(results):
+        for entries, report in results:
+            chunk = waiting.popleft()
+            draft.add(entries, chunk.part, dtype)
+            draft.reach(chunk.position, report)
+            advance(0, f"{draft.progress.tokens:,} tokens")
+    if draft.has_committed:
+        draft.commit()
+
+
+def _report(sources: Sequence[Source], reading: Reading, how: Preparation, draft: Draft) -> Report:
+    report = Report()
+    if how.shard is None or how.shard.number == 0:  # So that the shards' reports add up.
+        report.count("files", len(reading.files))
+        for source in sources:
+            report.add(source.report)
+    report.add(draft.progress.report)
+    if how.shard is None:
+        how.columns.note_unused(report, sources[0].name)
+    return report

@@ -1,21 +1,36 @@
-"""What a record holds: text, token ids, or an example with answers to learn."""
+"""What a row holds: a text, token ids, or an example with answers to learn."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import json
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, UInt32
 
-from minillm_jax._data.chat import Messages
-from minillm_jax._data.files import has_rows, read_blocks, read_rows
+from minillm_jax._data.fields import (
+    FIELDS,
+    MASKS,
+    Columns,
+    account_for,
+    as_text,
+    is_empty,
+    structured,
+    without_nulls,
+)
+from minillm_jax._data.report import Report
+from minillm_jax._data.tables import Row
+from minillm_jax._data.turns import REASONING, Turn, read_tools, read_turns, text_of
 from minillm_jax._errors import InputError, require
 
 Kind = Literal["text", "rows", "examples"]
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
+IGNORED_LABEL = -100
+DESCRIPTIONS = {"text": "text", "rows": "input_ids", "examples": "a prompt or messages"}
 
 
-class Document(NamedTuple):
-    blocks: Iterable[str]
+class Ids(NamedTuple):
+    ids: UInt32[np.ndarray, " tokens"]
+    learnt: Bool[np.ndarray, " tokens"]
 
 
 class Completion(NamedTuple):
@@ -24,132 +39,212 @@ class Completion(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    messages: Messages
-    first_answer: int = 0
-    tools: Any = None
+    turns: list[Turn]
+    learnt: list[bool]
+    variables: dict[str, Any]
+    """What the template gets besides the turns, such as `tools`."""
+    is_alpaca: bool = False
 
 
-Record = Document | np.ndarray | Completion | Conversation
-Located = tuple[str, Record]
-
-_DESCRIPTIONS = {"text": "text", "rows": "input_ids", "examples": "a prompt or messages"}
+Record = str | Ids | Completion | Conversation
 
 
 def kind_of(record: Record) -> Kind:
-    if isinstance(record, Document):
+    if isinstance(record, str):
         return "text"
-    return "rows" if isinstance(record, np.ndarray) else "examples"
+    return "rows" if isinstance(record, Ids) else "examples"
 
 
-def read_records(files: Sequence[Path], text_column: str | None) -> Iterator[Located]:
-    """Each record with where it stands. All must be of one kind."""
-    require(
-        text_column is None or any(map(has_rows, files)),
-        f"--text-column picks a field of JSON Lines or Parquet, but {files[0]} is plain text; "
-        "save a table in one of those forms.",
-    )
-    first: tuple[str, Kind] | None = None
-    for path in files:
-        for where, record in _records_in(path, text_column):
-            first = first or (where, kind_of(record))
-            if kind_of(record) != first[1]:
-                raise InputError(
-                    f"{where} holds {_DESCRIPTIONS[kind_of(record)]}, but {first[0]} holds "
-                    f"{_DESCRIPTIONS[first[1]]}; name files of one kind."
-                )
-            yield where, record
+def texts_of(record: Record) -> Iterator[str]:
+    """Every part of it that may be rendered."""
+    if isinstance(record, str | Completion):
+        yield from [record] if isinstance(record, str) else record
+    elif isinstance(record, Conversation):
+        for turn in record.turns:
+            yield text_of(turn)
+            yield from (turn[x] for x in (REASONING[0], "name") if isinstance(turn.get(x), str))
+        calls = [turn["tool_calls"] for turn in record.turns if "tool_calls" in turn]
+        for value in (*calls, *record.variables.values()):
+            yield json.dumps(value, ensure_ascii=False, default=str)
 
 
-def texts_of(record: Record) -> Iterable[str]:
-    if isinstance(record, Conversation):
-        return [message.get("content") or "" for message in record.messages]
-    return record.blocks if isinstance(record, Document) else [str(text) for text in record]
-
-
-def _records_in(path: Path, text_column: str | None) -> Iterator[Located]:
-    if not has_rows(path):
-        yield str(path), Document(read_blocks(path))
-        return
-    for where, row in read_rows(path, text_column):
-        try:
-            yield where, _record(row, text_column)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-
-
-def _record(row: dict[str, Any], text_column: str | None) -> Record:
-    if text_column is None:
-        if row.get("input_ids") is not None:
-            return _unpadded(_token_ids(row["input_ids"]), row)
-        if row.get("messages") is not None:
-            return Conversation(_messages(row["messages"]), 0, row.get("tools"))
-        if "prompt" in row and "completion" in row:
-            if not isinstance(row["prompt"], list):
-                return Completion(
-                    _text(row["prompt"], "prompt"), _text(row["completion"], "completion")
-                )
-            asked, answered = _messages(row["prompt"]), _messages(row["completion"])
-            return Conversation([*asked, *answered], len(asked), row.get("tools"))
-    column = text_column or "text"
-    if column not in row:
-        raise InputError(
-            f"there is no {column!r} among the fields {list(row)}. A record has text, input_ids, "
-            "messages, or prompt and completion; name another text field with --text-column."
-        )
-    return Document([_text(row[column], column)])
-
-
-def _text(value: object, field: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{field} is {value!r:.40}, not a string.")
+def record_in(row: Row, columns: Columns, report: Report) -> Record | None:
+    """None for a text that is null."""
     try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{field} holds half of a surrogate pair, which is not text.") from None
-    return value
+        return _Reading(row, columns, report).record()
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
 
 
-def _token_ids(ids: Any) -> np.ndarray:
-    require(
-        isinstance(ids, list) and set(map(type, ids)) <= {int},
-        "input_ids must be a list of whole numbers.",
-    )
-    for extreme in (min(ids, default=0), max(ids, default=0)):
-        require(0 <= extreme < 2**31, f"the token id {extreme} is outside any vocabulary.")
-    return np.array(ids, np.uint32)
+class _Reading:
+    """Each field is taken out as it is used, so what is left was not."""
 
+    def __init__(self, row: Row, columns: Columns, report: Report) -> None:
+        self._row, self._columns, self._report = row, columns, report
+        fields, self._mapped = columns.renamed(row.fields(), FIELDS, report)
+        self._left = dict(fields)
 
-def _unpadded(ids: np.ndarray, row: dict[str, Any]) -> np.ndarray:
-    """Hugging Face's rows can come with padding, and with labels of their own."""
-    mask, labels, real = row.get("attention_mask"), row.get("labels"), slice(None)
-    if mask is not None:
-        require(
-            isinstance(mask, list) and set(map(type, mask)) <= {int, bool},
-            "attention_mask must be a list of 0 and 1.",
+    def record(self) -> Record | None:
+        record = self._form()()
+        is_example = isinstance(record, Completion | Conversation)
+        texts = texts_of(record) if record and is_example else None
+        account_for(self._left, self._row.where, self._report, texts)
+        return record
+
+    def _form(self) -> Callable[[], Record | None]:
+        forms: dict[tuple[str, ...], Callable[[], Record | None]] = {
+            ("input_ids",): self._ids,
+            ("messages",): lambda: self._conversation(*self._turns("messages")),
+            ("prompt", "completion"): self._completion,
+            ("text",): self._text,
+            ("conversations",): lambda: self._conversation(*self._turns("conversations")),
+            ("instruction", "output"): self._alpaca,
+        }
+        column = self._columns.text_only
+        if column in self._left:
+            return self._text
+        there = [x for x in forms if not column and all(self._left.get(n) is not None for n in x)]
+        chosen = [names for names in there if self._mapped.intersection(names)]
+        filled = [names for names in there if any(self._left[name] != "" for name in names)]
+        if there:
+            return forms[(chosen or filled or there)[0]]
+        if "text" in self._left and not column and not self._left.keys() & set(FIELDS[1:]):
+            return self._text
+        null = [name for name, value in self._left.items() if value is None]
+        raise InputError(
+            f"there is no {column or 'text'!r} among the fields {list(self._left)!r:.300}"
+            + (f", of which {null!r:.100} are null" if null else "")
+            + ". A record has text, input_ids, messages, conversations, prompt and completion, or "
+            "instruction and output. Map other names with --columns prompt=question "
+            "completion=answer, or name a text with --text-column."
         )
-        start, count = (mask.index(1), mask.count(1)) if 1 in mask else (0, 0)
+
+    def _take(self, name: str) -> Any:
+        value = self._left.pop(name, None)
+        return None if is_empty(value) else value
+
+    def _text(self) -> str | None:
+        column = self._columns.text_only or "text"
+        if (text := self._left.pop(column)) is None:
+            self._report.note(f"A record whose {column} is null is skipped.", self._row.where)
+            return None
+        return as_text(text, column)
+
+    def _completion(self) -> Completion | Conversation:
+        pair = [self._left[name] for name in ("prompt", "completion")]
+        if not isinstance(pair[0], list) and not all(map(_spells_messages, pair)):
+            return Completion(*(as_text(self._left.pop(x), x) for x in ("prompt", "completion")))
+        (asked, _), (answers, learnt) = self._turns("prompt"), self._turns("completion")
+        return self._conversation(asked + answers, [False] * len(asked) + learnt)
+
+    def _alpaca(self) -> Conversation:
+        asked = [as_text(self._take(name) or "", name) for name in ("instruction", "input")]
+        history = structured(self._take("history") or [], "history")
         require(
-            len(mask) == len(ids) and all(mask[start : start + count]) and set(mask) <= {0, 1},
-            "attention_mask must be as long as input_ids, with 0 only for padding at the ends.",
+            isinstance(history, list) and all(type(x) is list and len(x) == 2 for x in history),
+            "history must be a list of [instruction, output] pairs.",
         )
-        real = slice(start, start + count)
-    # The first token is never a target, so its label does not matter.
-    require(
-        not isinstance(labels, list) or labels[real][1:] == ids[real][1:].tolist(),
-        "labels differ from input_ids, but all of a row is learnt; remove them, or to learn only "
-        "answers give prompt and completion, or messages.",
-    )
-    return ids[real]
+        pairs = [*history, ["\n\n".join(filter(None, asked)), self._left.pop("output")]]
+        turns = [
+            {"role": role, "content": as_text(text, name)}
+            for pair in pairs
+            for role, name, text in zip(
+                ("user", "assistant"), ("history", "output"), pair, strict=True
+            )
+        ]
+        return self._conversation(turns, [False, True] * len(pairs))._replace(is_alpaca=True)
+
+    def _turns(self, field: str) -> tuple[list[Turn], list[bool]]:
+        value = self._unpadded(self._left.pop(field), field)
+        return read_turns(value, field, self._columns, self._row.where, self._report)
+
+    def _conversation(self, turns: list[Turn], learnt: list[bool]) -> Conversation:
+        if turns[0]["role"] != "system" and (system := self._take("system")):
+            turns = [{"role": "system", "content": as_text(system, "system")}, *turns]
+            learnt = [False, *learnt]
+        options = structured(self._take("chat_template_kwargs") or {}, "chat_template_kwargs")
+        require(isinstance(options, dict), "chat_template_kwargs must be an object.")
+        variables = dict(self._unpadded(options, "chat_template_kwargs"))
+        for name in ("tools", "documents"):
+            if (value := self._left.pop(name, None)) not in (None, ""):
+                variables[name] = read_tools(self._unpadded(value, name), name)
+        if not variables.get("tools") and (functions := self._take("functions")):
+            listed = read_tools(self._unpadded(functions, "functions"), "functions")
+            variables["tools"] = [{"type": "function", "function": x} for x in listed]
+        return Conversation(turns, learnt, variables)
+
+    def _unpadded(self, value: Any, field: str) -> Any:
+        if not self._row.has_every_field:
+            return value
+        cleaned = without_nulls(value)
+        if _arguments_in(value, field) != _arguments_in(cleaned, field):
+            self._report.note(
+                "Nulls in tools and their arguments are dropped, since Arrow and Parquet add them "
+                "for absent keys. To keep one, store the tools or arguments as a JSON string.",
+                self._row.where,
+            )
+        return cleaned
+
+    def _ids(self) -> Ids:
+        ids = self._numbers("input_ids", None)
+        require(ids.dtype.kind == "i" or not ids.size, "input_ids must be a list of whole numbers.")
+        real, learnt = slice(None), np.ones(len(ids), bool)
+        if self._left.get("attention_mask") not in (None, ""):
+            places = np.flatnonzero(self._switches("attention_mask", len(ids)))
+            real = slice(places[0], places[-1] + 1) if places.size else slice(0)
+            require(
+                len(ids[real]) == len(places),
+                "attention_mask must have 0 only for padding at the ends; to leave a token out of "
+                "the loss, use labels or loss_mask.",
+            )
+        for name in MASKS:
+            if self._left.get(name) not in (None, ""):
+                learnt &= self._switches(name, len(ids))
+        if _is_list(self._left.get("labels")):
+            labels = self._numbers("labels", len(ids))
+            learnt &= labels != IGNORED_LABEL
+            # The first token is never a target, so its label does not matter.
+            require(
+                ((labels == ids) | (labels == IGNORED_LABEL))[real][1:].all(),
+                f"labels differ from input_ids. Each must be the id at its own place, not shifted, "
+                f"or {IGNORED_LABEL} for one that is not learnt.",
+            )
+        for extreme in (ids[real].min(initial=0), ids[real].max(initial=0)):
+            require(0 <= extreme < 2**31, f"the token id {extreme} is outside any vocabulary.")
+        return Ids(ids[real].astype(np.uint32), learnt[real])
+
+    def _numbers(self, name: str, length: int | None) -> np.ndarray:
+        values = structured(self._left.pop(name), name)
+        types = set(map(type, values)) if isinstance(values, list) else {str}
+        require(
+            types <= ({int, bool, float} if length is not None else {int}),
+            f"{name} must be a list of whole numbers.",
+        )
+        require(
+            length in (None, len(values)),
+            f"{name} has {len(values)} values, and input_ids {length}.",
+        )
+        return np.array(values)
+
+    def _switches(self, name: str, length: int) -> Bool[np.ndarray, " tokens"]:
+        values = self._numbers(name, length)
+        require(((values == 0) | (values == 1)).all(), f"{name} must be a list of 0 and 1.")
+        return values == 1
 
 
-def _messages(value: Any) -> Messages:
-    require(
-        isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value),
-        'messages must be a list such as [{"role": "user", "content": "Hello"}].',
-    )
-    # Parquet gives every message every field, with null for those that it lacks.
-    turns = [{key: field for key, field in turn.items() if field is not None} for turn in value]
-    for turn in turns:
-        require(turn.get("role") in ROLES, f"the role {turn.get('role')!r} is not one of {ROLES}.")
-        _text(turn.get("content", "" if "tool_calls" in turn else None), "a message's content")
-    return turns
+def _spells_messages(value: Any) -> bool:
+    """As a cell of a CSV file does."""
+    return isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"'))
+
+
+def _arguments_in(value: Any, field: str) -> Any:
+    """The parts of a field in which a null would be rendered."""
+    if field in ("tools", "functions"):
+        return value
+    turns = [x for x in value if isinstance(x, dict)] if isinstance(value, list) else []
+    calls = [call for x in turns for call in x.get("tool_calls") or () if isinstance(call, dict)]
+    return [f.get("arguments") for x in calls if isinstance(f := x.get("function") or x, dict)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))

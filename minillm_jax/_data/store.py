@@ -1,38 +1,33 @@
-"""The token store: tokens on disk, mapped into memory, with the last of them held out."""
+"""The token store: tokens on a disk or in a bucket, with the last of them held out."""
 
 import dataclasses
-import math
+import functools
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from etils import epath
-from jaxtyping import Int, UInt8
 
+from minillm_jax._copies import INCOMPLETE, local_copy
+from minillm_jax._data import integrity
+from minillm_jax._data.column import Column, joined
 from minillm_jax._data.files import digest
-from minillm_jax._data.integrity import CheckedFile, block_checksums, blocks_in, changed, found_once
+from minillm_jax._data.integrity import CheckedFile, blocks_in, changed, found_once, read_exactly
 from minillm_jax._data.records import Kind
-from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer, read_companions, write_companions
-from minillm_jax._errors import InputError, require, validated
-from minillm_jax._files import read_versioned, to_json
+from minillm_jax._data.report import Report
+from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer, read_companions
+from minillm_jax._errors import HostFault, InputError, log, require, validated
+from minillm_jax._files import exists, is_local, read_versioned, size_of, to_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "store.json"
 CHECKSUMS = "checksums.bin"
-CHECKED = ("tokens.bin", "mask.bin", "index.bin")
-LLMC_MAGIC = (20240520).to_bytes(4, "little")
-
-
-class Entries(NamedTuple):
-    """Consecutive documents, pieces of a document, rows or examples."""
-
-    tokens: Int[np.ndarray, " tokens"]
-    mask: UInt8[np.ndarray, " tokens"] | None
-    lengths: Sequence[int]
-    n_bytes: Sequence[int]
+TOKENS, MASK, INDEX, ANSWERS = CHECKED = ("tokens.bin", "mask.bin", "index.bin", "answers.bin")
+SINCE_FORMAT_3 = ("shortest", "longest", "plan", "report")
+MOST_COUNTED = 2**26  # Tokens that are read to say how many a model cannot embed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,25 +44,95 @@ class Header:
     """The digest of the files that the store was made from."""
     made_by_a_run: bool = False
     """Whether `train` wrote it, and so may write it again."""
+    shortest: int = 0
+    longest: int = 0
+    """The tokens of a record. 0 where they are not known."""
+    plan: str = ""
+    """For a shard, the digest of the command that all the shards come from."""
+    report: Report = field(default_factory=Report)
 
     def __post_init__(self) -> None:
-        require(0 < self.train_entries <= self.entries, "train_entries is outside the entries")
+        least = 0 if self.plan else 1
+        require(least <= self.train_entries <= self.entries, "train_entries is outside the entries")
 
-    def checksum(self) -> int:
-        return zlib.crc32(to_json(dataclasses.asdict(self)))
+    def checksum(self, version: int = FORMAT_VERSION) -> int:
+        later = SINCE_FORMAT_3 if version < 3 else ()
+        values = {name: x for name, x in dataclasses.asdict(self).items() if name not in later}
+        return zlib.crc32(to_json(values))
+
+    def sizes(self, version: int) -> dict[str, int]:
+        """Of the files, in bytes."""
+        masked = self.kind == "examples"
+        sizes = {TOKENS: self.tokens * np.dtype(self.dtype).itemsize, MASK: masked * self.tokens}
+        sizes |= {INDEX: 16 * (self.entries + 1)}
+        sizes |= {ANSWERS: masked * 4 * self.entries} if version > 2 else {}
+        blocks = sum(map(blocks_in, sizes.values()))
+        return sizes | ({CHECKSUMS: 4 * (1 + blocks)} if version > 1 else {})
 
 
 @dataclass(frozen=True)
 class Split:
     kind: Kind
-    tokens: Int[np.ndarray, " tokens"]
-    mask: UInt8[np.ndarray, " tokens"] | None
+    tokens: Column
+    mask: Column | None
     """1 on the tokens to be learnt. None when all are."""
-    bounds: Int[np.ndarray, " entries+1"]
-    n_bytes: int
+    bounds: Column
+    """Where each row or example starts, and the last ends. A text is one."""
+    n_bytes: int = 0
     """Of the text behind the tokens to be learnt. 0 when the text is not known."""
-    check: Callable[[int, int], None] = lambda start, end: None
-    """Raises unless this stretch of the tokens is as it was written."""
+    first_answers: Column | None = None
+    """The place in each example of its first target to learn, or 0. None if it is not stored."""
+    shortest: int = 0
+    longest: int = 0
+    is_remote: bool = False
+
+    @classmethod
+    def of_text(cls, tokens: Column, mask: Column | None = None, **more: Any) -> "Split":
+        return cls("text", tokens, mask, Column.of(np.array([0, len(tokens)])), **more)
+
+    def embedded_in(self, rows: int) -> "Split":
+        """Another tool's files do not state their largest id, so each read is checked."""
+
+        def checked(ids: np.ndarray) -> np.ndarray:
+            for id_ in (ids.min(initial=0), ids.max(initial=0)):
+                if not 0 <= id_ < rows:
+                    raise HostFault(outside_the_vocabulary(int(id_), rows))
+            return ids
+
+        return dataclasses.replace(self, tokens=self.tokens.map(checked))
+
+
+def joined_splits(splits: Sequence[Split]) -> Split | None:
+    """Rows of ids are examples too, if any of them has a mask."""
+    splits = [split for split in splits if len(split.tokens)]
+    if len(splits) < 2:
+        return next(iter(splits), None)
+
+    def all_of(columns: list[Column | None], sizes: list[int]) -> Column | None:
+        ones = [Column.of(np.broadcast_to(np.uint8(1), size)) for size in sizes]
+        whole = [one if x is None else x for x, one in zip(columns, ones, strict=True)]
+        return joined(whole) if any(x is not None for x in columns) else None
+
+    tokens, sizes = joined([x.tokens for x in splits]), [len(x.tokens) for x in splits]
+    mask = all_of([x.mask for x in splits], sizes)
+    shared: dict[str, Any] = {
+        "n_bytes": sum(x.n_bytes for x in splits),
+        "is_remote": splits[0].is_remote,
+    }
+    if splits[0].kind == "text":
+        return Split.of_text(tokens, mask, **shared)
+    ends = [
+        x.bounds.part(1, len(x.bounds)).map(functools.partial(np.add, before))
+        for x, before in zip(splits, np.cumsum([0, *sizes]), strict=False)
+    ]
+    return Split(
+        *("rows" if mask is None else "examples", tokens, mask),
+        bounds=joined([Column.of(np.zeros(1, np.int64)), *ends]),
+        first_answers=all_of([x.first_answers for x in splits], list(map(len, ends))),
+        shortest=min(x.shortest for x in splits),
+        longest=max(x.longest for x in splits),
+        **shared,
+    )
 
 
 @dataclass(frozen=True)
@@ -77,7 +142,10 @@ class Store:
     tokenizer: Tokenizer | None
     largest_id: int
     fingerprint: str
-    sources: str = ""
+    header: Header | None = None
+    """None for another tool's files."""
+    as_opened_earlier: Callable[[], "Store"] | None = None
+    """For a run that began when such files were held out or fingerprinted in another way."""
 
     def require_fits(
         self, vocab_size: int, tokenizer: Tokenizer | None, chat_template: str | None
@@ -85,8 +153,8 @@ class Store:
         """`chat_template` is the file that the flag names."""
         if self.tokenizer and self.train.kind == "examples":
             require(
-                self.tokenizer.with_chat_template(chat_template).chat_template
-                == self.tokenizer.chat_template,
+                self.tokenizer.with_chat_template(chat_template).chat_templates
+                == self.tokenizer.chat_templates,
                 f"The data was prepared with another chat template than {chat_template}; prepare "
                 "it again with --chat-template.",
             )
@@ -95,64 +163,21 @@ class Store:
             "The data was prepared with another tokenizer than the model's; prepare it again "
             "with --tokenizer naming the model's.",
         )
-        require(
-            self.largest_id < vocab_size,
-            f"The data has the token id {self.largest_id}, outside the model's vocabulary of "
-            f"{vocab_size}; use the model's tokenizer, or for a new model raise --vocab-size.",
-        )
+        if self.largest_id < vocab_size:
+            return
+        if (words := tokenizer or self.tokenizer) and self.largest_id < words.vocab_size:
+            ids = joined([x.tokens for x in (self.train, self.validation) if x])
+            whole, ids_read = len(ids) <= MOST_COUNTED, ids[:MOST_COUNTED]
+            what = "The data" if whole else "The start of the data"
+            words.require_embedded(ids_read[ids_read >= vocab_size].tolist(), vocab_size, what)
+        raise InputError(outside_the_vocabulary(self.largest_id, vocab_size))
 
 
-def write_store(
-    folder: Path,
-    kind: Kind,
-    batches: Iterable[Entries],
-    tokenizer: Tokenizer | None,
-    validation_fraction: float,
-    sources: str,
-    made_by_a_run: bool = False,
-) -> None:
-    folder.mkdir()
-    narrow = kind != "rows" and tokenizer is not None and tokenizer.vocab_size <= 2**16
-    dtype: Literal["uint16", "uint32"] = "uint16" if narrow else "uint32"
-    totals, largest = np.zeros((1, 2), np.int64), 0
-    with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "mask.bin").open("wb") as mask,
-        (folder / "index.bin").open("wb") as index,
-    ):
-        index.write(totals.tobytes())
-        for batch in batches:
-            tokens.write(batch.tokens.astype(dtype).tobytes())
-            mask.write(b"" if batch.mask is None else batch.mask.tobytes())
-            totals = totals[-1] + np.cumsum([batch.lengths, batch.n_bytes], axis=1).T
-            index.write(totals.tobytes())
-            largest = max(largest, int(batch.tokens.max(initial=0)))
-    n_tokens = int(totals[-1, 0])
-    require(n_tokens > 1, "The data is empty: there is nothing in it to learn or to score.")
-    ends = _mapped(folder / "index.bin", "int64")[2::2]
-    train_entries = len(ends)
-    if validation_fraction:  # At least one entry on each side, if there are two.
-        fitting = np.searchsorted(ends, math.floor(n_tokens * (1 - validation_fraction)), "right")
-        train_entries = max(1, int(fitting))
-    header = Header(
-        kind=kind,
-        dtype=dtype,
-        tokens=n_tokens,
-        entries=len(ends),
-        train_entries=train_entries,
-        largest_id=largest,
-        fingerprint=_fingerprint(_deciding(folder, kind), int(ends[train_entries - 1])),
-        sources=sources,
-        made_by_a_run=made_by_a_run,
+def outside_the_vocabulary(id_: int, rows: int) -> str:
+    return (
+        f"The data has the token id {id_}, outside the model's vocabulary of {rows}; make the ids "
+        "with the model's tokenizer, or for a new model raise --vocab-size."
     )
-    checksums = [
-        np.array([header.checksum()]),
-        *(block_checksums(folder / name) for name in CHECKED),
-    ]
-    (folder / CHECKSUMS).write_bytes(np.concatenate(checksums).astype("<u4").tobytes())
-    write_companions(folder, tokenizer.files if tokenizer else {})
-    record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(header)}
-    (folder / HEADER).write_bytes(to_json(record))
 
 
 def read_header(folder: epath.Path | Path) -> tuple[Header, int]:
@@ -161,109 +186,97 @@ def read_header(folder: epath.Path | Path) -> tuple[Header, int]:
     return validated(Header, values, folder / HEADER), values["format_version"]
 
 
-def open_store(folder: Path) -> Store:
+def whole_header(folder: epath.Path) -> Header | None:
+    """None unless a store has been written there to its end."""
+    is_whole = exists(folder / HEADER) and not exists(folder / INCOMPLETE)
+    return read_header(folder)[0] if is_whole else None
+
+
+def open_store(folder: epath.Path, is_a_shard: bool = False) -> Store:
+    """A shard is checked only as it is read, and its tokenizer is left for the caller to open."""
     header, version = read_header(folder)
-    tokens = _mapped(folder / "tokens.bin", header.dtype, header.tokens)
-    index = _mapped(folder / "index.bin", "int64", 2 * header.entries + 2).reshape(-1, 2)
-    masked = header.kind == "examples"
-    mask = _mapped(folder / "mask.bin", "uint8", header.tokens) if masked else None
-    check_tokens = (
-        _checked(folder, header) if version > 1 else _checked_whole(folder, header, index)
-    )
+    sizes = header.sizes(version)
+    for name, size in sizes.items():
+        if size and size_of(folder / name) != size:
+            raise InputError(
+                f"{folder / name} is missing or cut short; copy the store again, or prepare it."
+            )
+    if version > 1:
+        readers = _checked(folder, header, version, is_local(folder) and not is_a_shard)
+    else:
+        readers = {name: functools.partial(read_exactly, folder / name) for name in sizes}
+    dtypes = {TOKENS: header.dtype, MASK: "u1", INDEX: "(2,)<i8", ANSWERS: "<u4"}
+    columns = {
+        name: Column.of_bytes(read, sizes[name], dtypes[name])
+        for name, read in readers.items()
+        if sizes[name] or name == TOKENS
+    }
+    middle = header.train_entries
+    places = [columns[INDEX][at : at + 1][0].tolist() for at in (0, middle, header.entries)]
+    if version == 1:
+        _check_whole(folder, header, [tokens for tokens, _ in places])
 
-    def split(first: int, last: int) -> Split:
-        (start, bytes_before), (end, bytes_after) = index[first], index[last]
-        # Text is read straight across its entries.
-        bounds = (
-            index[[first, last] if header.kind == "text" else slice(first, last + 1), 0] - start
-        )
-        part = None if mask is None else mask[start:end]
+    def split(first: int, last: int, before: list[int], after: list[int]) -> Split:
+        tokens, mask = (x and x.part(before[0], after[0]) for x in map(columns.get, (TOKENS, MASK)))
+        shared: dict[str, Any] = {
+            "n_bytes": after[1] - before[1],
+            "is_remote": not is_local(folder),
+        }
+        shared |= {"shortest": header.shortest, "longest": header.longest}
+        assert tokens is not None
+        if header.kind == "text":  # It is read straight across its entries.
+            return Split.of_text(tokens, **shared)
+        bounds = columns[INDEX].part(first, last + 1).map(lambda pairs: pairs[:, 0] - before[0])
+        answers = columns[ANSWERS].part(first, last) if ANSWERS in columns else None
+        return Split(header.kind, tokens, mask, bounds, first_answers=answers, **shared)
 
-        def check(first: int, last: int) -> None:
-            check_tokens(*((int(start) + at) * tokens.itemsize for at in (first, last)))
-
-        n_bytes = int(bytes_after - bytes_before)
-        return Split(header.kind, tokens[start:end], part, bounds, n_bytes, check)
-
-    files = read_companions(folder)
-    held_out = header.train_entries < header.entries
     return Store(
-        split(0, header.train_entries),
-        split(header.train_entries, header.entries) if held_out else None,
-        Tokenizer(files, folder) if TOKENIZER in files else None,
+        split(0, middle, *places[:2]),
+        split(middle, header.entries, *places[1:]) if middle < header.entries else None,
+        None if is_a_shard else tokenizer_in(folder),
         header.largest_id,
         header.fingerprint,
-        header.sources,
+        header,
     )
 
 
-def open_nanogpt(train: Path, validation: Path | None) -> Store:
-    """Bare uint16 tokens, read in place."""
-
-    def split(path: Path) -> Split:
-        size = path.stat().st_size
-        require(size > 2 and size % 2 == 0, f"{path} is empty or cut short: it has {size} bytes.")
-        tokens = _mapped(path, "uint16")
-        if tokens[:2].tobytes() == LLMC_MAGIC:
-            tokens = tokens[512:]  # llm.c's files begin with a header of 1,024 bytes.
-        require(
-            tokens[1:4096:2].any() or not tokens[:4096].any() or len(tokens) < 32,
-            f"Every second token of {path} is 0, so it holds wider integers; save it as uint16.",
-        )
-        return Split("text", tokens, None, np.array([0, len(tokens)]), 0)
-
-    splits = [split(path) for path in (train, validation) if path]
-    largest, fingerprint = found_once(
-        [path for path in (train, validation) if path],
-        lambda: [max(int(part.tokens.max()) for part in splits), _fingerprint([train], 0)],
-    )
-    return Store(splits[0], splits[1] if validation else None, None, largest, fingerprint)
+def tokenizer_in(folder: epath.Path) -> Tokenizer | None:
+    files = read_companions(folder)
+    return Tokenizer(files, folder) if TOKENIZER in files else None
 
 
-def _checked(folder: Path, header: Header) -> Callable[[int, int], None]:
-    """Returns the check for a stretch of the bytes of the tokens."""
-    counts = [blocks_in((folder / name).stat().st_size) for name in CHECKED]
-    own, *sums, _ = np.split(
-        _mapped(folder / CHECKSUMS, "<u4", 1 + sum(counts)), np.cumsum([1, *counts])
-    )
-    if own[0] != header.checksum():
+def deciding_files(kind: Kind) -> list[str]:
+    """Those that a fingerprint is made from."""
+    return [TOKENS, MASK] if kind == "text" else [TOKENS, MASK, INDEX]
+
+
+def _checked(
+    folder: epath.Path, header: Header, version: int, at_the_start: bool
+) -> dict[str, Callable[[int, int], bytes]]:
+    sizes = header.sizes(version)
+    checksums, at = integrity.stored_checksums(folder / CHECKSUMS, sizes.pop(CHECKSUMS)), 1
+    if checksums[:1][0] != header.checksum(version):
         raise changed(folder / HEADER)
-    tokens, mask, index = (
-        CheckedFile(folder / name, x) for name, x in zip(CHECKED, sums, strict=True)
-    )
-    for file in (tokens, mask, index):
-        file.check_at_the_start()
-    # What is read at the start is checked then. Text needs only the ends of its two splits.
-    ends = (0, header.train_entries, header.entries)
-    for first, last in (
-        [(at, at) for at in ends] if header.kind == "text" else [(0, header.entries)]
-    ):
-        index.check(16 * first, 16 * (last + 1))
-    mask.check(0, header.tokens if header.kind == "examples" else 0)
-    return tokens.check
+    readers: dict[str, Callable[[int, int], bytes]] = {}
+    for name, size in sizes.items():
+        file = CheckedFile(folder / name, size, checksums.part(at, at := at + blocks_in(size)))
+        if at_the_start:
+            file.check_at_the_start()
+        readers[name] = file.read
+    return readers
 
 
-def _checked_whole(folder: Path, header: Header, index: np.ndarray) -> Callable[[int, int], None]:
+def _check_whole(folder: epath.Path, header: Header, places: list[int]) -> None:
     """Format 1 has only the fingerprint of everything."""
-    files = _deciding(folder, header.kind)
-    found = f"{found_once(files, lambda: digest(files))[:32]}-{index[header.train_entries, 0]}"
-    if found != header.fingerprint or (index[0, 0], index[-1, 0]) != (0, header.tokens):
-        raise changed(folder)
-    return lambda start, end: None
-
-
-def _deciding(folder: Path, kind: Kind) -> list[Path]:
-    return [folder / name for name in CHECKED if name != "index.bin" or kind != "text"]
-
-
-def _mapped(path: Path, dtype: str, length: int | None = None) -> np.ndarray:
-    size = path.stat().st_size if path.exists() else 0
-    if length is not None and size != length * np.dtype(dtype).itemsize:
-        raise InputError(
-            f"{path} is missing or cut short; copy the store again, or prepare it anew."
+    found = header.fingerprint[:32]
+    if is_local(folder) or header.sizes(1)[TOKENS] <= integrity.CHECKED_AT_EACH_START:
+        files = [local_copy(folder / name) for name in deciding_files(header.kind)]
+        found = found_once(files, lambda: digest(files))[:32]
+    else:
+        log.warning(
+            "%s is of format 1, which cannot be checked without reading all of it, so it is read "
+            "unchecked. A store that is prepared anew is checked as it is read.",
+            folder,
         )
-    return np.memmap(path, dtype, mode="r")
-
-
-def _fingerprint(paths: Sequence[Path], train_tokens: int) -> str:
-    return f"{digest(paths)[:32]}-{train_tokens}"
+    if f"{found}-{places[1]}" != header.fingerprint or (places[0], places[2]) != (0, header.tokens):
+        raise changed(folder)

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ import tokenizers
 from etils import epath
 
 from minillm_jax._copies import require_complete
+from minillm_jax._data.added_tokens import add_stated_tokens
+from minillm_jax._data.report import some_of
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import (
+    children,
     exists,
     kind_of,
     locate,
@@ -45,6 +49,8 @@ COMPANION_NAMES = (
     "vocab.json",
     "merges.txt",
 )
+NAMED_TEMPLATES = "additional_chat_templates"
+HUB_PATTERNS = (*COMPANION_NAMES, f"{NAMED_TEMPLATES}/*.jinja")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>")
 BYTES_AND_EOS = 257
 SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -52,7 +58,21 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def read_companions(folder: epath.Path | Path, prefix: str = "") -> Companions:
     paths = {name: folder / (prefix + name) for name in COMPANION_NAMES}
-    return {name: read_bytes(path) for name, path in paths.items() if exists(path)}
+    files = {name: read_bytes(path) for name, path in paths.items() if exists(path)}
+    named = folder / (prefix + NAMED_TEMPLATES)
+    templates = {
+        name.removesuffix(".jinja"): read_text(named / name, "chat template")
+        for name in (children(named) if files else ())
+        if name.endswith(".jinja")
+    }
+    if templates:  # transformers reads them from its config too, and so no folder has to travel.
+        if CHAT_TEMPLATE in files:
+            templates["default"] = read_text(paths[CHAT_TEMPLATE], "chat template")
+            del files[CHAT_TEMPLATE]
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        config = companion_json(files, TOKENIZER_CONFIG) | {"chat_template": listed}
+        files[TOKENIZER_CONFIG] = to_json(config)
+    return files
 
 
 def write_companions(folder: epath.Path | Path, companions: Companions, prefix: str = "") -> None:
@@ -78,6 +98,10 @@ class Tokenizer:
         self.backend.no_padding()
         self.config = companion_json(files, "special_tokens_map.json")
         self.config |= companion_json(files, TOKENIZER_CONFIG)
+        add_stated_tokens(self.backend, self.config, companion_json(files, "added_tokens.json"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.files,)
 
     @classmethod
     def open(cls, source: str) -> "Tokenizer":
@@ -85,7 +109,7 @@ class Tokenizer:
         path = locate(source)
         if not exists(path):
             require(is_hub_id(source), f"There is no tokenizer at {source}; check the path.")
-            return cls(read_companions(fetch(source, None, COMPANION_NAMES)), source)
+            return cls(read_companions(fetch(source, None, HUB_PATTERNS)), source)
         require_complete(path)
         if kind_of(path) == "folder":
             return cls(read_companions(path), source)
@@ -154,15 +178,23 @@ class Tokenizer:
         return ({"eos_token": usual[0]} if usual else {}) | named
 
     @functools.cached_property
+    def added(self) -> dict[int, tokenizers.AddedToken]:
+        return self.backend.get_added_tokens_decoder()
+
+    @functools.cached_property
     def special_tokens(self) -> re.Pattern[str]:
-        added = self.backend.get_added_tokens_decoder().values()
-        spellings = sorted((token.content for token in added if token.special), key=len)
-        return re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
+        return _any_of(token.content for token in self.added.values() if token.special)
+
+    @functools.cached_property
+    def added_tokens(self) -> re.Pattern[str]:
+        """Special or not, but for runs of spaces."""
+        return _any_of(token.content for token in self.added.values() if token.content.strip())
 
     @functools.cached_property
     def bos_ids(self) -> list[int]:
         """What the tokenizer itself puts before a text, which may be nothing."""
-        encoding = self.backend.encode("a")
+        known = next(filter(self._can_encode, ("a", self.backend.id_to_token(0) or "")), "")
+        encoding = self.backend.encode(known)
         added = encoding.special_tokens_mask
         return encoding.ids[: added.index(0)] if 0 in added else []
 
@@ -177,14 +209,15 @@ class Tokenizer:
                 break
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None]
 
-    @property
-    def chat_template(self) -> str | None:
+    @functools.cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. A lone one is the default."""
         if CHAT_TEMPLATE in self.files:
-            return self.files[CHAT_TEMPLATE].decode("utf-8-sig")
-        template = self.config.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
+            return {"default": self.files[CHAT_TEMPLATE].decode("utf-8-sig")}
+        stated = self.config.get("chat_template") or {}
+        if isinstance(stated, list):
+            return {entry["name"]: entry["template"] for entry in stated}
+        return {"default": stated} if isinstance(stated, str) else stated
 
     def same_ids_as(self, other: "Tokenizer") -> bool:
         """Whether each id means the same token in both, however their files are written."""
@@ -193,21 +226,44 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """With neither BOS nor EOS."""
         require(not SURROGATE.search(text), f"{text!a:.60} is not UTF-8 text; give it as UTF-8.")
-        return self.backend.encode(text, add_special_tokens=False).ids
+        try:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # The library raises nothing narrower.
+            odd = [x for x in dict.fromkeys(text) if not self._can_encode(x)]
+            raise InputError(
+                f"The tokenizer cannot encode {''.join(odd) or text!r:.60} ({error}); remove that "
+                "from the text, or use another tokenizer."
+            ) from None
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode(list(map(int, ids)))
+    def _can_encode(self, text: str) -> bool:
+        try:
+            self.backend.encode(text)
+        except Exception:
+            return False
+        return True
 
-    def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Gives the text that each next token adds, holding back part of a character."""
-        pending = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Unless the text has spelt it out."""
+        return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
 
-        def read(token: int) -> str:
-            nonlocal pending
-            try:
-                return pending.step(self.backend, token) or ""
-            except Exception:  # With byte fallback, a bad byte spoils those already shown.
-                pending = tokenizers.decoders.DecodeStream([token], skip_special_tokens=True)
-                return "\N{REPLACEMENT CHARACTER}" + self.decode([token])
+    def require_embedded(self, ids: Iterable[int], rows: int, what: str) -> None:
+        """`rows` is the size of the model's vocabulary."""
+        outside = Counter(int(id_) for id_ in ids if id_ >= rows)
+        named = [
+            f"the token id {id_} ({self.backend.id_to_token(id_)!r}) x {times:,}"
+            for id_, times in outside.most_common()
+        ]
+        require(
+            not outside,
+            f"{what} has {some_of(named)}, outside the model's vocabulary of {rows:,}. The "
+            f"tokenizer has {self.vocab_size:,} tokens; resize the model's embedding to match, or "
+            "for a new model raise --vocab-size.",
+        )
 
-        return read
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        return self.backend.decode(list(map(int, ids)), skip_special_tokens=not special)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -46,11 +46,12 @@ from minillm_jax._storage.checkpoint_writer import write_streamed
 from minillm_jax._storage.saved import Saved, needs_its_module
 from minillm_jax._storage.snapshot import Lazy, Optimizer, Snapshot
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.")
 DAMAGED = "damaged"
 KEYS: dict[int, tuple[str, ...]] = {1: ("model", "settings", "data")}
-KEYS[2] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
+KEYS[2] = KEYS[3] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
+SINCE_FORMAT_3 = {"validation_data": [], "data_weights": [], "columns": [], "shuffle": True}
 MODEL_KEYS = (
     *("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim"),
     *("ffn_dim", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling", "qkv_bias", "qk_norm"),
@@ -99,6 +100,8 @@ class RunFolder:
         if isinstance(model := values.get("model"), dict):
             missing += [f"model.{key}" for key in MODEL_KEYS if key not in model]
         require(not missing, f"{self.path / RECORD} lacks {', '.join(missing)}; repair it.")
+        if values["format_version"] < 3 and isinstance(values["settings"], dict):
+            values["settings"] = SINCE_FORMAT_3 | values["settings"]
         return validated(RunRecord, values, self.path / RECORD)
 
     def companions(self) -> Companions:

@@ -5,10 +5,37 @@ from typing import Any
 
 import jax
 
+from minillm_jax._data.report import some_of
+from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.view import LEGEND, shown
 from minillm_jax._errors import log
 from minillm_jax._objective import Objective
+from minillm_jax._train.feed import Feed
 from minillm_jax._train.placement import Placement, Workload
 from minillm_jax._train.recipe import Recipe
+
+MOST_SOURCES = 100
+LONGEST_RUN = 300
+
+
+def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
+    for supply in feed.supplies[:MOST_SOURCES]:
+        count, header = len(supply.sequences), supply.data.store.header
+        epochs = steps * feed.batch_size * supply.share / count
+        log.info(
+            "Data: %s has %s tokens in %s sequences, and gets %.3g%% of %s steps: %.3g epochs.",
+            *(supply.data.name, f"{len(supply.sequences.split.tokens):,}", f"{count:,}"),
+            *(100 * supply.share, f"{steps:,}", epochs),
+        )
+        if header and header.report.other_fields and supply.data.is_own:
+            log.info("Its other fields are not used: %s.", some_of(header.report.other_fields))
+    if len(feed.supplies) > MOST_SOURCES:
+        log.info("Data: and %d more sources.", len(feed.supplies) - MOST_SOURCES)
+    examples = [x for x in feed.supplies if x.sequences.split.kind == "examples"]
+    for supply in (examples or feed.supplies)[: bool(examples or is_fine_tuning)]:
+        tokenizer = supply.data.store.tokenizer or Tokenizer.of_model(feed.companions, None)
+        text = shown(supply.sequences[0][:1], tokenizer, LONGEST_RUN)
+        log.info("The model will see this; %s:\n%s", LEGEND, text)
 
 
 def announce_placement(

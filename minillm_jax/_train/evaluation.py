@@ -1,14 +1,18 @@
 """A stored model scored on a store, laid out on the devices as training would lay it out."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
-from minillm_jax._data.batches import Sequences
+from minillm_jax._data.sequences import Sequences
 from minillm_jax._data.store import Store
+from minillm_jax._data.streaming import BYTE_TOKEN, UNFINISHED
 from minillm_jax._errors import require
 from minillm_jax._evaluate import Scorer
 from minillm_jax._limits import require_on_devices
 from minillm_jax._model.config import Precision
+from minillm_jax._model.traits import vocab_size
 from minillm_jax._objective import Objective
 from minillm_jax._progress import progress
 from minillm_jax._train.placement import Workload, place
@@ -19,18 +23,24 @@ TOKENS_PER_DEVICE = 4096
 
 
 def evaluate(
-    model: Trainee, store: Store, seq_len: int, batch_size: int | None, precision: Precision
+    model: Trainee,
+    stores: Sequence[Store],
+    seq_len: int,
+    batch_size: int | None,
+    precision: Precision,
 ) -> dict[str, float]:
     """On the validation split if there is one, and otherwise on everything."""
     require(batch_size is None or batch_size > 0, f"batch_size is {batch_size}; give 1 or more.")
-    split, devices, skeleton = store.validation or store.train, jax.devices(), model.skeleton
-    longest = max(int(np.diff(split.bounds).max()) - 1, 1)
-    pack = split.kind == "examples" and model.can_pack
+    devices, skeleton, vocabulary = jax.devices(), model.skeleton, vocab_size(model.module, seq_len)
+    splits = [(store.validation or store.train).embedded_in(vocabulary) for store in stores]
+    longest = max(max(int(np.diff(split.bounds[:]).max()) - 1 for split in splits), 1)
+    pack = any(split.kind == "examples" for split in splits) and model.can_pack
     seq_len = min(seq_len, longest) if model.decoder_config else seq_len
-    sequences = Sequences(split, seq_len, whole=True, pack=pack)
+    sources = [Sequences(split, seq_len, whole=True, pack=pack) for split in splits]
+    count = sum(map(len, sources))
     rows = batch_size or len(devices) * max(TOKENS_PER_DEVICE // seq_len, 1)
     # Rows of padding cost time but change nothing, so any batch can be made to fit the devices.
-    rows = -(-max(min(rows, len(sequences)), 1) // len(devices)) * len(devices)
+    rows = -(-max(min(rows, count), 1) // len(devices)) * len(devices)
     work = Workload(
         config=model.decoder_config,
         parameters=skeleton.parameters,
@@ -48,12 +58,26 @@ def evaluate(
         jax.local_device_count(),
     )
     arrays = model.first_arrays(blank_arrays(skeleton.slots, run.mesh), seed=0)
-    with progress("Scoring", len(sequences)) as advance:
-        result = Scorer(Objective(skeleton, run), sequences, rows)(arrays, advance)
+    with progress("Scoring", count) as advance:
+        result = Scorer(Objective(skeleton, run), rows)(arrays, sources, advance=advance)
     figures = {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}
-    if split.n_bytes and store.tokenizer:
-        # Nothing comes before a text's first token, so it is not scored and its bytes do not count.
-        unscored = store.tokenizer.decode(split.tokens[:1]) if split.kind == "text" else ""
-        if (n_bytes := split.n_bytes - len(unscored.encode())) > 0:
-            figures["bits_per_byte"] = result.bits_per_byte(n_bytes)
+    if min(n_bytes := list(map(_scored_bytes, stores))) > 0:
+        figures["bits_per_byte"] = result.bits_per_byte(sum(n_bytes))
     return figures
+
+
+def _scored_bytes(store: Store) -> int:
+    """0 or less where the text is not known."""
+    split, tokenizer = store.validation or store.train, store.tokenizer
+    if tokenizer is None or split.kind != "text":
+        return split.n_bytes
+    n_bytes = split.n_bytes
+    if not split.longest:  # Before format 3, the spellings of special tokens were counted.
+        blocks = (split.tokens[at : at + 2**20] for at in range(0, len(split.tokens), 2**20))
+        n_bytes = min(n_bytes, sum(len(tokenizer.decode(ids).encode()) for ids in blocks))
+    # Nothing comes before a text's first token, so it is not scored.
+    [first] = split.tokens[:1].tolist()
+    text, spelling = tokenizer.decode([first]), tokenizer.backend.id_to_token(first) or ""
+    if UNFINISHED not in text:
+        return n_bytes - len(text.encode())
+    return n_bytes - (1 if BYTE_TOKEN.fullmatch(spelling) else len(spelling))

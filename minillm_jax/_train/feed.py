@@ -1,46 +1,43 @@
 """Where a run's batches come from: the files that `--data` names, or the caller."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from etils import epath
 
-from minillm_jax._copies import INCOMPLETE, local_copy
-from minillm_jax._data.batches import BatchSource, Sequences, shuffled
-from minillm_jax._data.files import digest, find_files
-from minillm_jax._data.prepare import Preparation, open_prepared, prepare
-from minillm_jax._data.store import HEADER, Header, Store, open_store, read_header
-from minillm_jax._data.tokenizer import CHAT_TEMPLATE, TOKENIZER, Companions, Tokenizer
+from minillm_jax._data.batches import BatchSource
+from minillm_jax._data.loading import batches_of
+from minillm_jax._data.mixture import picker
+from minillm_jax._data.sequences import Sequences, first_answers
+from minillm_jax._data.store import Split, Store
+from minillm_jax._data.tokenizer import CHAT_TEMPLATE, Companions, Tokenizer
 from minillm_jax._errors import log, require
-from minillm_jax._files import exists, holds
+from minillm_jax._files import locate
 from minillm_jax._model import traits
-from minillm_jax._train import hosts
 from minillm_jax._train.own_batches import OwnBatches
+from minillm_jax._train.sets import DataSet, DataSettings, Sets, open_sets
 from minillm_jax._train.trainee import Trainee
 
 CALLERS = "the caller's batches"
-OTHER_DATA = "The data differs from what this run trained on; give the same, or another --out."
+FOR_RAW_FILES = ("validation_fraction", "text_column", "columns")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    data: tuple[str, ...]
-    named_now: bool
-    """Whether `data` was given at this start, and is not just remembered."""
-    trained_on: str | None
-    """The fingerprint of the data of a run under way."""
-    tokenizer: str | None
-    chat_template: str | None
-    text_column: str | None
-    validation_fraction: float
-    for_raw_files: tuple[str, ...]
-    """The settings given that have no effect on tokens."""
-    validating: bool
-    batch_size: int
-    seq_len: int
-    seed: int
-    shuffle: int
-    counts_rows: bool
-    """Whether the loss is a mean over rows, and so would count a row of padding."""
+class Supply(NamedTuple):
+    data: DataSet
+    sequences: Sequences
+    share: float
+    """Of the sequences that the run reads."""
+
+
+class HeldOut(NamedTuple):
+    name: str
+    sequences: list[Sequences]
+    weight: float = 1
+    """In the run's one validation loss."""
 
 
 @dataclass(frozen=True)
@@ -49,80 +46,56 @@ class Feed:
     batch_size: int
     fingerprint: str
     companions: Companions
-    validation: Sequences | None = None
+    supplies: Sequence[Supply] = ()
+    validation: Sequence[HeldOut] = ()
     packed: bool = False
 
+    def steps_for(self, epochs: float) -> int:
+        sequences = sum(len(supply.sequences) for supply in self.supplies if supply.share)
+        return math.ceil(Fraction(str(epochs)) * sequences / self.batch_size)
 
-def from_files(settings: DataSettings, model: Trainee, own: epath.Path) -> Feed:
-    """`own` is where the run keeps the tokens of raw files."""
-    tokenizer, vocab_size = (
-        _tokenizer(settings, model),
-        traits.vocab_size(model.module, settings.seq_len),
-    )
-    trained_on = settings.trained_on
-    with hosts.together():  # A start that was refused can have left other tokens there.
-        header = (
-            read_header(own)[0] if exists(own / HEADER) and not exists(own / INCOMPLETE) else None
-        )
-        kept = header is not None and header.fingerprint == trained_on
-    store = None if kept and not settings.named_now else open_prepared(settings.data)
-    if store is None:
-        require(settings.data, "Give --data: a file, a folder or a prepared store.")
-        with hosts.together():
-            if hosts.is_first() and not kept:
-                how = Preparation(
-                    tokenizer=tokenizer,
-                    vocab_size=vocab_size if model.is_fresh else None,
-                    text_column=settings.text_column,
-                    chat_template=settings.chat_template,
-                    validation_fraction=settings.validation_fraction,
+
+def from_files(settings: DataSettings, model: Trainee, run: epath.Path) -> Feed:
+    own, vocab_size = _tokenizer(settings, model), traits.vocab_size(model.module, settings.seq_len)
+    sets = open_sets(settings, run, own, vocab_size if model.is_fresh else None)
+    everything = [*sets.training, *sets.validation]
+    if not any(data.is_own for data in everything):
+        is_split_here = any(x.store.header is None and x.store.validation for x in sets.training)
+        _note_unused(settings, FOR_RAW_FILES[is_split_here:])
+    tokenizer = own
+    for data in everything:
+        store = data.store
+        store.require_fits(vocab_size, tokenizer, settings.chat_template)
+        if tokenizer is None and store.tokenizer:
+            tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
+            if data.is_own and model.config is None:
+                log.warning(
+                    "The module came with no tokenizer, so one was trained on %s. If its weights "
+                    "have learnt another, start again with tokenizer=.",
+                    data.name,
                 )
-                _prepare_own(settings, own, how, header)
-                if tokenizer is None and model.config is None and exists(own / TOKENIZER):
-                    log.warning(
-                        "The module came with no tokenizer, so one was trained on the data. If its "
-                        "weights have learnt another, start again with tokenizer=."
-                    )
-        store = open_store(local_copy(own))
-        if trained_on and settings.named_now:
-            require(store.sources == digest(find_files(settings.data)), OTHER_DATA)
-    else:
-        _note_unused(settings)
-    require(trained_on in (None, store.fingerprint), OTHER_DATA)
-    store.require_fits(vocab_size, tokenizer, settings.chat_template)
-    if tokenizer is None and store.tokenizer:
-        tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
-    pack = store.train.kind == "examples" and model.can_pack
-    return _feed(store, settings, _companions(store, model.companions, tokenizer), pack)
-
-
-def _prepare_own(
-    settings: DataSettings, own: epath.Path, how: Preparation, there: Header | None
-) -> None:
-    require(
-        not any(holds(path, own.parent) and holds(own.parent, path) for path in settings.data),
-        f"{own.parent} is the folder of the data, which would then change; choose another --out.",
+    companions = model.companions | (tokenizer.files if tokenizer else {})
+    for data in sets.training:
+        companions = _as_taught(data.store, companions, tokenizer)
+    pack = any(x.store.train.kind == "examples" for x in everything) and model.can_pack
+    supplies = _supplies(sets, settings, vocab_size, pack)
+    pick = picker(
+        [len(supply.sequences) for supply in supplies],
+        settings.data_weights,
+        settings.seed if settings.shuffle else None,
+        settings.shuffle_version,
     )
-    # The first release did not mark its stores, but one of these very files can be made again.
-    require(
-        there is None
-        or there.made_by_a_run
-        or (read_header(own)[1] == 1 and there.sources == digest(find_files(settings.data))),
-        f"{own} is a store that train did not write; give it as --data, or choose another --out.",
-    )
-    prepare(
-        settings.data,
-        own,
-        how,
-        force=bool(there),
-        also_reads=[settings.tokenizer],
-        for_its_run=True,
+    return Feed(
+        batches_of([supply.sequences for supply in supplies], pick, settings.batch_size),
+        *(settings.batch_size, sets.fingerprint, companions, supplies),
+        validation=_held_out(sets, settings, vocab_size, pack),
+        packed=pack,
     )
 
 
 def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> Feed:
     require(settings.trained_on in (None, CALLERS), "This run trains on files; give data=.")
-    _note_unused(settings)
+    _note_unused(settings, FOR_RAW_FILES)
     tokenizer, shape = _tokenizer(settings, model), (settings.batch_size, settings.seq_len)
     source = batches.source(
         shape,
@@ -134,8 +107,8 @@ def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> 
     return Feed(source, settings.batch_size, CALLERS, companions)
 
 
-def _note_unused(settings: DataSettings) -> None:
-    if unused := " and ".join(settings.for_raw_files):
+def _note_unused(settings: DataSettings, names: Sequence[str]) -> None:
+    if unused := " and ".join(name for name in names if name in settings.named_now):
         log.warning("The data is tokens already, so %s can have no effect.", unused)
 
 
@@ -145,36 +118,89 @@ def _tokenizer(settings: DataSettings, model: Trainee) -> Tokenizer | None:
         before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
         require(
             settings.trained_on in (None, CALLERS)
-            or tokenizer.chat_template == before.chat_template,
+            or tokenizer.chat_templates == before.chat_templates,
             "chat_template differs from the run's; leave it out to resume, or change --out.",
         )
     return tokenizer
 
 
-def _companions(store: Store, models: Companions, tokenizer: Tokenizer | None) -> Companions:
-    """The model keeps its own, unless examples teach it another chat template or EOS."""
-    if tokenizer is None:
-        return models
-    companions, taught = models | tokenizer.files, store.tokenizer
-    if taught is None or store.train.kind == "rows":
+def _as_taught(store: Store, companions: Companions, tokenizer: Tokenizer | None) -> Companions:
+    """The model keeps its own files, unless examples teach it another chat template or EOS."""
+    taught = store.tokenizer
+    if tokenizer is None or taught is None or store.train.kind == "rows":
         return companions
     other_eos = taught.eos_ids[:1] != tokenizer.eos_ids[:1]
     if store.train.kind == "text":
         if other_eos:
             log.warning("The data's documents end with another EOS than the model's.")
-    elif other_eos or taught.chat_template not in (None, tokenizer.chat_template):
+    elif other_eos or taught.chat_templates not in ({}, tokenizer.chat_templates):
         log.warning("The run takes the data's chat template and EOS, which are not the model's.")
-        template = taught.chat_template or tokenizer.chat_template
-        companions |= taught.files | ({CHAT_TEMPLATE: template.encode()} if template else {})
+        templates = taught.chat_templates or tokenizer.chat_templates
+        companions = {
+            x: file for x, file in companions.items() if x != CHAT_TEMPLATE
+        } | taught.files
+        if list(templates) == ["default"]:
+            companions[CHAT_TEMPLATE] = templates["default"].encode()
     return companions
 
 
-def _feed(store: Store, settings: DataSettings, companions: Companions, pack: bool) -> Feed:
-    sequences = Sequences(store.train, settings.seq_len, pack=pack)
-    held_out = None
-    if (split := store.validation) and (split.mask is None or split.mask.any()):
-        held_out = Sequences(split, settings.seq_len, whole=True, pack=pack) or None
-    if held_out is None and settings.validating:
+def _supplies(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -> list[Supply]:
+    made = []
+    for data in sets.training:
+        name, split = data.name, data.store.train.embedded_in(vocab_size)
+        made.append(Sequences(split, settings.seq_len, pack=pack, in_order=not settings.shuffle))
+        require(
+            len(made[-1]),
+            f"{name} has {len(split.tokens):,} tokens to train on, which make no sequence of "
+            f"{settings.seq_len} with something to learn; give more data, or another --seq-len.",
+        )
+    weights = settings.data_weights or list(map(len, made))
+    shares = [weight / sum(weights) for weight in weights]
+    return list(map(Supply, sets.training, made, shares))
+
+
+def _held_out(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -> list[HeldOut]:
+    def sequences(splits: Sequence[Split | None]) -> list[Sequences]:
+        usable = [x for x in splits if x and (x.mask is None or first_answers(x).any())]
+        made = (
+            Sequences(split.embedded_in(vocab_size), settings.seq_len, whole=True, pack=pack)
+            for split in usable
+        )
+        return list(filter(None, made))
+
+    if sets.validation:
+        held_out = []
+        trained = [data.store.fingerprint for data in sets.training]
+        for data, short in zip(sets.validation, _short(sets.validation), strict=True):
+            name, store = data.name, data.store
+            require(
+                store.validation or store.fingerprint not in trained,
+                f"{name} is the training data, so it cannot validate; give other data.",
+            )
+            if store.validation and store.fingerprint not in trained:
+                log.warning("Only the validation split of %s is scored.", name)
+            held_out.append(HeldOut(short, sequences([store.validation or store.train])))
+            require(held_out[-1].sequences, f"{name} has nothing to score: no answer to learn.")
+        return held_out
+    splits = [data.store.validation for data in sets.training]
+    held_out = [HeldOut("", sequences(splits))]
+    if settings.data_weights:
+        each = [sequences([split]) for split in splits]
+        held_out = list(map(HeldOut, _short(sets.training), each, settings.data_weights))
+    if settings.validating and not any(x.sequences for x in held_out):
         log.info("None of the data is held out, so there will be no validation loss.")
-    batches = shuffled(sequences, settings.batch_size, settings.seed, settings.shuffle)
-    return Feed(batches, settings.batch_size, store.fingerprint, companions, held_out, pack)
+    elif settings.validating:
+        for data in (x for x in sets.training if x.store.validation is None):
+            log.warning(
+                "Nothing of %s is held out, so the validation loss leaves it out.", data.name
+            )
+    return [x for x in held_out if x.sequences]
+
+
+def _short(sets: Sequence[DataSet]) -> list[str]:
+    """As few of the last parts of their paths as tell them apart."""
+    paths = [PurePosixPath(str(locate(data.names[0]))).parts for data in sets]
+    for length in range(1, max(map(len, paths)) + 1):
+        if len(set(names := ["/".join(parts[-length:]) for parts in paths])) == len(names):
+            return names
+    return [f"{parts[-1]}-{number}" for number, parts in enumerate(paths, 1)]

@@ -17,7 +17,7 @@ from minillm_jax._storage.companions import with_companions
 from minillm_jax._storage.run_folder import RunFolder, RunRecord
 from minillm_jax._train import hosts
 from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
-from minillm_jax._train.announce import announce_placement, announce_schedule
+from minillm_jax._train.announce import announce_data, announce_placement, announce_schedule
 from minillm_jax._train.claim import claimed
 from minillm_jax._train.events import Callback
 from minillm_jax._train.feed import Feed, from_caller, from_files
@@ -65,7 +65,8 @@ def train(
     require("init" not in settings, "From Python, pass model=bridge.load(source) in place of init.")
     require("module" not in settings, "From Python, pass the module itself as model=.")
     require(model is None or "preset" not in settings, "Give a model or a preset, not both.")
-    require(batches is None or "data" not in settings, "Give batches or data, not both.")
+    for name in ("data", "data_weights", "validation_data", "epochs", "shuffle"):
+        require(batches is None or name not in settings, f"Give batches or {name}, not both.")
     require(loss_fn is None or callable(loss_fn), "loss_fn must be a function (model, batch).")
     listeners = [*callbacks] if isinstance(callbacks, Iterable) else [None]
     require(all(map(callable, listeners)), "callbacks must be a list of functions of an event.")
@@ -96,12 +97,15 @@ def launch(
             "another --out.",
         )
         resolved = resolve(given, parts, run if before else None)
-        model, steps = resolved.model, resolved.cadence.steps
+        model = resolved.model
         require_room(resolved)  # A bad mesh or size is refused before the data is read.
         if parts.batches is None:
-            feed = from_files(resolved.data, model, run.path / "tokens")
+            feed = from_files(resolved.data, model, run.path)
         else:
             feed = from_caller(resolved.data, model, parts.batches)
+        if "epochs" in given:
+            resolved = resolved.with_steps(feed.steps_for(given["epochs"]))
+        steps = resolved.cadence.steps
         placement = place(resolved.workload, jax.devices(), packed=feed.packed)
         if resolved.record.loss_fn or model.differs:
             placement = _differentiable(resolved, placement, feed.packed)
@@ -115,6 +119,7 @@ def launch(
         if done < steps:
             _write_record(run, resolved.record, placement, feed)
             stored = (before and before.settings) or {}
+            announce_data(feed, steps, is_fine_tuning=not (done or model.is_fresh))
             announce_placement(resolved.workload, placement, plan.objective, stored, done)
             announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps))
             if placement.run.platform == "cpu":

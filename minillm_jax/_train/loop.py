@@ -29,6 +29,7 @@ from minillm_jax._train.metrics import MetricsLog, open_metrics
 from minillm_jax._train.own_batches import OutOfBatches
 from minillm_jax._train.state import TrainState
 from minillm_jax._train.step import StepPlan, StepResult, compile_step
+from minillm_jax._train.validation import validation_metrics
 
 PROFILED_STEPS = 3
 
@@ -58,10 +59,7 @@ class Loop:
         assert plan.objective.run.mesh is not None
         self.run, self.cadence, self.plan, self.feed = run, cadence, plan, feed
         self.callbacks, self.mesh = callbacks, plan.objective.run.mesh
-        self.scorer = feed.validation and Scorer(
-            *(plan.objective, feed.validation),
-            *(feed.batch_size // plan.microbatches, cadence.eval_sequences),
-        )
+        self.scorer = Scorer(plan.objective, feed.batch_size // plan.microbatches)
         self.writer = Writer()
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
@@ -111,7 +109,7 @@ class Loop:
                 self.writer.raise_if_failed()
                 if unwritten:
                     self._write(unwritten, advance)
-                validating = self.scorer and cadence.is_due(cadence.eval_every, done)
+                validating = self.feed.validation and cadence.is_due(cadence.eval_every, done)
                 row = functools.partial(
                     self._row, done, lr, result, batch.tokens.size, state if validating else None
                 )
@@ -145,8 +143,9 @@ class Loop:
         before, self.clock = self.clock, time.perf_counter()
         row = {"step": step, "loss": loss} | ({} if lr is None else {"lr": lr})
         row |= {"grad_norm": grad_norm, "tokens_per_s": round(tokens / (self.clock - before), 1)}
-        if validate is not None and self.scorer:
-            own |= {f"val_{name}": x for name, x in self.scorer(validate.of_module).means.items()}
+        if validate is not None:
+            sets, most = self.feed.validation, self.cadence.eval_sequences
+            own |= validation_metrics(self.scorer, sets, validate.of_module, most)
         if not all(map(math.isfinite, (loss, grad_norm, own.get("val_loss", 0)))):
             raise CheckFailed(
                 f"Step {step} is not finite (loss {loss}, gradient norm {grad_norm}, "
@@ -172,7 +171,11 @@ class Loop:
             self.metrics.write(row)
         advance(1, "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s".format(**row))
         if "val_loss" in row:
-            log.info("Step %d: validation loss %.4f.", event.step, row["val_loss"])
+            each = [
+                f"{x.name} {row[f'val_loss/{x.name}']:.4f}" for x in self.feed.validation if x.name
+            ]
+            sets = f" ({', '.join(each)})" if len(each) > 1 else ""
+            log.info("Step %d: validation loss %.4f%s.", event.step, row["val_loss"], sets)
 
     def _save(self, state: TrainState, step: int, val_loss: float | None) -> None:
         self.writer.wait()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from minillm_jax._data.prepare import USUAL_FRACTION
 from minillm_jax._errors import log, require
 from minillm_jax._model.config import DERIVED, ModelConfig
 from minillm_jax._sharding import MeshShape
@@ -18,11 +19,13 @@ RECIPE = names(Recipe)
 DECIDE_THE_RESULT = [
     *("preset", "init", *MODEL, *RECIPE, "freeze"),
     *("batch_size", "seq_len", "seed", "precision", "text_column", "validation_fraction"),
+    *("columns", "data_weights", "shuffle"),
     "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
-OF_ONE_LAUNCH = ["out", "module", "profile", *names(Cluster)]
+OF_ONE_LAUNCH = ["out", "module", "profile", "epochs", *names(Cluster)]
 NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
+NEVER_NULL += ["validation_data", "data_weights", "columns", "shuffle"]
 
 
 def with_remembered(
@@ -33,6 +36,8 @@ def with_remembered(
     if record.data is None:
         return _adopted(given, stored)
     _require_whole(record, where)
+    if given.get("validation_fraction") == USUAL_FRACTION and "validation_fraction" not in stored:
+        given = {name: value for name, value in given.items() if name != "validation_fraction"}
     now, before = (
         {**values, "freeze": sorted(values.get("freeze", ()))} for values in (given, stored)
     )
@@ -97,7 +102,7 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
         "preset" not in given and "init" not in given,
         "This run already has its model; leave out --preset and --init to continue it.",
     )
-    require("steps" in given, "Give --steps, the total to continue this run to.")
+    require({"steps", "epochs"} & given.keys(), "Give --steps, the total to continue this run to.")
     if "schedule" not in carried and "schedule" not in given:
         log.warning("The optimizer came without a schedule, so the learning rate is held.")
     if "clip_norm" not in carried and "clip_norm" not in given:

@@ -20,7 +20,6 @@ from minillm_jax._objective import Objective, default_loss, mean_of
 from minillm_jax._storage.run_folder import RECORD, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
 from minillm_jax._train.choose_model import choose_model
-from minillm_jax._train.feed import DataSettings
 from minillm_jax._train.loop import Cadence
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
@@ -33,6 +32,7 @@ from minillm_jax._train.remembered import (
     require_same_parts,
     with_remembered,
 )
+from minillm_jax._train.sets import DataSettings
 from minillm_jax._train.settings import TrainSettings, piece
 from minillm_jax._train.step import StepPlan
 from minillm_jax._train.trainee import Trainee
@@ -61,11 +61,18 @@ class Resolved:
     plan: Callable[[Placement], StepPlan]
     record: RunRecord
     """What the run stores, but for the placement and the data's fingerprint."""
+    with_steps: Callable[[int], "Resolved"]
+    """For a length in epochs, which becomes known only with the data."""
 
 
 def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None) -> Resolved:
     """`run` is the one to resume, if there is one."""
     before, kind = run.record() if run else None, kind_of(parts.optimizer)
+    require(not {"steps", "epochs"} <= given.keys(), "Give --steps or --epochs, not both.")
+    require(
+        not (given.get("validation_data") and given.get("validation_fraction")),
+        "With --validation-data nothing is held out, so leave out --validation-fraction.",
+    )
     unused = [name for name in UNUSED_SETTINGS[kind] if name in given]
     require(
         not unused,
@@ -86,6 +93,20 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         )
     values = model.within_reach(values)
     values["seq_len"] = model.sequence_length(values.get("seq_len"), whole_context=bool(preset))
+    return _resolved(values, given, parts, model, preset, before)
+
+
+def _resolved(
+    chosen: Mapping[str, Any],
+    given: Mapping[str, Any],
+    parts: Parts,
+    model: Trainee,
+    preset: str | None,
+    before: RunRecord | None,
+    steps: int | None = None,
+) -> Resolved:
+    is_final = steps is not None or "epochs" not in given
+    values, kind = {**chosen, **({"steps": steps} if steps else {})}, kind_of(parts.optimizer)
     steps, recipe = _recipe(values, preset)
     values = dataclasses.asdict(validated(TrainSettings, values | {"steps": steps}, "Settings"))
 
@@ -100,7 +121,7 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         settings=stored,
         shuffle=before.shuffle if before and before.data else SHUFFLE_VERSION,
     )
-    if before:
+    if before and is_final:
         require_same_parts(before, record)
     optimizer, frozen = Optimizer.of(parts.optimizer, recipe), model.frozen(values["freeze"])
 
@@ -112,7 +133,7 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
     sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
     mean = mean_of(loss_fn)
     values |= {
-        "shuffle": record.shuffle,
+        "shuffle_version": record.shuffle,
         "together": mean.together,
         "counts_rows": mean.counts_rows,
     }
@@ -123,6 +144,7 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         cadence=piece(Cadence, values),
         plan=plan,
         record=record,
+        with_steps=functools.partial(_resolved, chosen, given, parts, model, preset, before),
     )
 
 
@@ -143,8 +165,7 @@ def _data(
     now = {
         "tokenizer": given.get("tokenizer"),
         "chat_template": given.get("chat_template"),
-        "named_now": "data" in given,
-        "for_raw_files": tuple(n for n in ("validation_fraction", "text_column") if n in given),
+        "named_now": tuple(given),
         "trained_on": before and before.data,
         "validating": values["eval_every"] > 0,
     }
@@ -157,7 +178,8 @@ def _to_store(
     """So that the run can be resumed with no flag but `--out`."""
     stored = {**values, **dataclasses.asdict(recipe), **dict.fromkeys(UNUSED_SETTINGS[optimizer])}
     stored |= {name: getattr(model.config, name, None) for name in MODEL}
-    stored["data"] = [str(locate(path)) for path in values["data"]]
+    for name in ("data", "validation_data"):
+        stored[name] = [str(locate(path)) for path in values[name]]
     return {name: value for name, value in stored.items() if name not in OF_ONE_LAUNCH}
 
 

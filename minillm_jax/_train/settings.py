@@ -1,6 +1,7 @@
 """Every setting, declared once: its flag, its TOML key, its keyword, its type and its help."""
 
 import dataclasses
+import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -75,19 +76,31 @@ class ShapeSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(ShapeSettings):
+    # Text, JSON, CSV, Parquet or Arrow files, folders or patterns of them, hf://datasets/OWNER/NAME,
+    # prepared stores, or the token files of nanoGPT, datatrove or Megatron.
     data: tuple[str, ...] = ()
-    """Text, JSON Lines or Parquet files, folders of them, a prepared store, or nanoGPT's .bin."""
+    data_weights: tuple[float, ...] = ()
+    """Each --data source's share of the sequences, such as 3 1. By default, by their sizes."""
+    validation_data: tuple[str, ...] = ()
+    """Sets to validate on, each with a loss of its own. No training data is then held out."""
     out: str | None = None
     """The run folder, on a disk or at gs://. A run that is there is resumed."""
     # A tokenizer.json, its folder or a Hub id. By default the model's or the store's; with
     # neither, a byte-level BPE is trained.
     tokenizer: str | None = None
     text_column: str | None = None
-    """The field that holds the text in JSON Lines or Parquet, if it is not called text."""
+    """The field that holds the text in a table, if it is not called text."""
+    columns: tuple[str, ...] = ()
+    """The data's names for our fields, such as prompt=question completion=answer."""
     chat_template: str | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
-    validation_fraction: float = 0.02
-    """The share at the end of unprepared data that is held out."""
+    # The share at the end of each unprepared source that is held out. By default a folder's own
+    # validation split, or else 0.02.
+    validation_fraction: float | None = None
+    shuffle: bool = True
+    """Read each epoch in a new order. --no-shuffle keeps the stored one."""
+    epochs: float | None = None
+    """In place of --steps: as many steps as read this many times the data's sequences."""
     steps: int | None = None
     """The run's total of optimizer steps: by default 1,000, or 200,000 for Pico's presets."""
     seed: int = 0
@@ -140,6 +153,17 @@ class TrainSettings(ShapeSettings):
         _require_at_least(1, self, "steps", "save_every", "keep", "eval_sequences", "num_processes")
         _require_at_least(0, self, "seed", "eval_every", "process_id")
         require(self.seed < 2**32, f"seed is {self.seed}; choose one below 2**32.")
+        require(0 < (1 if self.epochs is None else self.epochs) < 1e9, "epochs must be above 0.")
+        if weights := self.data_weights:
+            require(
+                not self.data or len(weights) == len(self.data),
+                f"There are {len(weights)} data_weights for {len(self.data)} sources of data; give "
+                "one for each, and put a pattern in quotes to make it one source.",
+            )
+            require(
+                all(0 <= weight < math.inf for weight in weights) and any(weights),
+                f"data_weights is {list(weights)}; give numbers of 0 or more, and not all 0.",
+            )
 
 
 def names(settings: type) -> list[str]:
@@ -155,7 +179,9 @@ def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
     """The settings given, with their names, types and ranges checked."""
     require_known(given, names(TrainSettings), where)
     values = {name: value for name, value in given.items() if value is not None}
-    for name in ("data", "freeze"):
+    if isinstance(columns := values.get("columns"), Mapping):
+        values["columns"] = [f"{ours}={theirs}" for ours, theirs in columns.items()]
+    for name in ("data", "validation_data", "columns", "freeze"):
         if isinstance(values.get(name), str):
             values[name] = [values[name]]
     for name, value in values.items():
@@ -171,7 +197,8 @@ def read_toml(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     for key, value in table.items():
-        require(not isinstance(value, dict), f"{path}: put the keys of [{key}] at the top level.")
+        is_flat = key == "columns" or not isinstance(value, dict)
+        require(is_flat, f"{path}: put the keys of [{key}] at the top level.")
     values = {key.replace("-", "_"): value for key, value in table.items()}
     require(len(values) == len(table), f"{path} has a key twice, with - and with _; keep one.")
     return checked(values, path)

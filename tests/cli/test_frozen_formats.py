@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -10,7 +11,7 @@ from flax import nnx
 
 import bridge
 from minillm_jax import train
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data.prepared import open_prepared
 from tests.support import ROOT, error, metrics, random_tokens
 
 FROZEN = ROOT / "tests/frozen"
@@ -20,13 +21,13 @@ def expected(version, name):
     return json.loads((FROZEN / version / "expected.json").read_text())[name]
 
 
-@pytest.mark.parametrize("name", ["v1/run", "v1/model", "v2/run"])
+@pytest.mark.parametrize("name", ["v1/run", "v1/model", "v2/run", "v3/run"])
 def test_a_stored_model_gives_its_logits(name):
     logits = bridge.load(FROZEN / name)([[5, 6, 7, 8]])[0, -1, :16]
     assert error(logits, expected(name[:2], "logits")) < 1e-5
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_stored_run_resumes_in_its_own_order(version, minillm):
     shutil.copytree(FROZEN / version / "run", "run")
     for steps in (4, 6):  # The second time, it has been stored in the newest format.
@@ -53,9 +54,25 @@ def test_a_stored_run_of_another_module_and_optimizer_resumes():
     np.testing.assert_allclose(metrics("own"), expected("v2", "own_losses"), atol=1e-5)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_store_gives_its_tokens(version):
-    store = open_prepared([str(FROZEN / version / "store")])
-    assert store.train.tokens.tolist() == expected(version, "tokens")
-    assert store.tokenizer.decode(store.train.tokens[store.train.mask > 0]) == " two"
-    assert store.tokenizer.decode(store.validation.tokens) == "three four"
+    store = open_prepared(str(FROZEN / version / "store"))
+    assert store.train.tokens[:].tolist() == expected(version, "tokens")
+    assert store.tokenizer.decode(store.train.tokens[:][store.train.mask[:] > 0]) == " two"
+    assert store.tokenizer.decode(store.validation.tokens[:]) == "three four"
+
+
+def test_stored_shards_give_their_tokens():
+    store = open_prepared(str(FROZEN / "v3/shards"))
+    assert store.train.tokens[:].tolist() == expected("v3", "shard_tokens")
+
+
+def test_the_first_releases_command_resumes_its_run_though_it_would_list_other_files(minillm):
+    """Its folder has a README, a test split and a CSV file, all of which were learnt as text."""
+    shutil.copytree(FROZEN / "v1-folder", ".", dirs_exist_ok=True)
+    line = expected("v1-folder", "command")
+    for steps in (4, 6):
+        assert "Skipped" not in minillm(f"{line} --steps {steps}").err
+    np.testing.assert_allclose(metrics("run"), expected("v1-folder", "losses"), atol=1e-5)
+    Path("data/test.txt").write_text("Another text.")
+    assert "data differs" in minillm(f"{line} --steps 7", code=2).err

@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -5,8 +6,8 @@ import numpy as np
 import pytest
 
 import bridge
-from minillm_jax._data.batches import Sequences
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data.prepared import open_prepared
+from minillm_jax._data.sequences import Sequences
 from minillm_jax._data.tokenizer import Tokenizer, write_companions
 from tests.support import TEXT, config, metrics, sharp_model, write_lines
 
@@ -40,8 +41,8 @@ def prepared(minillm, rows, flags="--tokenizer words"):
     minillm(
         f"prepare {write_lines('data.jsonl', rows)} --out store --validation-fraction 0 {flags}"
     )
-    store = open_prepared(["store"])
-    learnt = store.train.tokens[store.train.mask > 0].tolist()
+    store = open_prepared("store")
+    learnt = store.train.tokens[:][store.train.mask[:] > 0].tolist()
     return store, store.tokenizer.backend.decode(learnt, skip_special_tokens=False)
 
 
@@ -53,7 +54,7 @@ def test_the_mask_is_every_answer_with_its_end_of_turn(name, minillm):
     )
     assert learnt == "yes<|im_end|>Ja, 日本.<|im_end|>"
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained("store")
-    assert store.train.tokens.tolist() == theirs.apply_chat_template(CHAT)["input_ids"]
+    assert store.train.tokens[:].tolist() == theirs.apply_chat_template(CHAT)["input_ids"]
 
 
 @pytest.mark.hub
@@ -62,7 +63,7 @@ def test_smollm2s_own_template(minillm):
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)
     store, learnt = prepared(minillm, [{"messages": CHAT}], f"--tokenizer {name}")
     assert learnt == "yes<|im_end|>Ja, 日本.<|im_end|>"
-    assert store.train.tokens.tolist() == theirs.apply_chat_template(CHAT)["input_ids"]
+    assert store.train.tokens[:].tolist() == theirs.apply_chat_template(CHAT)["input_ids"]
 
 
 def test_only_the_completion_is_learnt(minillm, caplog):
@@ -82,7 +83,7 @@ def test_the_packed_loss_is_the_unpacked_one(seq_len, minillm):
     ]
     split = prepared(minillm, rows)[0].train
     model, nats = sharp_model(config(vocab_size=302)), 0.0
-    for start, end in zip(split.bounds[:-1], split.bounds[1:], strict=True):
+    for start, end in itertools.pairwise(split.bounds[:]):
         ids, mask = (
             np.pad(x[start:end], (0, 65 - end + start))[None] for x in (split.tokens, split.mask)
         )
@@ -92,7 +93,7 @@ def test_the_packed_loss_is_the_unpacked_one(seq_len, minillm):
     bridge.save(model, "model", tokenizer="words")
     line = "train --init model --data store --out run --steps 1"
     minillm(f"{line} --batch-size {packed} --seq-len {seq_len}")
-    assert metrics("run")[0] == pytest.approx(nats / split.mask.sum(), rel=1e-5)
+    assert metrics("run")[0] == pytest.approx(nats / split.mask[:].sum(), rel=1e-5)
     scored = json.loads(minillm(f"eval model --data data.jsonl --seq-len {seq_len} --json").out)
     assert scored["loss"] == pytest.approx(metrics("run")[0], rel=1e-5)
 

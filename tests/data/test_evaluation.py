@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bridge
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.tokenizer import Tokenizer
 from tests.pytorch import SHAPES, loss_of, twin
 from tests.support import TEXT, random_tokens, write_lines
@@ -43,7 +43,7 @@ def test_a_file_is_scored_whole_and_a_store_on_its_validation_split(corpus, mini
     figures = json.loads(minillm("eval model --data corpus.txt --json").out)
     bits = assert_scores(figures, [ids]) / math.log(2)
     assert figures["bits_per_byte"] == pytest.approx(bits / len(tokenizer.decode(ids[1:]).encode()))
-    held_out = open_prepared(["store"]).validation.tokens.tolist()
+    held_out = open_prepared("store").validation.tokens[:].tolist()
     assert_scores(json.loads(minillm("eval model --data store --json").out), [held_out])
     np.array(ids, np.uint16).tofile("val.bin")
     assert_scores(json.loads(minillm("eval model --data val.bin --json").out), [ids])

@@ -3,12 +3,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tokenizers
 
-from minillm_jax._data import encode
-from minillm_jax._data.batches import Sequences, shuffled
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data import pieces
+from minillm_jax._data.loading import batches_of
+from minillm_jax._data.mixture import picker
+from minillm_jax._data.prepared import open_prepared
+from minillm_jax._data.sequences import Sequences
 from minillm_jax._data.tokenizer import Tokenizer, write_companions
 from tests.support import TEXT, TINY, write_lines
 
@@ -23,13 +26,13 @@ def prepare(minillm):
 
     def call(line, code=0):
         outcome = minillm(f"prepare {line} --out store --tokenizer words --force", code=code)
-        return outcome.err if code else open_prepared(["store"])
+        return outcome.err if code else open_prepared("store")
 
     return call
 
 
 def tokens_of(store):
-    return [*store.train.tokens, *(store.validation.tokens if store.validation else [])]
+    return [*store.train.tokens[:], *(store.validation.tokens[:] if store.validation else [])]
 
 
 def expected(documents):
@@ -51,8 +54,8 @@ def test_every_form_of_the_same_text_gives_the_same_tokens(form, prepare):
     elif form == "gz":
         Path(source := "data.jsonl.gz").write_bytes(gzip.compress(Path("data.jsonl").read_bytes()))
     elif form == "parquet":
-        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
-        pytest.importorskip("pyarrow.parquet").write_table(table, source := "data.parquet")
+        table = pyarrow.Table.from_pylist(rows)
+        pyarrow.parquet.write_table(table, source := "data.parquet")
     elif form == "column":
         source = write_lines(source, [{"body": text} for text in DOCUMENTS]) + " --text-column body"
     assert tokens_of(prepare(source)) == expected(DOCUMENTS)
@@ -72,7 +75,7 @@ def test_a_long_document_is_cut_without_changing_its_tokens(text, prepare):
 
 
 def test_a_word_too_long_to_wait_for_loses_no_text(prepare, monkeypatch):
-    monkeypatch.setattr(encode, "LONGEST_WORD", 1000)
+    monkeypatch.setattr(pieces, "LONGEST_WORD", 1000)
     Path("long.txt").write_text(text := "the" * 3000)
     store = prepare("long.txt")
     assert store.validation and TOKENIZER.decode(tokens_of(store)) == text
@@ -111,8 +114,8 @@ def test_a_bad_line_is_reported_with_its_place(line, cause, prepare):
 
 
 def test_a_column_of_what_is_read_as_plain_text_is_refused(prepare):
-    Path("table.csv").write_text("id,body\n1,Some text.\n")
-    assert "table.csv is plain text" in prepare("table.csv --text-column body", code=2)
+    Path("table.txt").write_text("id,body\n1,Some text.\n")
+    assert "table.txt is plain text" in prepare("table.txt --text-column body", code=2)
 
 
 def test_rows_stay_rows(prepare):
@@ -120,7 +123,7 @@ def test_rows_stay_rows(prepare):
     store = prepare(
         f"{write_lines('ids.jsonl', [{'input_ids': r} for r in rows])} --validation-fraction 0"
     )
-    batch = Sequences(store.train, 4).batch([0, 1])
+    batch = batches_of([Sequences(store.train, 4)], picker([2]), 2)(0, range(2))
     assert batch.tokens.tolist() == [[1, 2, 3, 4], [6, 7, 0, 0]]
     assert batch.targets.tolist() == [[2, 3, 4, 5], [7, 70_000, 0, 0]]
     assert batch.mask.tolist() == [[1, 1, 1, 1], [1, 1, 0, 0]]
@@ -128,10 +131,14 @@ def test_rows_stay_rows(prepare):
 
 def test_batches_are_a_pure_function_of_seed_and_step_and_cover_each_epoch():
     np.arange(4 * 12 + 1, dtype=np.uint16).tofile("train.bin")
-    sequences = Sequences(open_prepared(["."]).train, 4)
+    sequences = Sequences(open_prepared(".").train, 4)
 
     def starts(seed, step, rows=range(4)):
-        return shuffled(sequences, 4, seed)(step, rows).tokens[:, 0].tolist()
+        return (
+            batches_of([sequences], picker([len(sequences)], (), seed), 4)(step, rows)
+            .tokens[:, 0]
+            .tolist()
+        )
 
     first, second = (
         [x for step in steps for x in starts(0, step)] for steps in ((0, 1, 2), (3, 4, 5))
@@ -152,33 +159,19 @@ def test_a_store_of_another_tokenizer_version_or_length_is_refused(prepare, corp
     assert "upgrade" in minillm(line, code=2).err
 
 
-def test_streamed_text_keeps_characters_whole():
-    read = TOKENIZER.reader([])
-    pieces = [read(token) for token in TOKENIZER.encode(DOCUMENTS[1])]
-    assert "".join(pieces) == DOCUMENTS[1] and "" in pieces
-
-
-def test_a_bad_byte_does_not_end_the_stream():
-    vocabulary = {"<0x41>": 0, "<0xFF>": 1, "b": 2}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = tokenizers.decoders.ByteFallback()
-    read = Tokenizer({"tokenizer.json": backend.to_str().encode()}).reader([])
-    assert "".join(map(read, [0, 1, 2, 2, 0])) == "A\ufffdbbA"
-
-
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_padding_is_dropped_and_labels_that_differ_are_refused(suffix, prepare):
     def write(rows):
         if suffix == "jsonl":
             return write_lines("rows.jsonl", rows)
-        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
-        pytest.importorskip("pyarrow.parquet").write_table(table, "rows.parquet")
+        table = pyarrow.Table.from_pylist(rows)
+        pyarrow.parquet.write_table(table, "rows.parquet")
         return "rows.parquet"
 
     right = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [5, 6, 7, -100]}
     left = {"input_ids": [0, 0, 8, 9], "attention_mask": [0, 0, 1, 1], "labels": [-100] * 3 + [9]}
     assert tokens_of(prepare(write([right, left]))) == [5, 6, 7, 8, 9]
-    assert "2: labels differ" in prepare(write([left, right | {"labels": [5, -100, 7, 0]}]), code=2)
+    assert "2: labels differ" in prepare(write([left, right | {"labels": [6, 7, 0, 0]}]), code=2)
     assert "only for padding" in prepare(write([left | {"attention_mask": [1, 0, 1, 1]}]), code=2)
 
 

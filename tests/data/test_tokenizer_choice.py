@@ -44,7 +44,7 @@ def test_a_store_of_text_leaves_the_model_its_template_and_eos(corpus, minillm):
     err = minillm(f"{TUNE} --data store --validation-fraction 0.1").err
     assert "another EOS" in err and "validation_fraction can have no effect" in err
     kept = Tokenizer.open("run")
-    assert (kept.chat_template, kept.named_tokens["eos_token"]) == (TEMPLATE, "!")
+    assert (kept.chat_templates["default"], kept.named_tokens["eos_token"]) == (TEMPLATE, "!")
 
 
 def test_a_store_of_examples_brings_the_template_that_it_teaches(minillm):
@@ -56,5 +56,5 @@ def test_a_store_of_examples_brings_the_template_that_it_teaches(minillm):
         err = minillm(f"{line} --data store --chat-template chatty/chat_template.jinja", code=2).err
         assert "another chat template" in err
     assert "takes the data's chat template" in minillm(f"{TUNE} --data store").err
-    assert Tokenizer.open("run").chat_template == f"> {TEMPLATE}"
+    assert Tokenizer.open("run").chat_templates["default"] == f"> {TEMPLATE}"
     assert "read in windows" in minillm("eval model --data chat.jsonl --seq-len 4").err

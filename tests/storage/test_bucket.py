@@ -6,9 +6,21 @@ from pathlib import Path
 import pytest
 
 from minillm_jax._copies import upload
-from minillm_jax._files import locate
+from minillm_jax._data import integrity, sequences, token_files
+from minillm_jax._data.prepared import open_prepared
+from minillm_jax._files import bucket_of, locate
 from minillm_jax._train.metrics import read_metrics
-from tests.support import TINY, assert_same_bits, finish, metrics, start, stored_state
+from tests.data.words import save_byte_tokenizer, write_megatron
+from tests.support import (
+    TINY,
+    assert_same_bits,
+    finish,
+    metrics,
+    random_tokens,
+    start,
+    stored_state,
+    write_lines,
+)
 
 pytestmark = pytest.mark.isolated
 
@@ -30,6 +42,51 @@ def test_a_run_and_its_data_live_in_a_bucket(data, bucket, corpus, minillm):
     assert [name for name in bucket.state() if "/tensorboard/" in name]
     minillm("convert --to llama", RUN, "gs://bucket/export")
     assert json.loads(minillm("inspect gs://bucket/export --json").out)["tokenizer"]
+
+
+@pytest.mark.parametrize("kind", ["text", "rows", "examples", "shards", "megatron"])
+def test_only_what_the_batches_need_is_read(kind, bucket, minillm, monkeypatch):
+    for module, name, value in [
+        *((integrity, "BLOCK_BYTES", 256), (integrity, "PAGE_BYTES", 512)),
+        *((integrity, "CHECKED_AT_EACH_START", 0), (sequences, "MOST_ROWS_READ", 0)),
+        (token_files, "SAMPLE_TOKENS", 8),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    rows = [random_tokens(1, 300 + n % 2, 250, n)[0].tolist() for n in range(2000)]
+    if kind == "megatron":
+        write_megatron("store/a", rows)
+    else:
+        save_byte_tokenizer()
+        mask = {"loss_mask": [0, 0] + [1] * 298} if kind == "examples" else {}
+        texts = [{"text": bytes(x % 26 + 97 for x in row).decode()} for row in rows]
+        ids = [{"input_ids": row[: 300 if mask else None], **mask} for row in rows]
+        write_lines("a.jsonl", ids if kind in ("rows", "examples") else texts)
+        for shard in ("--shard 0/2", "--shard 1/2") if kind == "shards" else [""]:
+            minillm(f"prepare a.jsonl --tokenizer bytes --out store {shard}")
+    files = [path for path in Path("store").rglob("*") if path.is_file()]
+    bucket.restore({str(path): path.read_bytes() for path in files})
+    sizes, read = [], integrity.read_range
+    monkeypatch.setattr(
+        integrity, "read_range", lambda path, a, b: sizes.append(b - a) or read(path, a, b)
+    )
+    monkeypatch.setattr(type(bucket_of(RUN)), "get_file", None, raising=False)
+    line = f"{TRAIN} --eval-every 2 --eval-sequences 8 --steps 2 --data"
+    minillm(f"{line} gs://bucket/store --out far")
+    assert 0 < sum(sizes) < sum(path.stat().st_size for path in files) / 10
+    minillm(f"{line} store --out near")
+    assert all(metrics("far", x) == metrics("near", x) != [] for x in ("loss", "val_loss"))
+
+
+def test_shards_and_patterns_in_a_bucket(bucket, corpus, minillm):
+    bucket.restore(
+        {f"text/{n}.txt": corpus.read_bytes()[n::3] for n in range(3)} | {"text/x": b"x"}
+    )
+    save_byte_tokenizer()
+    line = "prepare gs://bucket/text/*.txt --tokenizer bytes --validation-fraction 0 --out"
+    for more in ("whole", "gs://bucket/store --shard 1/2", "gs://bucket/store --shard 0/2"):
+        minillm(f"{line} {more}")
+    one, other = (open_prepared(x).train.tokens[:].tolist() for x in ("whole", "gs://bucket/store"))
+    assert one == other and len(one) == corpus.stat().st_size + 3
 
 
 def test_force_spares_what_is_not_ours(bucket, corpus, minillm):

@@ -11,7 +11,7 @@ from flax import nnx
 import bridge
 from minillm_jax import InputError, _staging, train
 from minillm_jax._cli.main import run as command
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.tokenizer import Tokenizer, write_companions
 from minillm_jax._errors import explained
 from minillm_jax._files import locate
@@ -86,10 +86,10 @@ def model_in(path):
 
 
 def store_in(path):
-    store = open_prepared([path])
+    store = open_prepared(path)
     if store is None:
         raise InputError("There is no store.")
-    return store.train.tokens.tobytes(), store.fingerprint, store.tokenizer.files
+    return store.train.tokens[:].tobytes(), store.fingerprint, store.tokenizer.files
 
 
 @pytest.fixture(params=["llama", "llama without exchange", "jax", "minillm", "store"])

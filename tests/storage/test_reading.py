@@ -13,8 +13,8 @@ import tensorstore
 import bridge
 from minillm_jax import InputError
 from minillm_jax._data import integrity
-from minillm_jax._data.batches import Sequences
-from minillm_jax._data.prepare import open_prepared
+from minillm_jax._data.prepared import open_prepared
+from minillm_jax._data.sequences import Sequences
 from minillm_jax._storage import checkpoint_writer
 from tests.support import ROOT, TINY, assert_same_bits, metrics, sharp_model, stored_state
 
@@ -204,13 +204,13 @@ def flip(path, at):
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("name", ["tokens.bin", "mask.bin", "index.bin"])
 def test_a_store_whose_bytes_changed_is_refused(version, name):
     shutil.copytree(ROOT / f"tests/frozen/{version}/store", "store")
     flip(f"store/{name}", 0 if name != "index.bin" else 16)
     with pytest.raises(InputError, match="has changed"):
-        open_prepared(["store"])
+        open_prepared("store")
 
 
 def test_a_large_store_is_sampled_at_the_start_and_checked_as_it_is_read(
@@ -219,27 +219,27 @@ def test_a_large_store_is_sampled_at_the_start_and_checked_as_it_is_read(
     monkeypatch.setattr(integrity, "BLOCK_BYTES", 64)
     monkeypatch.setattr(integrity, "CHECKED_AT_EACH_START", 256)
     minillm("prepare corpus.txt --out store --vocab-size 300")
-    reads, read = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *where: reads.append(where) or read(*where))
-    sequences = Sequences(open_prepared(["store"]).train, 32)
+    reads, read = [], integrity.read_range
+    monkeypatch.setattr(integrity, "read_range", lambda *where: reads.append(where) or read(*where))
+    sequences = Sequences(open_prepared("store").train, 32)
     assert len(reads) < 16 < 500 < len(sequences)
     flip("store/tokens.bin", 64 * 100 + 9)
-    sequences.batch([0, 200])
+    assert sequences[0] and sequences[200]
     with pytest.raises(InputError, match="has changed"):
-        sequences.batch([100])
+        sequences[100]
     with pytest.raises(InputError, match="has changed"):  # Written to since, so read whole.
-        open_prepared(["store"])
+        open_prepared("store")
     os.truncate("store/tokens.bin", 64)
     with pytest.raises(InputError, match="has changed"):
-        sequences.batch([200])
+        sequences[200]
 
 
 def test_large_tokens_without_checksums_are_read_whole_only_when_they_change(monkeypatch):
     monkeypatch.setattr(integrity, "CHECKED_AT_EACH_START", 10)
     np.arange(1, 99, dtype=np.uint16).tofile("train.bin")
-    first = open_prepared(["train.bin"]).fingerprint
+    first = open_prepared("train.bin").fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr("minillm_jax._data.store.digest", None)
-        assert open_prepared(["train.bin"]).fingerprint == first
+        patch.setattr("minillm_jax._data.token_files.digest", None)
+        assert open_prepared("train.bin").fingerprint == first
     flip("train.bin", 50)
-    assert open_prepared(["train.bin"]).fingerprint != first
+    assert open_prepared("train.bin").fingerprint != first

@@ -1,0 +1,65 @@
+"""`minillm inspect --data`."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from minillm_jax._cli._common import show
+from minillm_jax._data.prepare import Preparation, prepare
+from minillm_jax._data.prepared import all_prepared
+from minillm_jax._data.sequences import Sequences
+from minillm_jax._data.store import Store, open_store
+from minillm_jax._data.summary import summary
+from minillm_jax._data.view import LEGEND, runs_of, shown
+from minillm_jax._errors import log
+from minillm_jax._files import locate
+
+LONGEST_RUN = 600
+
+
+def inspect_data(
+    data: Sequence[str], how: Preparation, rows: int | None, seq_len: int, count: int, as_json: bool
+) -> None:
+    """`rows` is the size of the model's vocabulary, if there is a model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        stores = all_prepared(data, how.fraction)
+        for store in stores:
+            if store.header:
+                store.header.report.announce()
+        if stores and how.columns != Preparation().columns:
+            log.warning("The data is tokens already, so columns can have no effect.")
+        if not stores:
+            stores = [open_store(prepare(how.list_sources(data), locate(scratch) / "tokens", how))]
+        for store in stores:
+            store.require_fits(rows or 2**32, how.tokenizer, how.chat_template)
+            _show(store, how, seq_len, count, as_json)
+
+
+def _show(store: Store, how: Preparation, seq_len: int, count: int, as_json: bool) -> None:
+    sequences, tokenizer = Sequences(store.train, seq_len), store.tokenizer or how.tokenizer
+    facts: dict[str, Any] = summary(store) | {"seq_len": seq_len, "sequences": len(sequences)}
+    facts |= sequences.losses
+    if store.train.kind == "text" and not len(sequences):  # It is too short to train on.
+        sequences = Sequences(store.train, seq_len, whole=True)
+    count = min(count, len(sequences))
+    chosen = {at: sequences[at] for at in (x * len(sequences) // count for x in range(count))}
+    if as_json:
+        facts |= {"skipped_files": store.header.report.skipped} if store.header else {}
+        facts["shown"] = [
+            [
+                {
+                    "ids": x.ids.tolist(),
+                    "runs": [{"text": a, "learnt": b} for a, b in runs_of(x, tokenizer)],
+                }
+                for x in stretches
+            ]
+            for stretches in chosen.values()
+        ]
+        print(json.dumps(facts))
+        return
+    show(facts, as_json=False)
+    for at, stretches in chosen.items():
+        print(f"\nSequence {at:,}; {LEGEND}:\n{shown(stretches[:8], tokenizer, LONGEST_RUN)}")
+        if len(stretches) > 8:
+            print(f"and {len(stretches) - 8:,} more examples")

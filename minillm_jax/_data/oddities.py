@@ -1,0 +1,77 @@
+"""Notices for a tokenizer whose files disagree with each other, or with transformers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._errors import log
+
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+    r"\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+SAMPLES = (
+    "Hello, WORLD'S end: it's 2026 or 1234567.\n\n    if x_1 == (y+10):\r\n\t\treturn   42\n",
+    " a leading space, cafe\u0301 and 日本語",
+)
+
+
+def announce_oddities(tokenizer: Tokenizer) -> None:
+    for sentence in _oddities(tokenizer):
+        log.warning("%s", sentence)
+
+
+def _oddities(tokenizer: Tokenizer) -> Iterator[str]:
+    backend, config = tokenizer.backend, tokenizer.config
+    for id_ in tokenizer.bos_ids:
+        if backend.id_to_token(id_) is None:
+            yield (
+                f"The tokenizer starts each text with the id {id_}, which is none of its "
+                f"{tokenizer.vocab_size} tokens; mend the post_processor in tokenizer.json."
+            )
+    for id_, token in config.get("added_tokens_decoder", {}).items():
+        text = token["content"] if isinstance(token, dict) else token
+        if (found := backend.token_to_id(text)) != int(id_):
+            yield f"tokenizer_config.json gives {text!r} the id {id_}, but it gets {found}."
+            break
+    if config.get("split_special_tokens"):
+        yield "The tokenizer's split_special_tokens is not applied: their spellings become them."
+    name = str(config.get("tokenizer_class"))
+    rebuilt = _rebuilt(name.removesuffix("Fast"), config)
+    own = (backend.normalizer, backend.pre_tokenizer)
+    if name.startswith("Llama") and "ByteLevel" in repr(backend.pre_tokenizer):
+        return  # transformers sees that this class is wrong, and reads the file.
+    if rebuilt and any(_ids(backend, *own, x) != _ids(backend, *rebuilt, x) for x in SAMPLES):
+        yield (
+            f"transformers 5 may rebuild a tokenizer whose tokenizer_class is {name}, and then "
+            "splits some texts differently. The ids here are those of tokenizer.json; for the same "
+            "there, set tokenizer_class to PreTrainedTokenizerFast."
+        )
+
+
+def _rebuilt(name: str, config: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The normaliser and the pre-tokeniser that the class uses, whatever tokenizer.json says."""
+    space = config.get("add_prefix_space")
+    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
+    scheme = "never" if space is False else "always" if config.get("legacy") else "first"
+    words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated")
+    unsplit = pre_tokenizers.ByteLevel(add_prefix_space=bool(space), use_regex=False)
+    return {
+        "LlamaTokenizer": (None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)),
+        "GPT2Tokenizer": (None, bytewise),
+        "GPTNeoXTokenizer": (normalizers.NFC(), bytewise),
+        "Qwen2Tokenizer": (normalizers.NFC(), pre_tokenizers.Sequence([words, unsplit])),
+        "GemmaTokenizer": (normalizers.Replace(" ", "▁"), None),
+    }.get(name)
+
+
+def _ids(backend: tokenizers.Tokenizer, normalizer: Any, splitter: Any, text: str) -> Any:
+    text = normalizer.normalize_str(text) if normalizer else text
+    words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+    try:
+        return [token.id for word in words for token in backend.model.tokenize(word)]
+    except Exception:  # It has no unknown token. The library raises nothing narrower.
+        return words

@@ -1,0 +1,232 @@
+"""The rows of a JSON, CSV, Parquet or Arrow file."""
+
+import collections
+import contextlib
+import csv
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from minillm_jax._data.fields import FIELDS
+from minillm_jax._data.files import DataFile
+from minillm_jax._data.splits import split_in
+from minillm_jax._errors import InputError, log, require
+from minillm_jax._limits import require_on_host
+
+ROWS_AT_ONCE = 256
+NOT_LIKE_JSON = re.compile(r"\b(\w*binary\w*|timestamp|date\d+|time\d+|duration)\b(?!:)")
+PARSED_SIZE = 6  # Bytes of memory for each character of JSON, about.
+
+
+class Row(NamedTuple):
+    where: str
+    content: str | dict[str, Any]
+    """A line of JSON stays unparsed, so that any core can parse it."""
+    size: int
+    has_every_field: bool = False
+    """Arrow gives each object the fields of all the others, as nulls."""
+
+    def fields(self) -> dict[str, Any]:
+        if not isinstance(self.content, str):
+            return self.content
+        try:
+            row = json.loads(self.content, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise InputError(f"not a JSON object ({cause}); write one object a line.") from None
+        require(isinstance(row, dict), "not a JSON object; write one object a line.")
+        return row
+
+
+def read_rows(file: DataFile) -> Iterator[Row]:
+    if file.form == "json":
+        return _json_rows(file)
+    return _csv_rows(file) if file.form in ("csv", "tsv") else _arrow_rows(file)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        [(name, _)] = collections.Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {name!r} is there twice")
+    return fields
+
+
+def _json_rows(file: DataFile) -> Iterator[Row]:
+    with file.open_text() as text:
+        # Files that were joined keep their byte-order marks.
+        numbered = ((at, line.removeprefix("\ufeff")) for at, line in enumerate(text, 1))
+        lines = ((at, line) for at, line in numbered if line.strip())
+        first = list(itertools.islice(lines, 2))
+        if len(first) == 2 and _are_json_lines(first[0][1].strip(), first[1][1]):
+            for number, line in itertools.chain(first, lines):
+                file.require_text(line, number)
+                yield Row(f"{file.name}, line {number}", line, len(line))
+            return
+    if first:
+        yield from _json_document(file)
+
+
+def _are_json_lines(first: str, second: str) -> bool:
+    """Even if one of the two is damaged."""
+    return first.startswith("{") and (first.endswith("}") or second.startswith('{"'))
+
+
+def _json_document(file: DataFile) -> Iterator[Row]:
+    """An array of records, an object that holds one, or records with nothing around them."""
+    blocks, size, values, at = [], 0, [], 0
+    for block in file.blocks():
+        size += len(block)
+        require_on_host(PARSED_SIZE * size, f"Reading {file.name}", "save it as JSON Lines")
+        blocks.append(block)
+    text, blocks = "".join(blocks), []
+    decoder, filled = json.JSONDecoder(object_pairs_hook=_without_repeats), re.compile(r"\S")
+    try:
+        while start := filled.search(text, at):
+            value, at = decoder.raw_decode(text, start.start())
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(
+            f"{file.name}{place}: not a JSON object or array ({getattr(error, 'msg', error)})."
+        ) from None
+    records = _records_in(values[0], file) if len(values) == 1 else values
+    for number, record in enumerate(records, 1):
+        where = f"{file.name}, record {number}"
+        require(
+            isinstance(record, dict),
+            f'{where}: not a JSON object, such as {{"text": ...}} or {{"messages": [...]}}.',
+        )
+        yield Row(where, record, size // len(records))
+
+
+def _records_in(value: Any, file: DataFile) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or value.keys() & set(FIELDS):
+        return [value]
+    lists = [name for name, x in value.items() if isinstance(x, list) and x and type(x[0]) is dict]
+    require(
+        not any(map(split_in, lists)) or lists == ["train"],
+        f"{file.name} holds the splits {', '.join(lists)}; save each in a file of its own.",
+    )
+    is_wrapper = len(lists) == 1 and lists[0] in ("data", "rows", "records", "examples", "train")
+    if is_wrapper and (beside := value.keys() - {*lists, "version", "meta", "metadata", "schema"}):
+        raise InputError(
+            f"{file.name} has {', '.join(sorted(beside))} beside its {lists[0]}, and no record "
+            "would get that; save the array alone."
+        )
+    return value[lists[0]] if is_wrapper else [value]
+
+
+def _csv_rows(file: DataFile) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    header: list[str] = []
+    for number, cells in _csv_lines(file):
+        where = f"{file.name}, line {number}"
+        if not header:
+            header = [x.lower() if x.lower() in FIELDS else x for x in map(str.strip, cells)]
+            twice = [
+                name for name, times in collections.Counter(header).items() if name and times > 1
+            ]
+            require(not twice, f"{where}: the column {''.join(twice[:1])!r} is there twice.")
+            continue
+        require(
+            len(cells) >= len(header) - header.count("") and not any(cells[len(header) :]),
+            f"{where} has {len(cells)} cells, and the header {header!r:.200} has {len(header)}. "
+            "The header must come first, and a cell that holds the separator needs quotes.",
+        )
+        if cells != header:  # Files that were joined keep their headers.
+            yield Row(where, dict(zip(header, cells, strict=False)), sum(map(len, cells)))
+
+
+def _csv_lines(file: DataFile) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not empty, with their numbers."""
+
+    def checked(lines: Iterator[str]) -> Iterator[str]:
+        for number, line in enumerate(lines, 1):
+            file.require_text(line, number)
+            yield line
+
+    with file.open_text() as text:
+        first = next((line for line in text if line.strip()), "")
+    stated = re.fullmatch(r'"?sep=(.)"?\n', first)  # Excel's way to name the separator.
+    usual = "\t" if file.form == "tsv" else ",;\t|"
+    separator = stated[1] if stated else max(usual, key=re.sub(r'"[^"]*"', "", first).count)
+    quoting: Any = (
+        csv.QUOTE_NONE if separator == "\t" and not _is_quoted(file) else csv.QUOTE_MINIMAL
+    )
+    with file.open_text(newline="") as text:
+        number = 1
+        reader = csv.reader(checked(text), delimiter=separator, quoting=quoting, strict=True)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)) and not (stated and number == 1):
+                    yield number, cells
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{file.name}, line {number}: the quotes do not pair up ({error}). Put a cell that "
+                "starts with a quote in quotes, and double those inside it."
+            ) from None
+
+
+@functools.lru_cache(1024)
+def _is_quoted(file: DataFile) -> bool:
+    """Spreadsheets quote the cells of a TSV file, and many scripts do not."""
+    with file.open_text(newline="") as text:
+        try:
+            collections.deque(csv.reader(text, delimiter="\t", strict=True), 0)
+        except csv.Error:
+            log.warning("The quotes in %s do not pair up, so they are read as text.", file.name)
+            return False
+    return True
+
+
+def _arrow_rows(file: DataFile) -> Iterator[Row]:
+    import pyarrow  # Slow to import.
+
+    number = 0
+    try:
+        with contextlib.ExitStack() as stack:
+            for batch in _arrow_batches(file, stack):
+                # No field that we use is a picture or a time, and some cannot be converted.
+                opaque = {
+                    column.name: str(column.type)
+                    for column in batch.schema
+                    if column.name not in FIELDS and NOT_LIKE_JSON.search(str(column.type))
+                }
+                plain = batch.drop_columns(list(opaque))
+                for at in range(0, len(plain), ROWS_AT_ONCE):
+                    part = plain.slice(at, ROWS_AT_ONCE)
+                    size = part.nbytes // len(part)
+                    for row in part.to_pylist(maps_as_pydicts="strict"):
+                        number += 1
+                        yield Row(f"{file.name}, row {number}", row | _unread(opaque), size, True)
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
+        raise InputError(
+            f"{file.name} is not a whole {file.form.title()} file ({error}); copy it again."
+        ) from None
+
+
+def _unread(types: dict[str, str]) -> dict[str, Any]:
+    return {name: {"type": kind} for name, kind in types.items()}
+
+
+def _arrow_batches(file: DataFile, stack: contextlib.ExitStack) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    with file.path.open("rb") as raw:
+        start = raw.read(6)
+    # `.parquet.gzip` is a name for a file that is compressed inside.
+    source = stack.enter_context(file.path.open("rb") if start[:4] == b"PAR1" else file.open())
+    if file.form == "parquet":
+        table = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+        return table.iter_batches(ROWS_AT_ONCE)
+    if start != b"ARROW1":
+        return iter(pyarrow.ipc.open_stream(source))
+    reader = pyarrow.ipc.open_file(source)
+    return map(reader.get_batch, range(reader.num_record_batches))
