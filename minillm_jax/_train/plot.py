@@ -1,7 +1,9 @@
 """Pictures of one or several runs' metrics."""
 
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,8 @@ PANELS = {
     "tokens_per_s": "Tokens per second",
 }
 POINTS_PER_CURVE = 200
+OF_A_SET = "val_loss/"
+MARKERS = "^sDvP*X<>"
 
 
 def plot(runs: Sequence[str], out: str) -> None:
@@ -24,7 +28,7 @@ def plot(runs: Sequence[str], out: str) -> None:
     formats = figure.canvas.get_supported_filetypes()
     require(locate(out).suffix[1:].lower() in formats, f"{out} must end in .png, .svg or .pdf.")
     panels = dict(zip(PANELS, figure.subplots(1, len(PANELS)), strict=True))
-    curves = []
+    curves, labels = [], []
     for index, run in enumerate(runs):
         rows = read_metrics(locate(run))
         require(rows, f"{run} has no steps in a {METRICS}; name a run folder that has trained.")
@@ -35,13 +39,9 @@ def plot(runs: Sequence[str], out: str) -> None:
             groups = np.array_split(np.stack([steps, values], 1), min(len(rows), POINTS_PER_CURVE))
             means = np.array([group.mean(0) for group in groups]).T
             [curve] = axes.plot(*means, color=colour, marker="." if len(rows) == 1 else "")
-        curves.append(curve)
-        validated = [
-            (row["step"], row["val_loss"]) for row in rows if row.get("val_loss") is not None
-        ]
-        panels["loss"].plot(
-            *np.reshape(validated, (-1, 2)).T, "o", color=colour, markeredgecolor="white"
-        )
+        sets = _draw_validation(panels["loss"], rows, colour)
+        curves += [curve, *sets.values()]
+        labels += [run, *(f"{run}: {name}" if len(runs) > 1 else name for name in sets)]
     for name, axes in panels.items():
         axes.set(title=PANELS[name], xlabel="Step")
         axes.xaxis.get_major_locator().set_params(integer=True)
@@ -52,7 +52,7 @@ def plot(runs: Sequence[str], out: str) -> None:
         if name != "loss":
             axes.set_ylim(bottom=0)
     legend = figure.legend(
-        curves, runs, loc="outside lower center", ncols=min(len(runs), 3), frameon=False
+        curves, labels, loc="outside lower center", ncols=min(len(labels), 4), frameon=False
     )
     for label in legend.get_texts():
         label.set_parse_math(False)  # A $ in a folder's name is not mathematics.
@@ -60,3 +60,18 @@ def plot(runs: Sequence[str], out: str) -> None:
     figure.savefig(picture, format=locate(out).suffix[1:].lower(), dpi=120)
     make_folder(locate(out).parent)
     write_whole(locate(out), picture.getvalue())
+
+
+def _draw_validation(axes: Any, rows: Sequence[Mapping[str, Any]], colour: str) -> dict[str, Any]:
+    """Returns the line of each set, if there are several."""
+
+    def draw(key: str, style: str, **more: Any) -> Any:
+        points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+        return axes.plot(*np.reshape(points, (-1, 2)).T, style, color=colour, **more)[0]
+
+    draw("val_loss", "o", markeredgecolor="white", zorder=3)
+    keys = list({key: None for row in rows for key in row if key.startswith(OF_A_SET)})
+    return {
+        key.removeprefix(OF_A_SET): draw(key, f"{marker}:", markerfacecolor="white", linewidth=1)
+        for key, marker in zip(keys if len(keys) > 1 else [], itertools.cycle(MARKERS))
+    }
