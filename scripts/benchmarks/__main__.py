@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmarks import commands, decoding, training
+from scripts.benchmarks import bucket, commands, decoding, training
 from scripts.benchmarks.machine import machine
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
@@ -42,6 +42,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         ),
         "convert": commands.convert,
         "prepare": commands.prepare,
+        "bucket": lambda: bucket.compare(dataclasses.replace(SMALL, steps=24), rounds),
         "parity": commands.parity,
         "ports": commands.ports,
         "tpu": commands.tpu,

@@ -82,13 +82,23 @@ def _write_model(folder: str, layers: int) -> int:
     return count_parameters(config)
 
 
-def prepare() -> None:
+def _standard_library() -> bytes:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text, rows = b"".join(file.read_bytes() for file in files), []
+    return b"".join(file.read_bytes() for file in files)
+
+
+def write_corpus(folder: Path, megabytes: int) -> Path:
+    text = _standard_library()
+    with (folder / "one.txt").open("wb") as file:
+        file.writelines([text] * round(megabytes * 1e6 / len(text)))
+    return folder / "one.txt"
+
+
+def prepare() -> None:
+    text, rows = _standard_library(), []
     for megabytes in (50, 500):
         with tempfile.TemporaryDirectory() as folder:
-            with (source := Path(folder, "one.txt")).open("wb") as file:
-                file.writelines([text] * round(megabytes * 1e6 / len(text)))
+            source = write_corpus(Path(folder), megabytes)
             before = alone(_library_rate, text.decode())
             cost = minillm("prepare", source, "--tokenizer", SMOLLM2, "--out", f"{folder}/store")
             theirs, size = (before + alone(_library_rate, text.decode())) / 2, source.stat().st_size
@@ -100,7 +110,7 @@ def prepare() -> None:
         "MB/s, start-up included",
         "the library's MB/s",
         "share",
-        "peak memory",
+        "peak memory of any one process",
     ]
     table("Preparing Python's standard library with SmolLM2's tokenizer", header, rows)
 

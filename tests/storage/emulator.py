@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import threading
+import time
 from urllib.parse import unquote
 
 from gcp_storage_emulator.handlers import objects
@@ -19,6 +20,9 @@ BUCKET = "bucket"
 
 class Emulator(http.server.ThreadingHTTPServer):
     """`fault(method, path)` sees each request first, and may answer it with a status."""
+
+    latency = 0.0
+    request_queue_size = 128
 
     def __init__(self):
         self.storage, self.fault, self.turn = Storage(use_memory_fs=True), None, threading.Lock()
@@ -57,6 +61,7 @@ class Emulator(http.server.ThreadingHTTPServer):
 class _Handler(RequestHandler):
     def _answer(self):
         path = unquote(self.path)
+        time.sleep(self.server.latency)
         with self.server.turn:
             status = self.server.fault and self.server.fault(self.command, path)
             if "computeMetadata" in path or path == "/":
