@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from minillm_jax._inspection import activations, score
     from minillm_jax._model.config import ModelConfig, RopeScaling
     from minillm_jax._model.decoder import Decoder
+    from minillm_jax._train.cluster import join_hosts
     from minillm_jax._train.events import Event
     from minillm_jax._train.launch import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "RopeScaling",
     "activations",
     "generate",
+    "join_hosts",
     "layers",
     "losses",
     "score",
@@ -40,6 +42,7 @@ __getattr__, __dir__ = lazy_exports(
         "_inspection": ["activations", "score"],
         "_model.config": ["ModelConfig", "RopeScaling"],
         "_model.decoder": ["Decoder"],
+        "_train.cluster": ["join_hosts"],
         "_train.events": ["Event"],
         "_train.launch": ["train"],
     },

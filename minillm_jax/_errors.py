@@ -52,7 +52,8 @@ def explained(error: Exception) -> str | None:
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        return f"There is not enough memory ({cause_of(error)[:300]}); choose smaller sizes."
+        remedy = getattr(error, "__notes__", ["Choose smaller sizes."])[-1]
+        return f"There is not enough memory ({cause_of(error)[:300]}). {remedy}"
     return cause_of(error) if is_storage_fault(error) else None
 
 

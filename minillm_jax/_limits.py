@@ -57,6 +57,14 @@ def require_on_devices(needed: float, what: str, remedy: str, devices: int = 1) 
         require_on_host(needed * devices, what, remedy)
 
 
+def free_on_device() -> int | None:
+    """On this host's fullest one, within the share that JAX takes. A CPU does not say."""
+    import jax
+
+    each = [device.memory_stats() or {} for device in jax.local_devices()]
+    return min((x["bytes_limit"] - x["bytes_in_use"] for x in each if x.get("bytes_limit")), default=None)
+
+
 def _require(needed: float, there: int, whose: str, what: str, remedy: str) -> None:
     require(
         needed <= there,

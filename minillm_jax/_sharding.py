@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -80,12 +81,18 @@ def possible_meshes(
 
 
 def choose_mesh(
-    asked: str | None, devices: int, config: ModelConfig | None, batch_size: int, *, large: bool
+    asked: str | None,
+    devices: int,
+    config: ModelConfig | None,
+    batch_size: int,
+    *,
+    large: bool,
+    slices: int = 1,
 ) -> MeshShape:
     """The mesh asked for. By default each device holds a whole model, unless that is `large`."""
     possible = list(possible_meshes(devices, config, batch_size))
     if possible:
-        default = min(possible, key=lambda shape: (shape.tensor, -shape.fsdp * large))
+        default = min(possible, key=lambda x: (x.data % slices > 0, x.tensor, -x.fsdp * large))
         remedy = f"--mesh {default} would work"
     else:
         default = MeshShape(data=devices)
@@ -97,9 +104,29 @@ def choose_mesh(
     return shape
 
 
+def count_slices(devices: Sequence[jax.Device]) -> int:
+    """TPU slices, which only the slower network of the data centre joins."""
+    return len({getattr(x, "slice_index", 0) for x in devices if x.platform == "tpu"}) or 1
+
+
 def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, shape._fields)
+    return Mesh(device_grid(shape, devices), shape._fields)
+
+
+def device_grid(shape: MeshShape, devices: Sequence[jax.Device]) -> np.ndarray:
+    """The axes that send least go across slices: data, and then fsdp."""
+    if (slices := count_slices(devices)) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    require(
+        shape.batch_shards % slices == 0,
+        f"The mesh {shape} would split tensors across the {slices} slices; make data x fsdp a "
+        f"multiple of {slices}.",
+    )
+    across = MeshShape(data := math.gcd(shape.data, slices), slices // data)
+    within = [whole // part for whole, part in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def partition(*axes: str | None) -> PartitionSpec:

@@ -15,7 +15,8 @@ T = TypeVar("T")
 
 HintFlags = Annotated[Hints, tyro.conf.arg(name="")]
 NO_HINTS = Hints()
-LISTS = ("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze")
+LISTS: tuple[str, ...] = ("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze")
+LISTS += ("compiler_options",)
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:

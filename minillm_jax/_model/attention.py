@@ -1,4 +1,4 @@
-"""Attention: the plain definition, and the way into each kernel."""
+"""Attention: the plain definition, and the choice between it and the faster forms."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,8 @@ from jaxtyping import Array, Bool, Float
 
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.kernels import needs, obstacle
+from minillm_jax._model.fused import fused_attention
+from minillm_jax._model.kernels import obstacle
 from minillm_jax._model.tiled_attention import tile_size, tiled_attention
 from minillm_jax._model.visibility import Visibility
 
@@ -21,22 +22,9 @@ def attention(
 ) -> Queries:
     """Through the execution's kernel, or in plain XLA where that kernel cannot do this layer."""
     time, dim = q.shape[1], q.shape[3]
-    asked = needs(visible, dropout=dropout.active, precision=run.precision)
-    kernel = "xla" if obstacle(run.kernel, asked, dim) else run.kernel
-    if kernel != "xla":  # A layer that is not ours may hand over float32.
-        q, k, v = (x.astype(run.matmul_dtype) for x in (q, k, v))
-    if kernel == "splash":
-        from minillm_jax._model.splash import splash_attention  # Pallas is slow to import.
-
-        return splash_attention(q, k, v, visible, run)
-    if kernel == "cudnn":
-        # cuDNN's backward pass wants an even length. Nothing attends to what comes after it.
-        q, k, v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, 0))) for x in (q, k, v))
-        window = None if visible.window is None else (visible.window - 1, 0)
-        return jax.nn.dot_product_attention(
-            q, k, v, is_causal=True, local_window_size=window, implementation="cudnn"
-        )[:, :time]
-    if time > 2 * tile_size(time, run.platform):
+    if run.kernel != "xla" and not obstacle(run, visible, time, dim, dropout=dropout.active):
+        return fused_attention(q, k, v, visible, dropout, run)
+    if time > 2 * tile_size(time, run):
         return tiled_attention(q, k, v, visible, dropout, run)
     return plain_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible.mask(time), dropout, run)
 

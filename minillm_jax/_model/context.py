@@ -28,7 +28,7 @@ class Context:
     """Of each token in its own example, from 0."""
 
     def __init__(self, binding: Binding, time: int, usual_rope: Rope) -> None:
-        self._binding, self._key = binding, binding.dropout_key
+        self._binding, self._dropout = binding, Dropout(key=binding.dropout_key)
         self.positions, self._segments = _layout(binding, time)
         # Once for all the layers, and outside any loop over them.
         self._rotations = {usual_rope: rotation_at(usual_rope, self.positions)}
@@ -36,12 +36,12 @@ class Context:
     def at(self, place: int | Int[Array, ""]) -> "Context":
         """The same context, with random numbers of its own for one numbered place."""
         other = copy.copy(self)
-        other._key = Dropout(key=self._key).at(place).key
+        other._dropout = self._dropout.at(place)
         return other
 
     def dropout(self, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
         """Only while training. Two calls on one context drop the same elements; see `at`."""
-        return Dropout(rate, self._key)(x)
+        return self._dropout._replace(rate=rate)(x)
 
     def rotate(self, x: Queries, rope: Rope) -> Queries:
         """Queries or keys, turned by their positions."""
@@ -60,7 +60,8 @@ class Context:
         """softmax(q k / sqrt(dim)) v. It sees to packing, padding, the cache and the kernel."""
         require(window is None or window > 0, f"window is {window}; give 1 or more, or None.")
         run, cache, recorded = self._binding.run, self._binding.cache, self._binding.recorded
-        visible, dropping = Visibility(causal, window, self._segments), Dropout(dropout, self._key)
+        visible = Visibility(causal, window, self._segments)
+        dropping = self._dropout._replace(rate=dropout)
         if recorded is not None:
             weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run)
             recorded["attention_weights"].append(weights)

@@ -10,6 +10,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 class Dropout(NamedTuple):
     rate: float = 0.0
     key: PRNGKeyArray | None = None
+    place: tuple[int, ...] = ()
+    """The numbers that went into the key, for a kernel that takes its seed as a constant."""
 
     @property
     def active(self) -> bool:
@@ -17,7 +19,10 @@ class Dropout(NamedTuple):
 
     def at(self, site: int | Int[Array, ""]) -> "Dropout":
         """Independent masks for one numbered place."""
-        return self if self.key is None else Dropout(self.rate, jax.random.fold_in(self.key, site))
+        if self.key is None:
+            return self
+        place = (*self.place, site) if isinstance(site, int) else self.place
+        return Dropout(self.rate, jax.random.fold_in(self.key, site), place)
 
     def __call__(self, x: Array) -> Array:
         if self.key is None or self.rate == 0:

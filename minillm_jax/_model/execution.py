@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,19 @@ from minillm_jax._model.config import Precision, Remat
 from minillm_jax._sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cudnn", "splash"]
+LANES = 128  # Every block of attention is a multiple of this.
+
+
+class Tuning(NamedTuple):
+    """The attention kernel's own settings."""
+
+    block: int = 0
+    """Tokens. 0 leaves it to the kernel."""
+    fused_backward: bool = False
+    largest_head: int = 128
+    """That cuDNN takes on this card."""
+    dropout_seed: int | None = None
+    """With one, cuDNN may draw dropout, which then follows from its own count of its calls."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class Execution:
     """Compile the repeating pattern of layers once and loop over it, instead of compiling each."""
     shortcuts: bool = False
     """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
+    tuning: Tuning = Tuning()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         require(

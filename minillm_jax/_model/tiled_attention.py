@@ -43,9 +43,10 @@ class _How(NamedTuple):
         return jnp.maximum(row - reach, 0), end
 
 
-def tile_size(time: int, platform: str) -> int:
+def tile_size(time: int, run: Execution) -> int:
     """On a CPU, small enough to skip most of the masked half, and to stay in the cache."""
-    return 512 if platform != "cpu" else 64 if time <= 512 else 128 if time <= 1024 else 256
+    on_cpu = 64 if time <= 512 else 128 if time <= 1024 else 256
+    return run.tuning.block or (on_cpu if run.platform == "cpu" else 512)
 
 
 def tiled_attention(
@@ -57,7 +58,7 @@ def tiled_attention(
     run: Execution,
 ) -> Float[Array, "batch time heads dim"]:
     batch, time, heads, dim = q.shape
-    size = tile_size(time, run.platform)
+    size = tile_size(time, run)
 
     def cut(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -time % size)] + [(0, 0)] * (x.ndim - 2))

@@ -28,6 +28,13 @@ class LazyArray:
 
     @classmethod
     def of(cls, array: np.ndarray | jax.Array) -> "LazyArray":
+        require(
+            not isinstance(array, jax.Array)
+            or array.is_fully_addressable
+            or array.is_fully_replicated,
+            "This model is split over several hosts, so none of them can read it whole. Take it "
+            "from its run folder: `minillm convert RUN OUT`, or bridge.load(RUN).",
+        )
         return cls(array.shape, np.dtype(array.dtype), lambda: np.asarray(array))
 
     @property

@@ -11,7 +11,8 @@ from minillm_jax._data.view import LEGEND, shown
 from minillm_jax._errors import log
 from minillm_jax._objective import Objective
 from minillm_jax._train.feed import Feed
-from minillm_jax._train.placement import Placement, Workload
+from minillm_jax._train.placement import Placement
+from minillm_jax._train.workload import Workload
 from minillm_jax._train.recipe import Recipe
 
 MOST_SOURCES = 100

@@ -1,4 +1,4 @@
-"""Several processes that train one model: joining them, and keeping them in agreement."""
+"""Several processes that train one model, kept in agreement."""
 
 import contextlib
 import os
@@ -19,64 +19,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import children, remove
-
-HEARTBEAT_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Cluster:
-    multihost: bool = False
-    coordinator: str | None = None
-    num_processes: int | None = None
-    process_id: int | None = None
-
-
-def join(settings: Cluster) -> None:
-    """Must come before anything that touches a device. One host makes no look-up of any kind."""
-    explicit = (settings.coordinator, settings.num_processes, settings.process_id)
-    if jax.distributed.is_initialized() or not (
-        settings.multihost or _in_cluster() or explicit != (None,) * 3
-    ):
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
-    if explicit == (None,) * 3:
-        jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
-        return
-    require(
-        None not in explicit and (settings.process_id or 0) < (settings.num_processes or 0),
-        "Give --coordinator HOST:PORT, --num-processes N and a --process-id below N together.",
-    )
-    on_loopback = (settings.coordinator or "").startswith(("127.", "localhost:"))
-    jax.distributed.initialize(
-        *explicit,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=settings.coordinator if on_loopback else None,
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-    )
-
-
-def compile_alike() -> None:
-    """On CPUs only the first host finds a program in JAX's cache.
-
-    In JAX 0.12, a loaded program and a fresh one then wait for each other in different collectives.
-    """
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()
-
-
-def _in_cluster() -> bool:
-    """Under srun with several tasks, or on a TPU VM. The environment and /sys tell."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        return True
-    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
-        return False
-    if "TPU_WORKER_HOSTNAMES" in os.environ:
-        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
-    # JAX has no public way to ask this without starting the TPU runtime.
-    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
-
-    return num_available_tpu_chips_and_device_id()[0] > 0
 
 
 def is_first() -> bool:

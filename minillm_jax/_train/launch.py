@@ -29,7 +29,9 @@ from minillm_jax._train.resolve import Parts, Resolved, resolve
 from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
-from minillm_jax._train.step import trace_step
+from minillm_jax._train.cluster import Cluster, compile_alike, join_hosts
+from minillm_jax._train.fit import fit, naming_remedies, shared_memory_limit
+from minillm_jax._train.utilisation import tokens_at_peak
 from minillm_jax.losses import LossFn
 
 M = TypeVar("M", bound=nnx.Module)
@@ -83,9 +85,9 @@ def launch(
 ) -> nnx.Module:
     if not validated(TrainSettings, given, "Settings").out:
         raise InputError("Give --out, the folder for the run.")
-    hosts.join(piece(hosts.Cluster, given))
+    join_hosts(**vars(piece(Cluster, given)))
     if jax.distributed.is_initialized():
-        hosts.compile_alike()
+        compile_alike()
     else:
         allocate_on_this_thread()
     run = RunFolder(locate(given["out"]))
@@ -105,10 +107,8 @@ def launch(
             feed = from_caller(resolved.data, model, parts.batches)
         if "epochs" in given:
             resolved = resolved.with_steps(feed.steps_for(given["epochs"]))
-        steps = resolved.cadence.steps
+        steps, memory = resolved.cadence.steps, shared_memory_limit()
         placement = place(resolved.workload, jax.devices(), packed=feed.packed)
-        if resolved.record.loss_fn or model.differs:
-            placement = _differentiable(resolved, placement, feed.packed)
         plan = resolved.plan(placement)
         blank = blank_state(plan.objective, plan.optimizer)
         if before:
@@ -117,14 +117,19 @@ def launch(
             arrays = model.first_arrays(blank.of_module, plan.seed)
             state, done = first_state(arrays, plan.objective, plan.optimizer), 0
         if done < steps:
+            announce_data(feed, steps, is_fine_tuning=not (done or model.is_fresh))
+            _require_same(resolved.record, feed)
+            placement, plan = fit(resolved, feed.packed, memory)
             _write_record(run, resolved.record, placement, feed)
             stored = (before and before.settings) or {}
-            announce_data(feed, steps, is_fine_tuning=not (done or model.is_fresh))
             announce_placement(resolved.workload, placement, plan.objective, stored, done)
             announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps))
             if placement.run.platform == "cpu":
                 keep_freed_memory()
-            state = Loop(run, resolved.cadence, plan, feed, callbacks).train(state, done)
+            ceiling = tokens_at_peak(resolved.workload, resolved.cadence.peak_tflops)
+            with naming_remedies(placement):
+                loop = Loop(run, resolved.cadence, plan, feed, callbacks, ceiling)
+                state = loop.train(state, done)
         else:
             unused = " Its stored weights are returned, and those of model= were not used."
             log.warning(
@@ -134,29 +139,16 @@ def launch(
     return with_companions(model.skeleton.fill(state.of_module), feed.companions)
 
 
-def _differentiable(resolved: Resolved, placement: Placement, packed: bool) -> Placement:
-    """Without our own backward passes, if the caller's code takes derivatives that they bar."""
-    shape = (resolved.workload.batch_size, resolved.workload.seq_len)
-    try:
-        trace_step(resolved.plan(placement), shape, packed)
-    except InputError:
-        raise
-    except (TypeError, ValueError, NotImplementedError) as error:
-        plain = dataclasses.replace(placement.run, kernel="xla", shortcuts=False)
-        why = "the loss takes derivatives of its own"
-        placement = dataclasses.replace(placement, run=plain, why_this_kernel=why)
-        try:
-            trace_step(resolved.plan(placement), shape, packed)
-        except type(error) as own_fault:
-            raise own_fault from None
-    return placement
+def _require_same(record: RunRecord, feed: Feed) -> None:
+    settings = (record.settings or {}) | {"data": None}
+    shared = [settings, feed.fingerprint, record.loss_fn, record.optimizer]
+    hosts.require_same(json.dumps(shared), "settings or data")
 
 
 def _write_record(run: RunFolder, record: RunRecord, placement: Placement, feed: Feed) -> None:
+    hosts.require_same(json.dumps(placement.settings()), "kinds of device")
     settings = (record.settings or {}) | placement.settings()
     record = dataclasses.replace(record, settings=settings, data=feed.fingerprint)
-    shared = [settings | {"data": None}, feed.fingerprint, record.loss_fn, record.optimizer]
-    hosts.require_same(json.dumps(shared), "settings or data")
     with hosts.together():
         if hosts.is_first():
             run.write(record, feed.companions)

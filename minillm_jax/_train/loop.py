@@ -42,6 +42,7 @@ class Cadence:
     eval_every: int
     eval_sequences: int
     profile: bool
+    peak_tflops: float | None
 
     def is_due(self, every: int, done: int) -> bool:
         return every > 0 and (done % every == 0 or done == self.steps)
@@ -55,12 +56,13 @@ class Loop:
         plan: StepPlan,
         feed: Feed,
         callbacks: Sequence[Callback] = (),
+        tokens_at_peak: float | None = None,
     ) -> None:
         assert plan.objective.run.mesh is not None
         self.run, self.cadence, self.plan, self.feed = run, cadence, plan, feed
         self.callbacks, self.mesh = callbacks, plan.objective.run.mesh
         self.scorer = Scorer(plan.objective, feed.batch_size // plan.microbatches)
-        self.writer = Writer()
+        self.writer, self.tokens_at_peak = Writer(), tokens_at_peak
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
         self.saved, self.best_loss = 0, math.inf
@@ -88,7 +90,7 @@ class Loop:
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance
     ) -> tuple[TrainState, int, int]:
         cadence, schedule = self.cadence, self.plan.optimizer.schedule
-        take_step = compile_step(self.plan)
+        take_step = self.plan.step
         traced_from = min(done + 2, cadence.steps - 1)  # Past the compilation, if there is room.
         unwritten, signalled, self.clock = None, 0, time.perf_counter()
         with contextlib.ExitStack() as trace:
@@ -143,6 +145,8 @@ class Loop:
         before, self.clock = self.clock, time.perf_counter()
         row = {"step": step, "loss": loss} | ({} if lr is None else {"lr": lr})
         row |= {"grad_norm": grad_norm, "tokens_per_s": round(tokens / (self.clock - before), 1)}
+        if self.tokens_at_peak:
+            row["mfu"] = tokens / (self.clock - before) / self.tokens_at_peak
         if validate is not None:
             sets, most = self.feed.validation, self.cadence.eval_sequences
             own |= validation_metrics(self.scorer, sets, validate.of_module, most)
@@ -169,7 +173,8 @@ class Loop:
         row = event.metrics
         if self.metrics:
             self.metrics.write(row)
-        advance(1, "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s".format(**row))
+        line = "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s"
+        advance(1, (line + "  MFU {mfu:.1%}" * bool(self.tokens_at_peak)).format(**row))
         if "val_loss" in row:
             each = [
                 f"{x.name} {row[f'val_loss/{x.name}']:.4f}" for x in self.feed.validation if x.name

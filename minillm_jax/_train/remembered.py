@@ -9,7 +9,7 @@ from minillm_jax._errors import log, require
 from minillm_jax._model.config import DERIVED, ModelConfig
 from minillm_jax._sharding import MeshShape
 from minillm_jax._storage.run_folder import RunRecord
-from minillm_jax._train.hosts import Cluster
+from minillm_jax._train.cluster import Cluster
 from minillm_jax._train.optimizers import UNUSED_SETTINGS
 from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.settings import TrainSettings, checked, names

@@ -23,7 +23,9 @@ from minillm_jax._train.choose_model import choose_model
 from minillm_jax._train.loop import Cadence
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
-from minillm_jax._train.placement import Placement, Workload
+from minillm_jax._train.placement import Placement
+from minillm_jax._train.workload import Workload
+from minillm_jax._train.compiler_options import compiler_options
 from minillm_jax._train.recipe import Recipe, default_recipe
 from minillm_jax._train.remembered import (
     MODEL,
@@ -125,22 +127,25 @@ def _resolved(
         require_same_parts(before, record)
     optimizer, frozen = Optimizer.of(parts.optimizer, recipe), model.frozen(values["freeze"])
 
-    def plan(placement: Placement) -> StepPlan:
-        objective = Objective(model.skeleton, placement.run, loss_fn, frozen)
-        microbatches = placement.microbatches
-        return StepPlan(objective, optimizer, microbatches, values["seed"], values["deterministic"])
-
-    sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
     mean = mean_of(loss_fn)
     values |= {
         "shuffle_version": record.shuffle,
         "together": mean.together,
         "counts_rows": mean.counts_rows,
+        "is_stock": not (own_loss or model.differs),
     }
+    sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
+    work = piece(Workload, values | sizes)
+
+    def plan(placement: Placement) -> StepPlan:
+        objective = Objective(model.skeleton, placement.run, loss_fn, frozen)
+        options = compiler_options(placement.run, work, values["compiler_options"])
+        return StepPlan(objective, optimizer, placement.microbatches, work.seed, options)
+
     return Resolved(
         model=model,
         data=_data(values, given, before),
-        workload=piece(Workload, values | sizes),
+        workload=work,
         cadence=piece(Cadence, values),
         plan=plan,
         record=record,

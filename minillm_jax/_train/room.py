@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 
-from minillm_jax._limits import require_on_devices, require_on_host
+from minillm_jax._limits import free_on_device, require_on_devices, require_on_host
+from minillm_jax._model.config import Remat
+from minillm_jax._sharding import MeshShape
+from minillm_jax._train.workload import Workload
 from minillm_jax._train.placement import place
 from minillm_jax._train.resolve import Resolved
 from minillm_jax._train.state import blank_state
@@ -33,19 +36,25 @@ def require_room(resolved: Resolved) -> None:
     state = sum(
         map(_bytes_on_a_device, jax.tree.leaves(blank_state(plan.objective, plan.optimizer)))
     )
-    activations = 0
-    if config := work.config:
-        # What the backward pass keeps of each token, in bfloat16 or wider.
-        layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // placement.shape.tensor)
-        layers = 1 if plan.objective.frozen else config.n_layers
-        kept = layers * (layer if placement.run.remat == "none" else 2 * config.d_model)
-        activations = placement.microbatch_size * work.seq_len * (kept + layer)
+    size, remat = work.microbatch_sizes(placement.shape)[0], work.remat or "full"
+    if free_on_device() is None:  # Nothing will look for a layout that fits.
+        size, remat = placement.microbatch_size, placement.run.remat
     require_on_devices(
-        state + activations,
-        f"{training} on microbatches of {placement.microbatch_size:,} x {work.seq_len:,} tokens",
+        state + least_activations(work, placement.shape, remat, size),
+        f"{training} on microbatches of {size:,} x {work.seq_len:,} tokens",
         f"lower --microbatch-size or --seq-len, give --remat full, or {smaller}",
         devices,
     )
+
+
+def least_activations(work: Workload, shape: MeshShape, remat: Remat, microbatch: int) -> int:
+    """What the backward pass keeps, in bfloat16 or wider."""
+    if (config := work.config) is None:
+        return 0
+    layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // shape.tensor)
+    layers = 1 if work.freeze else config.n_layers
+    kept = layers * (layer if remat == "none" else 2 * config.d_model)
+    return microbatch * work.seq_len * (kept + layer)
 
 
 def _bytes_on_a_device(array: Any) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from minillm_jax._model.config import Precision, Remat
 from minillm_jax._train.recipe import Schedule
 
 T = TypeVar("T")
+TABLES = ("columns", "compiler_options")
+"""Lists of NAME=VALUE, which may also be given as a table."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +60,7 @@ class ShapeSettings:
     seq_len: int | None = None
     """Tokens per sequence. The model's context by default, but at most 2,048 with --init."""
     # mixed is PyTorch's autocast; bfloat16 also rounds the residual stream. By default float32 on
-    # a CPU and mixed elsewhere.
+    # a CPU or a GPU older than the A100, and mixed elsewhere.
     precision: Precision | None = None
     mesh: str | None = None
     """How the devices share the work, such as data=2,fsdp=4,tensor=1. Chosen if not given."""
@@ -68,10 +71,24 @@ class ShapeSettings:
     remat: Remat | None = None
     scan_layers: bool | None = None
     """Compile one layer and loop over it. On by default on a TPU."""
+    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
+    """The attention kernel. auto takes the device's fused one, if that can serve the run."""
+    attention_block: int = 0
+    """Tokens in a block of splash or xla attention, a multiple of 128. 0 leaves it to the kernel."""
+    fused_backward: bool = False
+    """Splash's backward pass in one kernel, which takes more memory."""
+    compiler_options: tuple[str, ...] = ()
+    """XLA's options for the step, each as NAME=VALUE."""
 
     def __post_init__(self) -> None:
         _require_at_least(1, self, "batch_size", "seq_len", "microbatch_size")
         require(not (self.preset and self.init), "Give --preset or --init, not both.")
+        require(
+            self.attention_block in range(0, 2**14 + 1, 128),
+            f"attention_block is {self.attention_block}; give a multiple of 128, up to 16,384.",
+        )
+        for option in self.compiler_options:
+            require(re.fullmatch(r"\w+=.*", option), f"Write the option {option!r} as NAME=VALUE.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +154,8 @@ class TrainSettings(ShapeSettings):
     """The most validation sequences scored each time."""
     profile: bool = False
     """Write a JAX trace of a few steps to RUN/profile."""
+    peak_tflops: float | None = None
+    """One device's peak rate in TFLOP/s, for the MFU of a device that is not in our table."""
     deterministic: bool = False
     """On a GPU, use only kernels that give the same bits each time."""
     multihost: bool = False
@@ -154,6 +173,8 @@ class TrainSettings(ShapeSettings):
         _require_at_least(0, self, "seed", "eval_every", "process_id")
         require(self.seed < 2**32, f"seed is {self.seed}; choose one below 2**32.")
         require(0 < (1 if self.epochs is None else self.epochs) < 1e9, "epochs must be above 0.")
+        peak = self.peak_tflops
+        require(peak is None or 0 < peak < math.inf, f"peak_tflops is {peak}; give more than 0.")
         if weights := self.data_weights:
             require(
                 not self.data or len(weights) == len(self.data),
@@ -179,9 +200,10 @@ def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
     """The settings given, with their names, types and ranges checked."""
     require_known(given, names(TrainSettings), where)
     values = {name: value for name, value in given.items() if value is not None}
-    if isinstance(columns := values.get("columns"), Mapping):
-        values["columns"] = [f"{ours}={theirs}" for ours, theirs in columns.items()]
-    for name in ("data", "validation_data", "columns", "freeze"):
+    for name in TABLES:
+        if isinstance(values.get(name), Mapping):
+            values[name] = [f"{key}={value}" for key, value in values[name].items()]
+    for name in ("data", "validation_data", "freeze", *TABLES):
         if isinstance(values.get(name), str):
             values[name] = [values[name]]
     for name, value in values.items():
@@ -197,7 +219,7 @@ def read_toml(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     for key, value in table.items():
-        is_flat = key == "columns" or not isinstance(value, dict)
+        is_flat = key.replace("-", "_") in TABLES or not isinstance(value, dict)
         require(is_flat, f"{path}: put the keys of [{key}] at the top level.")
     values = {key.replace("-", "_"): value for key, value in table.items()}
     require(len(values) == len(table), f"{path} has a key twice, with - and with _; keep one.")

@@ -1,7 +1,8 @@
 """One optimizer step, compiled whole: every microbatch, the clipping and the update."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +35,13 @@ class StepPlan:
     optimizer: Optimizer
     microbatches: int = 1
     seed: int = 0
-    deterministic: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The compiler's."""
+
+    @functools.cached_property
+    def step(self) -> jax.stages.Wrapped:
+        """One for the plan's life, so that what is compiled ahead is not compiled again."""
+        return compile_step(self)
 
 
 def compile_step(plan: StepPlan) -> jax.stages.Wrapped:
@@ -42,8 +49,7 @@ def compile_step(plan: StepPlan) -> jax.stages.Wrapped:
     layout = None
     if (mesh := plan.objective.run.mesh) is not None:
         layout = (blank_state(plan.objective, plan.optimizer).shardings(), sharding(mesh))
-    options = {"xla_gpu_deterministic_ops": True} if plan.deterministic else None
-    step = functools.partial(train_step, plan)
+    step, options = functools.partial(train_step, plan), dict(plan.options)
     return jax.jit(step, donate_argnums=0, out_shardings=layout, compiler_options=options)
 
 
@@ -54,7 +60,7 @@ def trace_step(plan: StepPlan, shape: tuple[int, int], packed: bool) -> jax.stag
     ids, mask = (jax.ShapeDtypeStruct(shape, x, sharding=rows) for x in (jnp.int32, jnp.float32))
     batch = Batch._make([ids, ids, mask, ids if packed else None, None])
     state = blank_state(plan.objective, plan.optimizer)
-    return compile_step(plan).trace(state, batch, np.int32(0), np.float32(0))
+    return plan.step.trace(state, batch, np.int32(0), np.float32(0))
 
 
 def train_step(

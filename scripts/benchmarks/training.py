@@ -200,7 +200,7 @@ def _step_times(work: Work, save_every: int) -> np.ndarray:
 
         return take
 
-    with mock.patch("minillm_jax._train.loop.compile_step", compile_timed_step):
+    with mock.patch("minillm_jax._train.step.compile_step", compile_timed_step):
         loop(work, save_every=save_every)()
     return np.transpose(times)
 

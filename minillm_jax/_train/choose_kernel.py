@@ -1,0 +1,62 @@
+"""The fastest attention kernel that computes the right thing for a run, on the device at hand."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from minillm_jax._errors import require
+from minillm_jax._hardware import compute_capability
+from minillm_jax._model.execution import Execution, Kernel, Tuning
+from minillm_jax._model.kernels import obstacle
+from minillm_jax._model.visibility import Visibility
+from minillm_jax._train.workload import Workload
+
+FUSED: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
+
+
+def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tuple[Execution, str]:
+    """Also says why this one. What was asked for by name is used or refused."""
+    kernel = FUSED.get(device.platform, "xla") if work.attention == "auto" else work.attention
+    # cuDNN's dropout counts its calls, so each backward call must follow its own forward call.
+    in_step = work.is_stock and not (work.deterministic or run.scan or run.remat != "none")
+    tuning = Tuning(
+        block=work.attention_block,
+        fused_backward=work.fused_backward,
+        largest_head=256 if (compute_capability(device) or 0) >= 9 else 128,
+        dropout_seed=work.seed if in_step and kernel == "cudnn" else None,
+    )
+    run = dataclasses.replace(run, kernel=kernel, tuning=tuning)
+    why = {"xla": "this device has no fused kernel", "splash": "the fused kernel for TPUs"}.get(
+        kernel, "the fused kernel for NVIDIA GPUs"
+    )
+    reason = _obstacle(run, work, device, packed)
+    if work.attention != "auto":
+        require(not reason, f"--attention {kernel} cannot be used, as {reason}; give auto.")
+        why = "as --attention asks"
+    if reason:
+        run, why = dataclasses.replace(run, kernel="xla"), reason
+    uses = f"this run's attention is {run.kernel} ({why})"
+    require(
+        run.kernel == "splash" or not work.fused_backward,
+        f"--fused-backward is for splash, and {uses}; give --no-fused-backward.",
+    )
+    require(
+        (work.config and run.kernel != "cudnn") or not work.attention_block,
+        f"--attention-block is for our layers with splash or xla, and {uses}; give 0.",
+    )
+    return run, why
+
+
+def _obstacle(run: Execution, work: Workload, device: Any, packed: bool) -> str | None:
+    if run.kernel == "xla":
+        return None
+    if work.config is None:
+        return "the module has none of our attention"
+    if run.kernel == "cudnn" and (compute_capability(device) or 0) < 8:
+        return "cudnn needs an NVIDIA GPU of compute capability 8.0 or later"
+    if run.kernel == "splash" and device.platform == "gpu":
+        return "splash needs a TPU"
+    segments: Any = np.zeros((1, work.seq_len), np.int32) if packed else None
+    sizes = work.seq_len, work.config.head_dim
+    return obstacle(run, Visibility(segments=segments), *sizes, dropout=work.config.dropout > 0)
