@@ -17,6 +17,7 @@ from minillm_jax._files import (
     files_under,
     is_local,
     kind_of,
+    locked,
     retried,
     to_json,
 )
@@ -50,7 +51,6 @@ def local_copy(path: epath.Path) -> Path:
     """The path itself, or for a bucket a cached copy, which can be mapped into memory."""
     if is_local(path):
         return Path(path)
-    bucket = bucket_of(path)
     files = sorted(files_under(path)) if kind_of(path) == "folder" else [path]
     version = [(str(file), version_of(file)) for file in files]
     copy = cache_folder() / "copies" / hashlib.sha256(to_json(version)).hexdigest()[:16] / path.name
@@ -62,15 +62,21 @@ def local_copy(path: epath.Path) -> Path:
             ".." not in target.relative_to(copy).parts, f"{file} has .. in its name; rename it."
         )
         if not target.exists():
-            log.info("Copying %s to %s", file, target)
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = copy.parent / f".{secrets.token_hex(8)}.partial"
-            try:
-                retried(functools.partial(bucket.get_file, str(file), str(partial)))
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            with locked(copy.parent, refusal=None):  # A node's tasks then share one download.
+                _download(file, target, copy.parent / f".{secrets.token_hex(8)}.partial")
     return copy
+
+
+def _download(file: epath.Path, target: Path, partial: Path) -> None:
+    if target.exists():
+        return
+    log.info("Copying %s to %s", file, target)
+    try:
+        retried(functools.partial(bucket_of(file).get_file, str(file), str(partial)))
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def version_of(file: epath.Path) -> str:

@@ -234,11 +234,11 @@ def sync(path: PathLike, *, deep: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: PathLike, refusal: str) -> Iterator[None]:
-    """Holds a folder on a disk against other processes. The lock goes when the process does."""
+def locked(folder: PathLike, refusal: str | None) -> Iterator[None]:
+    """Holds a folder on a disk against other processes. With no `refusal`, it waits its turn."""
     with Path(folder, LOCK).open("a") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
             raise InputError(refusal) from None
         except OSError as error:

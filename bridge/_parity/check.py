@@ -14,6 +14,7 @@ from bridge._port.check import check
 from bridge._port.inputs import Inputs
 from bridge._port.jax_side import Port
 from bridge._port.torch_side import Original, holding, telling_weights
+from minillm_jax._model.accuracy import function_error
 from minillm_jax._errors import require
 from minillm_jax._limits import require_within
 from minillm_jax._model.config import Precision
@@ -77,6 +78,11 @@ def parity(
         report = _with_random_weights(by_names, port, original, inputs, seed, options)
     else:
         report.blind_spots += blind_spots(original, inputs)
+    if coarseness := function_error():
+        report.notes.append(
+            f"This device's float32 functions, such as exp, are off by {coarseness:.1e}, and no "
+            "noise floor is taken to be less. With JAX_PLATFORMS=cpu the check is sharper."
+        )
     report.tell_blind_spots()
     return report
 

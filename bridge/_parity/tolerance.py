@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from bridge._parity.findings import Row
+from minillm_jax._model.accuracy import function_error
 
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-12, "bfloat16": 2.0**-9, "mixed": 2.0**-9}
 CHUNK = 2**20
@@ -55,7 +56,7 @@ class Judge:
     def rounding(self, level: str) -> float:
         """The least that a floor can be. One side may be spared a rounding that the other makes."""
         kept_wide = self.precision == "mixed" and level in ("embedding", "norm")
-        return ROUNDING["float32" if kept_wide else self.precision]
+        return max(ROUNDING["float32" if kept_wide else self.precision], function_error())
 
     def tolerance(self, level: str, floor: float, ceiling: float | None = None) -> float:
         return min(self.margin * max(floor, self.rounding(level)), ceiling or self.ceiling)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from minillm_jax._model.accuracy import function_error
 from bridge._parity.tolerance import Judge
 from bridge._port.inputs import Inputs
 from bridge._port.lines import Frame, source_line
@@ -54,7 +55,7 @@ def trace(original: Original, inputs: Inputs, pairs: list[Pair]) -> Trace:
             noise = 0.0 if shaken is None else np.linalg.norm(sketch - shaken)
             size = np.linalg.norm(sketch)
             # Constants that are rounded differently move every element the same way.
-            least = max(4 * FLOAT32_EPS, clean.eps_of[index] / 4) * size
+            least = max(4 * FLOAT32_EPS, 8 * function_error(), clean.eps_of[index] / 4) * size
             allowed[index] = float(min(MARGIN * noise + least, ceiling * size))
     made = {pair: clean.maker(pick(output, pair.torch)) for pair in pairs}
     outputs = {pair: index for pair, index in made.items() if index is not None}

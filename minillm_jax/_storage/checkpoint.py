@@ -7,6 +7,7 @@ part of it, can be read with no other host taking part.
 import functools
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ PROOF_OF_DAMAGE = re.compile(
 )
 # Its own default would wait a quarter of an hour for a bucket.
 PATIENCE = {"gcs_request_retries": {"max_retries": 3, "initial_delay": "0.2s", "max_delay": "2s"}}
+ARRAYS_AT_ONCE = 16
 
 
 class DamagedCheckpoint(InputError):
@@ -89,19 +91,26 @@ class Checkpoint:
     def restore(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, Array]:
         """Each host reads only what its own devices hold. Follow it with `verify`."""
 
+        context = tensorstore.Context(PATIENCE)
+
         def restored(name: str) -> Array:
-            stored = self._open(name)
+            stored = self._open(name, context)
+            parts = shardings[name].addressable_devices_indices_map(stored.shape).values()
+            distinct = {repr(part): part for part in parts}  # A slice has no hash before Python 3.12.
+            reads = {key: stored[part].read() for key, part in distinct.items()}
             return jax.make_array_from_callback(
-                stored.shape, shardings[name], lambda part: stored[part].read().result()
+                stored.shape, shardings[name], lambda part: reads[repr(part)].result()
             )
 
-        return {name: self._attempt(functools.partial(restored, name)) for name in shardings}
+        with ThreadPoolExecutor(ARRAYS_AT_ONCE) as pool:  # Each takes several round trips.
+            attempts = [functools.partial(restored, name) for name in shardings]
+            return dict(zip(shardings, pool.map(self._attempt, attempts), strict=True))
 
     def verify(self, arrays: Mapping[str, Array]) -> None:
         for name, (checksum, _) in examine(arrays).items():
             self._compare(name, checksum)
 
-    def _open(self, name: str) -> tensorstore.TensorStore:
+    def _open(self, name: str, context: tensorstore.Context) -> tensorstore.TensorStore:
         entry = self.entries[name]
         if 0 in entry.shape:
             return tensorstore.array(np.zeros(entry.shape, entry.dtype))
@@ -113,13 +122,13 @@ class Checkpoint:
         elif _was_left_unmerged(part):
             base["path"] += "ocdbt.process_0/"
         spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-        stored = tensorstore.open(spec, read=True, context=tensorstore.Context(PATIENCE)).result()
+        stored = tensorstore.open(spec, read=True, context=context).result()
         if (stored.shape, stored.dtype.numpy_dtype) != (entry.shape, np.dtype(entry.dtype)):
             raise self._damaged(f"{name} has another shape or dtype than {MANIFEST} says")
         return stored
 
     def _read(self, name: str) -> np.ndarray:
-        array = self._attempt(lambda: self._open(name).read().result())
+        array = self._attempt(lambda: self._open(name, tensorstore.Context(PATIENCE)).read().result())
         self._compare(name, checksum_of(array))
         return array
 

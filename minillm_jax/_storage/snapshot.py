@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import InputError
+from minillm_jax._errors import InputError, require
 from minillm_jax._limits import require_on_devices
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder

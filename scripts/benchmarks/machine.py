@@ -5,19 +5,8 @@ import itertools
 import os
 from typing import NamedTuple
 
+from minillm_jax._hardware import stated_rates
 from scripts.benchmarks.race import alone, timed
-
-# Dense bfloat16 FLOP/s as their makers state it, by a part of the name that JAX reports.
-STATED_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6": 918e12,
-}
 
 
 class Machine(NamedTuple):
@@ -31,7 +20,7 @@ class Machine(NamedTuple):
 
     @property
     def stated_peak(self) -> float | None:
-        return next((self.devices * x for key, x in STATED_PEAKS.items() if key in self.name), None)
+        return self.devices * rates.flops if (rates := stated_rates(self.name)) else None
 
     def __str__(self) -> str:
         rates = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {of}" for of, rate in self.flops.items())

@@ -220,12 +220,13 @@ def growth(work: Work, rounds: int) -> None:
 def _temporary_bytes(work: Work) -> int:
     import jax
 
-    from minillm_jax._plan.compiled import traced
     from minillm_jax._train.placement import place
     from minillm_jax._train.resolve import Parts, resolve
+    from minillm_jax._train.step import trace_step
 
     resolved = resolve(work.settings, Parts())
-    step = traced(resolved, place(resolved.workload, jax.devices()), packed=False)
+    plan = resolved.plan(place(resolved.workload, jax.devices()))
+    step = trace_step(plan, (work.batch_size, work.seq_len), packed=False)
     memory = step.lower().compile().memory_analysis()
     assert memory is not None
     return memory.temp_size_in_bytes
