@@ -12,6 +12,8 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._sharding import sharding
 from minillm_jax._train.workload import Workload
 
+FOR_CUDNN_DROPOUT = {"xla_gpu_enable_command_buffer": ""}  # A recorded call would repeat its mask.
+
 
 def compiler_options(run: Execution, work: Workload, given: Sequence[str]) -> dict[str, Any]:
     """None of libtpu's is set unasked, as none has been tried."""
@@ -21,7 +23,7 @@ def compiler_options(run: Execution, work: Workload, given: Sequence[str]) -> di
     if run.platform == "gpu" and run.mesh and run.mesh.size > 1:
         options["optimization_level"] = "EFFORT_O1"  # Collectives then overlap the arithmetic.
     if run.kernel == "cudnn" and work.config and work.config.dropout:
-        options["xla_gpu_enable_command_buffer"] = ""  # A recorded call would repeat its mask.
+        options |= FOR_CUDNN_DROPOUT
     theirs = {name: _typed(value) for name, _, value in (x.partition("=") for x in given)}
     if theirs and run.mesh:
         number = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(run.mesh))

@@ -29,10 +29,10 @@ class Machine(NamedTuple):
 
 @functools.cache
 def machine() -> Machine:
-    return alone(_measure)
+    return alone(measure)
 
 
-def _measure() -> Machine:
+def measure() -> Machine:
     import jax
     import jax.numpy as jnp
 
