@@ -43,6 +43,9 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "convert": commands.convert,
         "prepare": commands.prepare,
         "bucket": lambda: bucket.compare(dataclasses.replace(SMALL, steps=24), rounds),
+        "bucket-paced": lambda: bucket.compare(
+            training.Work("minillm-12m", 32, 1024, "float32", steps=200), rounds, pause=0.073
+        ),
         "parity": commands.parity,
         "ports": commands.ports,
         "tpu": commands.tpu,

@@ -1,5 +1,6 @@
 """Training from a slow bucket against training from a disk, as the store grows."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -25,11 +26,12 @@ MEGABYTES = (50, 500)  # Of text.
 class Run(NamedTuple):
     to_first_batch: float
     step: float
-    waiting: float
+    reading: float
     """The part of each step that goes to getting its batch."""
 
 
-def compare(work: Work, rounds: int) -> None:
+def compare(work: Work, rounds: int, pause: float | None = None) -> None:
+    """With a `pause`, a stand-in for an accelerator takes each step in that time."""
     if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))]:
         sys.exit("A bucket's client must not reach a cloud: scripts/offline scripts/benchmark ...")
     rows = []
@@ -39,7 +41,8 @@ def compare(work: Work, rounds: int) -> None:
             minillm("prepare", text, "--vocab-size", work.config.vocab_size, "--out", store)
             bucket = server.submit(_serve, store).result()
             places = {"disk": (str(store), {}), "bucket": ("gs://bucket/store", bucket)}
-            turns = [[alone(_train, work, *x) for x in places.values()] for _ in range(rounds)]
+            turn = [(_train, work, *x, pause) for x in places.values()]
+            turns = [[alone(*x) for x in turn] for _ in range(rounds)]
             size = (store / "tokens.bin").stat().st_size
         for at, place in enumerate(places):
             run = Run(*np.median([turn[at] for turn in turns], axis=0))
@@ -49,11 +52,14 @@ def compare(work: Work, rounds: int) -> None:
                 [
                     *(f"{size / 1e6:.0f} MB", place, f"{run.to_first_batch:.1f} s"),
                     *(f"{work.tokens / run.step:,.0f}", spread if at else ""),
-                    f"{run.waiting / run.step:.2%}",
+                    f"{run.reading / run.step:.2%}",
                 ]
             )
-    header = ["store", "on a", "to the first batch", "tokens/s", "of the disk's (range)", "waiting"]
-    table(f"Training {work}, with {LATENCY * 1e3:.0f} ms added to each request", header, rows)
+    header = ["store", "on a", "to the first batch", "tokens/s", "of the disk's (range)", "reading"]
+    steps = f"Training {work}" + (
+        f", on a stand-in whose steps take {pause * 1e3:.0f} ms" if pause else ""
+    )
+    table(f"{steps}, with {LATENCY * 1e3:.0f} ms added to each request", header, rows)
 
 
 def _serve(store: Path) -> dict[str, str]:
@@ -67,7 +73,32 @@ def _serve(store: Path) -> dict[str, str]:
     return emulator.environment()
 
 
-def _train(work: Work, data: str, environment: dict[str, str]) -> Run:
+class _Result:
+    def __init__(self, due: float) -> None:
+        self.due = due
+
+    def is_ready(self) -> bool:
+        return time.perf_counter() >= self.due
+
+    def __float__(self) -> float:
+        time.sleep(max(self.due - time.perf_counter(), 0))
+        return 0.0
+
+
+class _Device:
+    """Takes one step after another in the background, and none of the host's cores."""
+
+    def __init__(self, pause: float) -> None:
+        self._pause, self._due = pause, 0.0
+
+    def __call__(self, state: Any, *_: Any) -> Any:
+        from minillm_jax._train.step import StepResult
+
+        self._due = max(self._due, time.perf_counter()) + self._pause
+        return state, StepResult._make([_Result(self._due), 0.0, {}])
+
+
+def _train(work: Work, data: str, environment: dict[str, str], pause: float | None) -> Run:
     os.environ.update(environment)
     import fsspec
 
@@ -82,7 +113,12 @@ def _train(work: Work, data: str, environment: dict[str, str]) -> Run:
         times.append((asked, time.perf_counter()))
         return batch
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:
+        if pause:
+            device = _Device(pause)
+            patches.enter_context(
+                mock.patch("minillm_jax._train.loop.compile_step", lambda _: device)
+            )
         os.environ["XDG_CACHE_HOME"], start = f"{folder}/cache", time.perf_counter()
         with mock.patch("minillm_jax._train.loop.on_devices", timed_batch):
             train(data=data, out=f"{folder}/run", eval_every=0, **work.settings)
