@@ -68,6 +68,7 @@ class RMSNorm(nnx.Module):
         self.weight = Draw((dim or config.d_model,), "constant", 1.0).parameter((None,), rngs)
         self.eps = config.norm_eps
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)

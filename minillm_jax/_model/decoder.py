@@ -83,6 +83,7 @@ class Decoder(Bindable):
         """float32 logits."""
         return self._compiled(_logits, options, self._checked(tokens))
 
+    @jax.named_scope("embedding")
     def embed_tokens(self, tokens: Tokens) -> Hidden:
         if isinstance(self.embed, nnx.Module):
             return self.embed(tokens)

@@ -43,6 +43,7 @@ def _counted(targets: Int[Array, "*shape"], vocab: int) -> Float[Array, "*shape"
     return jnp.where(known, 1.0, jnp.where(targets == IGNORED_TARGET, 0.0, jnp.nan))
 
 
+@jax.named_scope("loss")
 def _sweep(
     run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken, learns: bool
 ) -> tuple[Float[Array, ""], tuple[Hidden, Head, PerToken]]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -43,6 +44,7 @@ def rotation_at(rope: Rope, positions: Int[Array, "#batch time"]) -> Rotation:
     return jnp.cos(angles), jnp.sin(angles)
 
 
+@jax.named_scope("rope")
 def rotate(
     x: Float[Array, "batch time heads dim"], rotation: Rotation
 ) -> Float[Array, "batch time heads dim"]:

@@ -1,1 +1,1 @@
-"""What a training step needs on a TPU slice, asked of the compiler and not of a TPU."""
+"""What a training step needs on GPUs or a TPU slice, asked of the compiler and not of a device."""

@@ -1,76 +1,19 @@
-"""TPU slices by the names that they are rented under."""
+"""The hardware that a step can be compiled for, by name."""
 
-import math
-import os
-from typing import NamedTuple
+from minillm_jax._errors import InputError
+from minillm_jax._plan.cards import CARDS, Cards
+from minillm_jax._plan.slices import SLICES, Slice
 
-import jax
-from jax.experimental import topologies
-
-from minillm_jax._errors import InputError, import_extra
-
-GIB = 2**30
-FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-CUBES = (
-    *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4"),
-    *("4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"),
-)
+Topology = Slice | Cards
 
 
-class Chip(NamedTuple):
-    memory: int
-    """What the compiler lets a program use, which is a little less than the chip has."""
-    flops: float
-    """In bfloat16."""
-    cores: int
-    """How many of the number in a slice's name each chip accounts for."""
-    grids: tuple[str, ...]
-
-
-CHIPS = {
-    "v4": Chip(int(30.75 * GIB), 275e12, 2, CUBES),
-    "v5e": Chip(int(15.75 * GIB), 197e12, 1, FLAT),
-    "v5p": Chip(int(95.74 * GIB), 459e12, 2, CUBES),
-    "v6e": Chip(int(31.25 * GIB), 918e12, 1, FLAT),
-}
-
-
-class Topology(NamedTuple):
-    generation: str
-    grid: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Topology":
-        name = text.strip().lower().replace("v5litepod", "v5e")
-        known = [cls(generation, grid) for generation, chip in CHIPS.items() for grid in chip.grids]
-        for topology in known:
-            if topology.name == name:
-                return topology
-        alike = [one.name for one in known if one.generation == name.partition("-")[0]]
-        choices = ", ".join(alike) or "a name such as v4-8, v5e-8, v5p-16 or v6e-32"
-        raise InputError(f"There is no topology {text!r}; choose {choices}.")
-
-    @property
-    def chip(self) -> Chip:
-        return CHIPS[self.generation]
-
-    @property
-    def chips(self) -> int:
-        return math.prod(map(int, self.grid.split("x")))
-
-    @property
-    def name(self) -> str:
-        return f"{self.generation}-{self.chips * self.chip.cores}"
-
-    def devices(self) -> list[jax.Device]:
-        """Devices to compile for, on which nothing can run."""
-        # Without these, libtpu asks the cloud's metadata server where it is.
-        os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
-        os.environ["TPU_ACCELERATOR_TYPE"] = self.name.replace("v5e", "v5litepod")
-        os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # Its lock guards chips, and we take none.
-        import_extra("libtpu", "tpu", "Compiling for a TPU")
-        options: dict[str, object] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
-        if self.chip.cores == 2:
-            options["chip_config_name"] = "megacore"
-        name = f"{self.generation}:{self.grid}"
-        return topologies.get_topology_desc(name, "tpu", **options).devices
+def parse_topology(text: str) -> Topology:
+    name = text.strip().lower().replace("v5litepod", "v5e")
+    if found := SLICES.get(name) or Cards.parse(name):
+        return found
+    alike = [one.name for one in SLICES.values() if one.generation == name.partition("-")[0]]
+    choices = ", ".join(alike) or (
+        "a TPU slice such as v4-8, v5e-8, v5p-16 or v6e-32, or a card and a number, such as "
+        f"h100-8. The cards are {', '.join(CARDS)}"
+    )
+    raise InputError(f"There is no topology {text!r}; choose {choices}.")

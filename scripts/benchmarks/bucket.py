@@ -117,7 +117,7 @@ def _train(work: Work, data: str, environment: dict[str, str], pause: float | No
         if pause:
             device = _Device(pause)
             patches.enter_context(
-                mock.patch("minillm_jax._train.loop.compile_step", lambda _: device)
+                mock.patch("minillm_jax._train.step.compile_step", lambda _: device)
             )
         os.environ["XDG_CACHE_HOME"], start = f"{folder}/cache", time.perf_counter()
         with mock.patch("minillm_jax._train.loop.on_devices", timed_batch):

@@ -1,0 +1,93 @@
+"""Reads a compiled program's text: the bytes that a step moves, and its collectives."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+INSTRUCTION = re.compile(
+    r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)\n]*)\)(.*)$", re.MULTILINE
+)
+ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+COLLECTIVE = re.compile(
+    r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?"
+)
+MATMULS = ("dot", "convolution")
+MOVERS = ("fusion", "copy", "copy-start")
+SCOPES = ("stand-in", "kernel", "rope", "norm", "attention", "ffn", "embedding", "loss", "optimizer")
+"""The innermost first. An operation belongs to the first of these that it was traced in."""
+
+
+class Instruction(NamedTuple):
+    shape: str
+    operation: str
+    operands: str
+    attributes: str
+
+    def named(self, attribute: str) -> list[str]:
+        return re.findall(rf"\b{attribute}=%?([\w.-]+)", self.attributes)
+
+    @property
+    def scope(self) -> str:
+        traced_in = re.search(r'op_name="([^"]*)"', self.attributes)
+        words = re.split(r"[/()]", traced_in[1]) if traced_in else []
+        return next((scope for scope in SCOPES if scope in words), "other")
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self._computations: dict[str, dict[str, Instruction]] = {}
+        for is_entry, name, body in COMPUTATION.findall(text):
+            parts = {own: Instruction(*rest) for own, *rest in INSTRUCTION.findall(body)}
+            self._computations["ENTRY" if is_entry else name] = parts
+
+    def collectives(self) -> dict[str, int]:
+        """How many of each kind stand in the program. One in a loop counts once."""
+        everything = (x for parts in self._computations.values() for x in parts.values())
+        found = (COLLECTIVE.fullmatch(one.operation) for one in everything)
+        return dict(collections.Counter(match[1] for match in found if match))
+
+    def bytes_by_scope(self) -> dict[str, int]:
+        """On each device, the largest first."""
+        moved: collections.Counter[str] = collections.Counter()
+        for _, one, count in self.movers():
+            moved[one.scope] += count
+        return dict(moved.most_common())
+
+    def movers(self, name: str = "ENTRY", times: int = 1) -> Iterator[tuple[str, Instruction, int]]:
+        """Each fusion and copy with no matmul in it, and its operands' and results' bytes."""
+        parts = self._computations[name]
+        for own, one in parts.items():
+            if one.operation == "while":
+                yield from self.movers(one.named("body")[0], times * self._trips(one))
+            elif one.operation in ("call", "async-start", "conditional"):
+                for inner in self._called(one):
+                    yield from self.movers(inner, times)
+            elif one.operation in MOVERS and not self._multiplies(one):
+                shapes = [parts[x].shape for x in re.findall(r"%([\w.-]+)", one.operands)]
+                yield own, one, times * sum(map(_bytes_of, [one.shape, *shapes]))
+
+    def _called(self, one: Instruction) -> list[str]:
+        names = re.findall(r"%([\w.-]+)", one.attributes.partition("metadata=")[0])
+        return [name for name in names if name in self._computations]
+
+    def _multiplies(self, one: Instruction) -> bool:
+        inside = (x for name in one.named("calls") for x in self._computations[name].values())
+        return one.operation in MATMULS or any(map(self._multiplies, inside))
+
+    def _trips(self, loop: Instruction) -> int:
+        """As the compiler states them, or else the bound in the condition. Unknown counts as 1."""
+        if stated := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(stated[1])
+        condition = self._computations[loop.named("condition")[0]].values()
+        bounds = [x.operands for x in condition if x.operation == "constant"]
+        return int(bounds[0]) if len(bounds) == 1 and bounds[0].isdecimal() else 1
+
+
+def _bytes_of(shape: str) -> int:
+    return sum(
+        math.prod(map(int, re.findall(r"\d+", sizes))) * int(bits or 8) // 8
+        for bits, sizes in ARRAY.findall(shape)
+    )
