@@ -18,6 +18,7 @@ from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.initial import Draw
+from minillm_jax._model.lean import gated, lean_norm
 from minillm_jax._model.linear import linear
 from minillm_jax._model.rope import Rope
 from minillm_jax._sharding import Axes
@@ -59,7 +60,7 @@ class Linear(Bindable):
         return y if self.bias is None else y + _like(y, self.bias[...])
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Bindable):
     """Casts back before it scales, as the originals do and `nnx.RMSNorm` does not."""
 
     def __init__(
@@ -70,6 +71,8 @@ class RMSNorm(nnx.Module):
 
     @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
+        if _run_of(self).saves_bytes and _run_of(self).precision != "float32":
+            return lean_norm(x, self.weight[...], self.eps)
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         return normed.astype(x.dtype) * _like(x, self.weight[...])
@@ -100,6 +103,7 @@ class Attention(nnx.Module):
     @jax.named_scope("attention")
     def __call__(self, x: Hidden, context: Context) -> Hidden:
         by_head = (*x.shape[:2], -1, self.rope.head_dim)
+        x = _rounded_once(x, self.q, self.k, self.v)
         q, k, v = (project(x).reshape(by_head) for project in (self.q, self.k, self.v))
         q = q if self.q_norm is None else self.q_norm(q)
         k = k if self.k_norm is None else self.k_norm(k)
@@ -108,7 +112,7 @@ class Attention(nnx.Module):
         return self.out(mixed.reshape(*x.shape[:2], -1))
 
 
-class SwiGLU(nnx.Module):
+class SwiGLU(Bindable):
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
         width, inner = config.d_model, config.ffn_dim
         self.gate = Linear(config, width, inner, rngs=rngs, axes=("ffn", "model"))
@@ -117,7 +121,8 @@ class SwiGLU(nnx.Module):
 
     @jax.named_scope("ffn")
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        x = _rounded_once(x, self.gate, self.up)
+        return self.down(gated(_run_of(self), self.gate(x), self.up(x)))
 
 
 class Block(nnx.Module):
@@ -133,6 +138,17 @@ class Block(nnx.Module):
         x += context.at(1).dropout(attended, self.dropout).astype(x.dtype)
         fed = self.ffn(self.ffn_norm(x))
         return x + context.at(2).dropout(fed, self.dropout).astype(x.dtype)
+
+
+def _run_of(layer: Bindable) -> Execution:
+    return layer._binding.run if layer._binding else Execution()
+
+
+def _rounded_once(x: Hidden, *projections: Linear) -> Hidden:
+    """Each would round it alike. Done first, their gradients add up inside a GPU's matmuls."""
+    if all(type(one) is Linear and _run_of(one).saves_bytes for one in projections):
+        return x.astype(_run_of(projections[0]).matmul_dtype)
+    return x
 
 
 def _like(x: Float[Array, "*rest dim"], vector: Float[Array, " dim"]) -> Float[Array, "*rest dim"]:

@@ -66,6 +66,11 @@ class Execution:
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
 
     @property
+    def saves_bytes(self) -> bool:
+        """Whether to take the forms that spare a GPU's memory bandwidth, which it waits on."""
+        return self.shortcuts and self.platform == "gpu"
+
+    @property
     def batch_shards(self) -> int:
         return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.tokens import IGNORED_TARGET
@@ -22,6 +22,8 @@ Hidden = Float[Array, "batch time d_model"]
 Head = Float[Array, "vocab d_model"]
 Targets = Int[Array, "batch time"]
 PerToken = Float[Array, "batch time"]
+Rows = Float[Array, "rows vocab"]
+Losses = Float[Array, " rows"]
 
 
 def shares_of_mean(mask: Float[Array | np.ndarray, "batch time"]) -> PerToken:
@@ -43,11 +45,36 @@ def _counted(targets: Int[Array, "*shape"], vocab: int) -> Float[Array, "*shape"
     return jnp.where(known, 1.0, jnp.where(targets == IGNORED_TARGET, 0.0, jnp.nan))
 
 
+def _softmax(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> tuple[Losses, Rows]:
+    shifted = logits - logits.max(-1, keepdims=True)
+    total = jnp.exp(shifted).sum(-1, keepdims=True)
+    losses = jnp.log(total[:, 0]) - jnp.where(is_target, shifted, 0).sum(-1)
+    return losses, jnp.exp(shifted) / total
+
+
+def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> tuple[Losses, Rows]:
+    """The largest logit, the sum below it and the target's logit come from one reading."""
+
+    def merge(one: tuple[Array, ...], other: tuple[Array, ...]) -> tuple[Array, ...]:
+        shrink = jnp.exp(-abs(one[0] - other[0]))
+        total = jnp.where(one[0] > other[0], one[1] + other[1] * shrink, one[1] * shrink + other[1])
+        return jnp.maximum(one[0], other[0]), total, one[2] + other[2]
+
+    # With no constant of the logits' shape, which JAX would move out of the loop and store whole.
+    each = (logits, (logits == logits).astype(jnp.float32), logits * is_target.astype(jnp.float32))
+    nothing = tuple(np.float32([np.finfo(np.float32).min, 0, 0]))
+    peak, total, wanted = jax.lax.reduce(each, nothing, merge, (1,))
+    return jnp.log(total) - (wanted - peak), jnp.exp(logits - peak[:, None]) / total[:, None]
+
+
 @jax.named_scope("loss")
 def _sweep(
-    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken, learns: bool
+    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken, learns: bool | None
 ) -> tuple[Float[Array, ""], tuple[Hidden, Head, PerToken]]:
-    """The loss and its gradients. XLA drops those that go unused, as when no head `learns`."""
+    """The loss and its gradients. XLA drops those that go unused, as when no head `learns`.
+
+    `learns` is None where no gradient at all is wanted.
+    """
     (batch, time), vocab = targets.shape, len(head)
     devices = 1 if run.mesh is None else run.mesh.size
     wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[run.platform])
@@ -56,6 +83,9 @@ def _sweep(
     # Otherwise both would cross the network for every chunk.
     rounded_head = run.shard(head.astype(run.matmul_dtype), "vocab")
     parts = run.batch_shards
+    softmax = _softmax_in_one_pass if run.saves_bytes else _softmax
+    # Where a GPU takes the gradient, the logits are rounded, as PyTorch's autocast rounds them.
+    width = run.matmul_dtype if run.saves_bytes and learns is not None else jnp.float32
 
     def cut(x: Array) -> Array:
         # Along time, which leaves the batch spread over the devices as it is.
@@ -69,13 +99,11 @@ def _sweep(
 
     def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
-        logits = run.shard(run.einsum("td,vd->tv", x, rounded_head, jnp.float32), "batch", "vocab")
-        shifted = logits - logits.max(-1, keepdims=True)
-        total = jnp.exp(shifted).sum(-1, keepdims=True)
+        logits = run.shard(run.einsum("td,vd->tv", x, rounded_head, width), "batch", "vocab")
         is_target = target[:, None] == jnp.arange(vocab)[None]
-        losses = jnp.log(total[:, 0]) - jnp.where(is_target, shifted, 0).sum(-1)
+        losses, probabilities = softmax(logits.astype(jnp.float32), is_target)
         counted = _counted(target, vocab)
-        d_logits = jnp.exp(shifted) / total - is_target.astype(jnp.float32)
+        d_logits = probabilities - is_target.astype(jnp.float32)
         d_logits *= (share * counted)[:, None]
         left, right = d_logits.reshape(parts, -1, vocab), x.reshape(parts, -1, x.shape[1])
         d_head += run.shard(run.einsum("ptv,ptd->pvd", left, right, jnp.float32), "batch", "vocab")
@@ -99,7 +127,7 @@ def chunked_cross_entropy(
     run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
 ) -> Float[Array, ""]:
     """The sum of each token's loss times its share."""
-    return _sweep(run, hidden, head, targets, shares, learns=False)[0]
+    return _sweep(run, hidden, head, targets, shares, learns=None)[0]
 
 
 @functools.partial(chunked_cross_entropy.defjvp, symbolic_zeros=True)

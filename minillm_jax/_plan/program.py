@@ -75,7 +75,8 @@ class Program:
 
     def _multiplies(self, one: Instruction) -> bool:
         inside = (x for name in one.named("calls") for x in self._computations[name].values())
-        return one.operation in MATMULS or any(map(self._multiplies, inside))
+        is_matmul = one.operation in MATMULS or '_target="__cublas' in one.attributes
+        return is_matmul or any(map(self._multiplies, inside))
 
     def _trips(self, loop: Instruction) -> int:
         """As the compiler states them, or else the bound in the condition. Unknown counts as 1."""

@@ -26,7 +26,7 @@ def stand_in_for_cudnn() -> contextlib.AbstractContextManager[Any]:
 def _forward(q: Array, k: Array, v: Array, bias: Array | None) -> tuple[Array, Saved]:
     inputs = jax.lax.optimization_barrier((q, k, v, bias))
     out = _mixed(*inputs)
-    out, statistic = jax.lax.optimization_barrier((out, out[..., 0].astype(jnp.float32)))
+    out, statistic = jax.lax.optimization_barrier((out, jnp.ones(out.shape[:3], jnp.float32)))
     return out, (q, k, v, bias, out, statistic)
 
 
