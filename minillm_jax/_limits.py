@@ -62,7 +62,9 @@ def free_on_device() -> int | None:
     import jax
 
     each = [device.memory_stats() or {} for device in jax.local_devices()]
-    return min((x["bytes_limit"] - x["bytes_in_use"] for x in each if x.get("bytes_limit")), default=None)
+    return min(
+        (x["bytes_limit"] - x["bytes_in_use"] for x in each if x.get("bytes_limit")), default=None
+    )
 
 
 def _require(needed: float, there: int, whose: str, what: str, remedy: str) -> None:

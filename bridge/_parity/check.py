@@ -14,9 +14,9 @@ from bridge._port.check import check
 from bridge._port.inputs import Inputs
 from bridge._port.jax_side import Port
 from bridge._port.torch_side import Original, holding, telling_weights
-from minillm_jax._model.accuracy import function_error
 from minillm_jax._errors import require
 from minillm_jax._limits import require_within
+from minillm_jax._model.accuracy import function_error
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
 

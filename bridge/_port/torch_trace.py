@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from minillm_jax._model.accuracy import function_error
 from bridge._parity.tolerance import Judge
 from bridge._port.inputs import Inputs
 from bridge._port.lines import Frame, source_line
@@ -21,6 +20,7 @@ from bridge._port.rounding import FLOAT32_EPS, Rounding
 from bridge._port.torch_side import EPS, Original
 from bridge._port.values import Twins, Value, Values, sketch_of
 from bridge._tensors import on_host
+from minillm_jax._model.accuracy import function_error
 
 MARGIN = 8
 """How many times its own noise a value's twin may lie from it."""

@@ -15,7 +15,15 @@ T = TypeVar("T")
 
 HintFlags = Annotated[Hints, tyro.conf.arg(name="")]
 NO_HINTS = Hints()
-LISTS: tuple[str, ...] = ("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze")
+LISTS: tuple[str, ...] = (
+    "data",
+    "data_weights",
+    "validation_data",
+    "columns",
+    "eos_id",
+    "stop",
+    "freeze",
+)
 LISTS += ("compiler_options",)
 
 

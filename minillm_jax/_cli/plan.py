@@ -6,17 +6,18 @@ from typing import Any
 
 from minillm_jax._cli._common import parse, show, typed
 from minillm_jax._cli.train import open_init, with_config_file
-from minillm_jax._errors import CheckFailed, InputError, require
+from minillm_jax._errors import CheckFailed, require
 from minillm_jax._files import locate
+from minillm_jax._limits import GIB
 from minillm_jax._train.settings import ShapeSettings, TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(ShapeSettings):
-    """Compile the training step for a TPU slice, with no TPU, and see whether it fits."""
+    """Compile the training step for GPUs or a TPU slice, with neither, and see whether it fits."""
 
     topology: str
-    """The slice, such as v4-8, v5e-8, v5p-16 or v6e-32."""
+    """A slice, such as v5e-8 or v6e-32, or a card and a number, such as h100-1 or a100-8."""
     config: str | None = None
     """A TOML file of `train` settings."""
     steps: int | None = None
@@ -37,58 +38,67 @@ def main(arguments: Sequence[str]) -> None:
     own = ("topology", "packed", "mfu", "save_program", "json")
     passed_on = {name: value for name, value in typed(flags, arguments).items() if name not in own}
     os.environ["JAX_PLATFORMS"] = "cpu"  # Even on a TPU VM, the chips are left alone.
-    from minillm_jax._model.weights import flops_per_token
-    from minillm_jax._plan.search import search
-    from minillm_jax._plan.topology import GIB, Topology
+    from minillm_jax._plan.forecast import best_layout, forecast
+    from minillm_jax._plan.topology import parse_topology
     from minillm_jax._train.resolve import Parts, resolve
 
-    topology = Topology.parse(flags.topology)
-    given = {"batch_size": max(TrainSettings.batch_size, topology.chips)}
+    topology = parse_topology(flags.topology)
+    given = {"batch_size": topology.chips * -(-TrainSettings.batch_size // topology.chips)}
     given |= with_config_file(dict(passed_on))
     resolved = resolve(given, Parts(open_init=lambda: open_init(given)))
-    work, steps = resolved.workload, resolved.cadence.steps
-    if work.config is None:
-        raise InputError("plan estimates from a Decoder's config, and this module has none.")
-    compiled = search(resolved, topology, flags.packed)
-    if flags.save_program and compiled.program:
-        locate(flags.save_program).write_text(compiled.program)
-    batch_size, memory = work.batch_size, topology.chip.memory
-    layout, fits = compiled.placement.settings(), compiled.peak_bytes <= memory
-    flops = flags.mfu * topology.chip.flops * topology.chips
-    speed = flops / flops_per_token(work.config, work.seq_len)
-    seconds = batch_size * work.seq_len / speed
-    command = _train_command(passed_on | {"batch_size": batch_size} | layout)
-    facts = {
-        "topology": topology.name,
-        "chips": topology.chips,
-        "fits": fits,
-        "peak_bytes": compiled.peak_bytes,
-        "chip_bytes": memory,
-        "attention": compiled.attention,
-        "collectives": compiled.collectives,
-        **layout,
-        "compile_seconds": round(compiled.seconds, 1),
-        "estimate": {"mfu": flags.mfu, "tokens_per_s": speed, "step_seconds": seconds},
-        "command": command if fits else None,
-    }
-    memory_use = f"{compiled.peak_bytes / GIB:.2f} GiB of {memory / GIB:.2f} GiB a chip"
-    in_words = {
-        "topology": f"{topology.name}, {topology.chips} chips",
-        "memory": f"{memory_use}: {'fits' if fits else 'does not fit'}",
-        "layout": layout,
-        "attention": compiled.attention,
-        "collectives": compiled.collectives or None,
-        "estimate": f"{speed:,.0f} tokens/s, {seconds:.3g} s a step and "
-        f"{seconds * steps / 3600:.3g} h for {steps:,} steps, "
-        f"if MFU is {flags.mfu:.0%} (not measured)",
-        "command": facts["command"],
-    }
-    show(facts if flags.json else in_words, flags.json)
-    if not fits:
+    work = resolved.workload
+    require(work.config, "plan estimates from a Decoder's config, and this module has none.")
+    compiled = best_layout(resolved, topology, flags.packed)
+    program = compiled.program and compiled.program.as_text()
+    if flags.save_program and program:
+        locate(flags.save_program).write_text(program)
+    facts, layout = forecast(compiled, work, topology, flags.mfu), compiled.placement.settings()
+    command = _train_command(passed_on | {"batch_size": work.batch_size} | layout)
+    facts["command"] = command if facts["fits"] else None
+    show(facts if flags.json else _in_words(facts, layout, resolved.cadence.steps), flags.json)
+    if not facts["fits"]:
         raise CheckFailed(
-            f"The step needs {memory_use}. Choose a larger slice, a shorter --seq-len or "
-            "--precision bfloat16, and leave the mesh, microbatch and remat to be chosen."
+            f"The step needs {_memory_use(facts)}. Choose more or larger devices, a shorter "
+            "--seq-len or --precision bfloat16, and leave the mesh, microbatch and remat to be "
+            "chosen."
         )
+
+
+def _memory_use(facts: Mapping[str, Any]) -> str:
+    peak = f"{facts['peak_bytes'] / GIB:.2f} GiB" if facts["peak_bytes"] else "more than all"
+    return f"{peak} of {facts['chip_bytes'] / GIB:.2f} GiB a chip"
+
+
+def _in_words(facts: Mapping[str, Any], layout: Mapping[str, Any], steps: int) -> dict[str, Any]:
+    estimate, moved, roofline = facts["estimate"], facts["bytes_outside_matmuls"], facts["roofline"]
+    words = {
+        "topology": f"{facts['topology']}, {facts['chips']} chip{'s' * (facts['chips'] > 1)}",
+        "memory": f"{_memory_use(facts)}: {'fits' if facts['fits'] else 'does not fit'}",
+        "layout": layout,
+        "attention": f"{facts['attention']} ({facts['why_this_attention']})",
+        "collectives": facts["collectives"] or None,
+    }
+    if moved:
+        scopes = (f"{name} {_gigabytes(count)}" for name, count in moved["by_scope"].items())
+        words["traffic"] = f"{_gigabytes(moved['total'])} GB a step on each chip, outside matmuls"
+        words["  by scope"] = ", ".join(scopes)
+        words["roofline"] = (
+            f"at most {roofline['tokens_per_s']:,.0f} tokens/s, with "
+            f"{1e3 * roofline['matmul_seconds']:,.1f} ms of matmuls at the peak rate and "
+            f"{1e3 * roofline['memory_seconds']:,.1f} ms of that traffic"
+        )
+    words["estimate"] = (
+        f"{estimate['tokens_per_s']:,.0f} tokens/s, {estimate['step_seconds']:.3g} s a step and "
+        f"{estimate['step_seconds'] * steps / 3600:.3g} h for {steps:,} steps, "
+        f"if MFU is {estimate['mfu']:.0%} (not measured)"
+    )
+    if facts["stand_ins"]:
+        words["stand-ins"] = "; ".join(facts["stand_ins"])
+    return words | {"command": facts["command"]}
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:,.1f}" if count >= 1e8 else f"{count / 1e9:.2g}"
 
 
 def _train_command(settings: Mapping[str, Any]) -> str:

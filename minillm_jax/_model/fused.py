@@ -66,5 +66,9 @@ def fused_attention(
     heads = sharding(run.mesh, "batch", None, "heads", shape=k.shape).spec
     rows = sharding(run.mesh, "batch", shape=k.shape).spec
     return jax.shard_map(
-        on_one_device, mesh=run.mesh, in_specs=(*[heads] * 3, rows), out_specs=heads, check_vma=False
+        on_one_device,
+        mesh=run.mesh,
+        in_specs=(*[heads] * 3, rows),
+        out_specs=heads,
+        check_vma=False,
     )(q, k, v, visible.segments)

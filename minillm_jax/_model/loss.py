@@ -69,7 +69,12 @@ def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> 
 
 @jax.named_scope("loss")
 def _sweep(
-    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken, learns: bool | None
+    run: Execution,
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
+    shares: PerToken,
+    learns: bool | None,
 ) -> tuple[Float[Array, ""], tuple[Hidden, Head, PerToken]]:
     """The loss and its gradients. XLA drops those that go unused, as when no head `learns`.
 
@@ -114,7 +119,7 @@ def _sweep(
     d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
     d_hidden, losses = by_chunk
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
-    if parts > 1 and learns:
+    if parts > 1 and learns and run.platform == "tpu":
         # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
         # keeps each device's whole copy until then. It drops a mere optimization barrier.
         d_hidden = jnp.where(jnp.isnan(d_head).any(), jnp.nan, d_hidden)

@@ -13,7 +13,7 @@ from jax._src import xla_bridge
 from jax.experimental import topologies
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._plan.stand_in import stand_in_for_cudnn
+from minillm_jax._plan.stand_in import WHAT_IT_IS, stand_in_for_cudnn
 
 NODE = 8  # Cards.
 MOST = 1024
@@ -117,6 +117,11 @@ class Cards(NamedTuple):
         share = next(filter(None, map(os.environ.get, names)), "0.75")
         require(re.fullmatch(r"0?\.\d+|1\.?0*", share), f"{names[1]} is {share!r}; give 0.9, say.")
         return int(float(share) * CARDS[self.model].memory)
+
+    def stand_ins(self, kernel: str) -> list[str]:
+        """Where this compilation differs from one on the card."""
+        untuned = "matmul kernels are not tuned, so a card may choose and fuse others"
+        return [WHAT_IT_IS] * (kernel == "cudnn") + [untuned]
 
     @contextlib.contextmanager
     def devices(self) -> Iterator[list[jax.Device]]:

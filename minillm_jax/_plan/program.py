@@ -16,7 +16,17 @@ COLLECTIVE = re.compile(
 )
 MATMULS = ("dot", "convolution")
 MOVERS = ("fusion", "copy", "copy-start")
-SCOPES = ("stand-in", "kernel", "rope", "norm", "attention", "ffn", "embedding", "loss", "optimizer")
+SCOPES = (
+    "stand-in",
+    "kernel",
+    "rope",
+    "norm",
+    "attention",
+    "ffn",
+    "embedding",
+    "loss",
+    "optimizer",
+)
 """The innermost first. An operation belongs to the first of these that it was traced in."""
 
 
@@ -30,15 +40,22 @@ class Instruction(NamedTuple):
         return re.findall(rf"\b{attribute}=%?([\w.-]+)", self.attributes)
 
     @property
+    def reads(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.operands)
+
+    @property
     def scope(self) -> str:
         traced_in = re.search(r'op_name="([^"]*)"', self.attributes)
         words = re.split(r"[/()]", traced_in[1]) if traced_in else []
         return next((scope for scope in SCOPES if scope in words), "other")
 
 
+Parts = dict[str, Instruction]
+
+
 class Program:
     def __init__(self, text: str) -> None:
-        self._computations: dict[str, dict[str, Instruction]] = {}
+        self._computations: dict[str, Parts] = {}
         for is_entry, name, body in COMPUTATION.findall(text):
             parts = {own: Instruction(*rest) for own, *rest in INSTRUCTION.findall(body)}
             self._computations["ENTRY" if is_entry else name] = parts
@@ -49,25 +66,27 @@ class Program:
         found = (COLLECTIVE.fullmatch(one.operation) for one in everything)
         return dict(collections.Counter(match[1] for match in found if match))
 
-    def bytes_by_scope(self) -> dict[str, int]:
-        """On each device, the largest first."""
+    def bytes_by_scope(self, whole: bool = False) -> dict[str, int]:
+        """On each device, the largest first. With `whole`, a slice counts as all of its array."""
         moved: collections.Counter[str] = collections.Counter()
-        for _, one, count in self.movers():
-            moved[one.scope] += count
+        for parts, one, times in self._movers("ENTRY", 1):
+            count = sum(_bytes_of(x.shape) for x in [one, *(parts[name] for name in one.reads)])
+            spared = (
+                0 if whole else sum(_untouched(self._computations[x]) for x in one.named("calls"))
+            )
+            moved[one.scope] += times * (count - spared)
         return dict(moved.most_common())
 
-    def movers(self, name: str = "ENTRY", times: int = 1) -> Iterator[tuple[str, Instruction, int]]:
-        """Each fusion and copy with no matmul in it, and its operands' and results' bytes."""
-        parts = self._computations[name]
-        for own, one in parts.items():
+    def _movers(self, name: str, times: int) -> Iterator[tuple[Parts, Instruction, int]]:
+        """Each fusion and copy with no matmul in it, and how often a step runs it."""
+        for one in (parts := self._computations[name]).values():
             if one.operation == "while":
-                yield from self.movers(one.named("body")[0], times * self._trips(one))
+                yield from self._movers(one.named("body")[0], times * self._trips(one))
             elif one.operation in ("call", "async-start", "conditional"):
                 for inner in self._called(one):
-                    yield from self.movers(inner, times)
+                    yield from self._movers(inner, times)
             elif one.operation in MOVERS and not self._multiplies(one):
-                shapes = [parts[x].shape for x in re.findall(r"%([\w.-]+)", one.operands)]
-                yield own, one, times * sum(map(_bytes_of, [one.shape, *shapes]))
+                yield parts, one, times
 
     def _called(self, one: Instruction) -> list[str]:
         names = re.findall(r"%([\w.-]+)", one.attributes.partition("metadata=")[0])
@@ -85,6 +104,28 @@ class Program:
         condition = self._computations[loop.named("condition")[0]].values()
         bounds = [x.operands for x in condition if x.operation == "constant"]
         return int(bounds[0]) if len(bounds) == 1 and bounds[0].isdecimal() else 1
+
+
+def _untouched(fusion: Parts) -> int:
+    """What it does not move of an array that it only takes slices of, or updates in place."""
+
+    def users(name: str) -> Iterator[tuple[Instruction, int]]:
+        for own, one in fusion.items():
+            if name in one.reads:
+                is_view = one.operation == "bitcast"
+                yield from users(own) if is_view else [(one, one.reads.index(name))]
+
+    total = 0
+    for name, one in fusion.items():
+        uses = list(users(name)) if one.operation == "parameter" else []
+        if not uses or any(place for _, place in uses):
+            continue
+        size, kinds = _bytes_of(one.shape), {user.operation for user, _ in uses}
+        if kinds <= {"slice", "dynamic-slice", "gather"}:
+            total += max(size - sum(_bytes_of(user.shape) for user, _ in uses), 0)
+        elif kinds == {"dynamic-update-slice"}:
+            total += 2 * size - _bytes_of(fusion[uses[0][0].reads[1]].shape)
+    return total
 
 
 def _bytes_of(shape: str) -> int:

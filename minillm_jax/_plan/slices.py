@@ -60,6 +60,9 @@ class Slice(NamedTuple):
     def memory(self) -> int:
         return self.chip.memory
 
+    def stand_ins(self, kernel: str) -> list[str]:
+        return []
+
     @contextlib.contextmanager
     def devices(self) -> Iterator[list[jax.Device]]:
         """Devices to compile for, on which nothing can run."""

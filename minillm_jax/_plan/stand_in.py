@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+WHAT_IT_IS = "cuDNN's attention is a stand-in with the same arrays, but no workspace"
+
 Saved = tuple[Array, Array, Array, Array | None, Array, Array]
 
 

@@ -96,7 +96,9 @@ class Checkpoint:
         def restored(name: str) -> Array:
             stored = self._open(name, context)
             parts = shardings[name].addressable_devices_indices_map(stored.shape).values()
-            distinct = {repr(part): part for part in parts}  # A slice has no hash before Python 3.12.
+            distinct = {
+                repr(part): part for part in parts
+            }  # A slice has no hash before Python 3.12.
             reads = {key: stored[part].read() for key, part in distinct.items()}
             return jax.make_array_from_callback(
                 stored.shape, shardings[name], lambda part: reads[repr(part)].result()
@@ -128,7 +130,9 @@ class Checkpoint:
         return stored
 
     def _read(self, name: str) -> np.ndarray:
-        array = self._attempt(lambda: self._open(name, tensorstore.Context(PATIENCE)).read().result())
+        array = self._attempt(
+            lambda: self._open(name, tensorstore.Context(PATIENCE)).read().result()
+        )
         self._compare(name, checksum_of(array))
         return array
 

@@ -12,8 +12,8 @@ from minillm_jax._errors import log
 from minillm_jax._objective import Objective
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.placement import Placement
-from minillm_jax._train.workload import Workload
 from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.workload import Workload
 
 MOST_SOURCES = 100
 LONGEST_RUN = 300

@@ -46,4 +46,4 @@ def compile_ahead(placement: Placement, plan: StepPlan, step: jax.stages.Traced)
 def is_out_of_memory(error: BaseException) -> bool:
     """Of the device's main memory. A kernel that overflows a TPU's VMEM is another matter."""
     text = str(error).lower()
-    return "out of memory" in text and "space vmem" not in text or "hlo temporaries" in text
+    return ("out of memory" in text and "space vmem" not in text) or "hlo temporaries" in text

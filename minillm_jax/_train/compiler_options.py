@@ -12,6 +12,7 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._sharding import sharding
 from minillm_jax._train.workload import Workload
 
+LEVELS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}  # JAX 0.10 takes only XLA's numbers for them.
 FOR_CUDNN_DROPOUT = {"xla_gpu_enable_command_buffer": ""}  # A recorded call would repeat its mask.
 
 
@@ -21,7 +22,7 @@ def compiler_options(run: Execution, work: Workload, given: Sequence[str]) -> di
     if work.deterministic:
         options["xla_gpu_deterministic_ops"] = True
     if run.platform == "gpu" and run.mesh and run.mesh.size > 1:
-        options["optimization_level"] = "EFFORT_O1"  # Collectives then overlap the arithmetic.
+        options["optimization_level"] = LEVELS["O1"]  # Collectives then overlap the arithmetic.
     if run.kernel == "cudnn" and work.config and work.config.dropout:
         options |= FOR_CUDNN_DROPOUT
     theirs = {name: _typed(value) for name, _, value in (x.partition("=") for x in given)}
@@ -40,4 +41,4 @@ def _typed(value: str) -> Any:
     try:
         return json.loads(value.lower())
     except ValueError:
-        return value
+        return LEVELS.get(value, value)

@@ -16,9 +16,9 @@ from minillm_jax._model.traits import vocab_size
 from minillm_jax._objective import Objective
 from minillm_jax._progress import progress
 from minillm_jax._train.placement import place
-from minillm_jax._train.workload import Workload
 from minillm_jax._train.state import blank_arrays
 from minillm_jax._train.trainee import Trainee
+from minillm_jax._train.workload import Workload
 
 TOKENS_PER_DEVICE = 4096
 

@@ -99,7 +99,9 @@ class Trials:
 
     def _again_without_kernel(self, work: Workload, kernel: str, fault: str) -> Compiled:
         log.warning(
-            "The %s kernel %s. The run takes XLA's attention instead, which is slower.", kernel, fault
+            "The %s kernel %s. The run takes XLA's attention instead, which is slower.",
+            kernel,
+            fault,
         )
         self._fall_back = lambda placed: placed.without_kernel(f"{kernel} failed its check")
         return self.compiled(work)

@@ -1,20 +1,17 @@
 """Several processes that train one model, kept in agreement."""
 
 import contextlib
-import os
 import secrets
 import signal
 import threading
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import FrameType
 
 import jax
 import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require

@@ -19,18 +19,18 @@ from minillm_jax._train import hosts
 from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
 from minillm_jax._train.announce import announce_data, announce_placement, announce_schedule
 from minillm_jax._train.claim import claimed
+from minillm_jax._train.cluster import Cluster, compile_alike, join_hosts
 from minillm_jax._train.events import Callback
 from minillm_jax._train.feed import Feed, from_caller, from_files
+from minillm_jax._train.fit import fit, naming_remedies, shared_memory_limit
 from minillm_jax._train.loop import Loop
 from minillm_jax._train.optimizers import OptimizerChoice
 from minillm_jax._train.own_batches import Loader, OwnBatches
 from minillm_jax._train.placement import Placement, place
-from minillm_jax._train.resolve import Parts, Resolved, resolve
+from minillm_jax._train.resolve import Parts, resolve
 from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
-from minillm_jax._train.cluster import Cluster, compile_alike, join_hosts
-from minillm_jax._train.fit import fit, naming_remedies, shared_memory_limit
 from minillm_jax._train.utilisation import tokens_at_peak
 from minillm_jax.losses import LossFn
 

@@ -28,7 +28,7 @@ from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
 from minillm_jax._train.own_batches import OutOfBatches
 from minillm_jax._train.state import TrainState
-from minillm_jax._train.step import StepPlan, StepResult, compile_step
+from minillm_jax._train.step import StepPlan, StepResult
 from minillm_jax._train.validation import validation_metrics
 
 PROFILED_STEPS = 3

@@ -20,12 +20,11 @@ from minillm_jax._objective import Objective, default_loss, mean_of
 from minillm_jax._storage.run_folder import RECORD, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
 from minillm_jax._train.choose_model import choose_model
+from minillm_jax._train.compiler_options import compiler_options
 from minillm_jax._train.loop import Cadence
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.placement import Placement
-from minillm_jax._train.workload import Workload
-from minillm_jax._train.compiler_options import compiler_options
 from minillm_jax._train.recipe import Recipe, default_recipe
 from minillm_jax._train.remembered import (
     MODEL,
@@ -38,6 +37,7 @@ from minillm_jax._train.sets import DataSettings
 from minillm_jax._train.settings import TrainSettings, piece
 from minillm_jax._train.step import StepPlan
 from minillm_jax._train.trainee import Trainee
+from minillm_jax._train.workload import Workload
 
 DEFAULT_STEPS = 1000
 

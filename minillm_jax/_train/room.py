@@ -8,10 +8,10 @@ import jax
 from minillm_jax._limits import free_on_device, require_on_devices, require_on_host
 from minillm_jax._model.config import Remat
 from minillm_jax._sharding import MeshShape
-from minillm_jax._train.workload import Workload
 from minillm_jax._train.placement import place
 from minillm_jax._train.resolve import Resolved
 from minillm_jax._train.state import blank_state
+from minillm_jax._train.workload import Workload
 
 BATCH_BYTES_PER_TOKEN = 16  # Ids, targets, mask and segments.
 

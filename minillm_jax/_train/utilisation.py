@@ -2,7 +2,7 @@
 
 import jax
 
-from minillm_jax._errors import log, require
+from minillm_jax._errors import log
 from minillm_jax._hardware import stated_rates
 from minillm_jax._model.weights import flops_per_token
 from minillm_jax._train.workload import Workload

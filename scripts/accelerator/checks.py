@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import bridge
 from minillm_jax import ModelConfig, train
 from minillm_jax._errors import cause_of
+from minillm_jax._files import locate
 from minillm_jax._hardware import lacks_bfloat16
 from minillm_jax._model.accuracy import function_error
 from minillm_jax._model.execution import Execution, Tuning
@@ -19,7 +20,6 @@ from minillm_jax._train.choose_kernel import FUSED
 from minillm_jax._train.compiler_options import FOR_CUDNN_DROPOUT
 from minillm_jax._train.kernel_check import Finding, check_kernel
 from minillm_jax._train.metrics import read_metrics
-from minillm_jax._files import locate
 
 GOLDEN = Path(__file__).parents[2] / "tests/golden"
 SMALL = {"preset": "demo", "n_layers": 2, "seq_len": 256, "context_len": 256, "warmup_steps": 0}
@@ -91,4 +91,6 @@ def runs() -> list[Finding]:
 
 
 def _error(found: Any, expected: Any) -> float:
-    return float(np.linalg.norm(np.asarray(found, np.float64) - expected) / np.linalg.norm(expected))
+    return float(
+        np.linalg.norm(np.asarray(found, np.float64) - expected) / np.linalg.norm(expected)
+    )
