@@ -35,6 +35,8 @@ RATES = {
 
 
 def stated_rates(device_kind: str) -> Rates | None:
+    if "MIG" in device_kind:  # A part of a card.
+        return None
     return next((x for name, x in RATES.items() if re.search(rf"\b{name}\b", device_kind)), None)
 
 

@@ -96,9 +96,9 @@ def start(line, devices=1, module="minillm_jax", **options):
     return process
 
 
-def finish(process, code=0):
+def finish(process, code=0, seconds=240):
     try:
-        output = process.communicate(timeout=240)[0]
+        output = process.communicate(timeout=seconds)[0]
     finally:
         process.kill()
     assert code is None or process.returncode == code, output

@@ -1,6 +1,8 @@
 """How far a device's float32 functions are from exact. Matmul precision does not govern them."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import numpy as np
 FLOAT32_EPS = 2.0**-23
 
 # JAX's function, the exact one, and the arguments that it meets in a model.
-FUNCTIONS = [
+FUNCTIONS: list[tuple[Callable[..., Any], Callable[..., Any], tuple[float, float]]] = [
     (jnp.exp, np.exp, (-8, 0)),
     (jnp.log, np.log, (1, 100)),
     (jax.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x)), (-4, 4)),

@@ -56,7 +56,7 @@ def fused_attention(
     def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         if (uses := _uses.get()) is not None:
             asked = (visible.window, segments is not None, dropout.rate * dropout.active)
-            uses.append(Use(*q.shape[1:3], *k.shape[2:], *asked))
+            uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked))
         return kernel(q, k, v, visible._replace(segments=segments), dropout, run)
 
     q, k, v = (x.astype(run.matmul_dtype) for x in (q, k, v))  # Others' layers may give float32.

@@ -62,7 +62,7 @@ def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> 
 
     # With no constant of the logits' shape, which JAX would move out of the loop and store whole.
     each = (logits, (logits == logits).astype(jnp.float32), logits * is_target.astype(jnp.float32))
-    nothing = tuple(np.float32([np.finfo(np.float32).min, 0, 0]))
+    nothing = (np.finfo(np.float32).min, np.float32(0), np.float32(0))
     peak, total, wanted = jax.lax.reduce(each, nothing, merge, (1,))
     return jnp.log(total) - (wanted - peak), jnp.exp(logits - peak[:, None]) / total[:, None]
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._model.binding import Bindable
 from minillm_jax._model.config import ModelConfig, Precision
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import for_inference, portable
 from minillm_jax._model.skeleton import require_module
+from minillm_jax.layers import Linear
 
 
 def decoder_in(module: nnx.Module) -> Decoder | None:
@@ -33,7 +33,7 @@ def context_len(module: nnx.Module) -> int | None:
 
 
 def has_our_layers(module: nnx.Module) -> bool:
-    return any(isinstance(part, Bindable) for _, part in nnx.iter_modules(module))
+    return any(isinstance(part, Decoder | Linear) for _, part in nnx.iter_modules(module))
 
 
 def require_reaches(module: nnx.Module, setting: str, reaches: object) -> None:

@@ -36,7 +36,8 @@ def _forward(q: Array, k: Array, v: Array, bias: Array | None) -> tuple[Array, S
 def _backward(saved: Saved, d_out: Array) -> tuple[Array, Array, Array, None]:
     (q, k, v, bias, out, statistic), d_out = jax.lax.optimization_barrier((saved, d_out))
     d_q = _mixed(q + out * d_out * statistic[..., None].astype(q.dtype), k, v, bias)
-    return *jax.lax.optimization_barrier((d_q, k * v, k + v)), None
+    d_q, d_k, d_v = jax.lax.optimization_barrier((d_q, k * v, k + v))
+    return d_q, d_k, d_v, None
 
 
 def _mixed(q: Array, k: Array, v: Array, bias: Array | None) -> Array:

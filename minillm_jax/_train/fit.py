@@ -74,7 +74,8 @@ class Trials:
         found = None
         if step is not None:
             found, error = _caught(compile_ahead, placement, plan, step)
-        if uses and (fault := _on_any_host(error and f"did not compile: {_briefly(error)}")):
+        fault = f"did not compile: {_briefly(error)}" if error else None
+        if uses and (fault := _on_any_host(fault)):
             return self._again_without_kernel(work, kernel, fault)
         with hosts.together():
             if found is None:

@@ -74,7 +74,7 @@ class ShapeSettings:
     attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     """The attention kernel. auto takes the device's fused one, if that can serve the run."""
     attention_block: int = 0
-    """Tokens in a block of splash or xla attention, a multiple of 128. 0 leaves it to the kernel."""
+    """Tokens in a block of splash or xla attention, a multiple of 128. 0 lets it choose."""
     fused_backward: bool = False
     """Splash's backward pass in one kernel, which takes more memory."""
     compiler_options: tuple[str, ...] = ()

@@ -22,7 +22,8 @@ from minillm_jax._train.kernel_check import Finding, check_kernel
 from minillm_jax._train.metrics import read_metrics
 
 GOLDEN = Path(__file__).parents[2] / "tests/golden"
-SMALL = {"preset": "demo", "n_layers": 2, "seq_len": 256, "context_len": 256, "warmup_steps": 0}
+SMALL: dict[str, Any] = {"preset": "demo", "n_layers": 2, "context_len": 256, "eval_every": 0}
+SMALL |= {"warmup_steps": 0, "schedule_steps": 6}
 
 
 def parity() -> list[Finding]:
@@ -61,18 +62,15 @@ def kernel() -> list[Finding]:
 
 def runs() -> list[Finding]:
     """A run that is stopped and resumed against an undisturbed one, and against float32."""
-    settings = SMALL | {"batch_size": 2 * jax.device_count(), "schedule_steps": 6}
+    settings = SMALL | {"batch_size": 2 * jax.device_count(), "deterministic": True}
     vocabulary = ModelConfig.preset("demo").vocab_size
     ids = np.random.default_rng(0).zipf(1.3, 100_000) % vocabulary
     with tempfile.TemporaryDirectory() as folder:
         ids.astype(np.uint16).tofile(f"{folder}/train.bin")
 
         def run(out: str, steps: int, precision: str) -> tuple[np.ndarray, dict[str, Any]]:
-            model = train(
-                **settings,
-                **{"data": f"{folder}/train.bin", "out": f"{folder}/{out}", "steps": steps},
-                **{"precision": precision, "deterministic": True, "eval_every": 0},
-            )
+            own = {"out": f"{folder}/{out}", "steps": steps, "precision": precision}
+            model = train(data=f"{folder}/train.bin", **settings | own)
             weights = np.concatenate([np.ravel(x) for x in model.weights().values()])
             rows = read_metrics(locate(f"{folder}/{out}"))
             return weights, {name: [row[name] for row in rows] for name in ("loss", "grad_norm")}

@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +7,8 @@ import pytest
 from minillm_jax._model.attention import attention
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.kernels import choose_kernel
 from minillm_jax._model.visibility import Visibility
-from tests.support import config, error
-
-H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0")
-T4 = SimpleNamespace(platform="gpu", device_kind="NVIDIA T4", compute_capability="7.5")
-TPU = SimpleNamespace(platform="tpu")
+from tests.support import error
 
 
 class Float32(Execution):
@@ -80,20 +74,3 @@ def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
 
     slopes = [(total(1 + 0.01 * step) - total(1 - 0.01 * step)) / 0.02 for step in np.eye(3)]
     assert error(jax.grad(total)(jnp.ones(3)), slopes) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("device", "changes", "precision", "packed", "kernel"),
-    [
-        (H100, {}, "mixed", False, "cudnn"),
-        (H100, {}, "mixed", True, "xla"),
-        (H100, {}, "float32", False, "xla"),
-        (H100, {"head_dim": 12}, "mixed", False, "xla"),
-        (T4, {}, "mixed", False, "xla"),
-        (TPU, {}, "bfloat16", True, "splash"),
-        (TPU, {"dropout": 0.1}, "mixed", False, "xla"),
-        (SimpleNamespace(platform="cpu"), {}, "mixed", False, "xla"),
-    ],
-)
-def test_a_kernel_is_chosen_only_where_it_is_right(device, changes, precision, packed, kernel):
-    assert choose_kernel(device, config(**changes), precision, packed=packed)[0] == kernel

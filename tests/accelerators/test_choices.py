@@ -1,0 +1,166 @@
+"""What `train` chooses on each kind of device, and that a GPU's forms compute the same."""
+
+import itertools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from minillm_jax import InputError
+from minillm_jax._data.batches import Batch
+from minillm_jax._hardware import stated_rates
+from minillm_jax._model.execution import Execution
+from minillm_jax._model.loss import chunked_cross_entropy
+from minillm_jax._model.skeleton import Skeleton, named_arrays
+from minillm_jax._objective import Objective
+from minillm_jax._sharding import MeshShape, choose_mesh, device_grid
+from minillm_jax._train.compiler_options import compiler_options
+from minillm_jax._train.placement import place
+from minillm_jax._train.workload import Workload
+from tests.accelerators.devices import A100, CPU, H100, MI300, T4, TPU, pretending
+from tests.support import config, error, random_tokens, sharp_model
+
+
+def workload(head_dim=8, dropout=0.0, **settings):
+    usual = {"parameters": 1, "batch_size": 8, "seq_len": 64, "is_stock": True}
+    return Workload(config=config(head_dim=head_dim, dropout=dropout), **usual | settings)
+
+
+def placed(device, packed=False, **settings):
+    with pretending(device):
+        return place(workload(**settings), [device], packed=packed)
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "kernel"),
+    [
+        (H100, {}, "cudnn"),
+        (A100, {"packed": True}, "cudnn"),
+        (H100, {"packed": True, "seq_len": 2**16}, "xla"),
+        (H100, {"precision": "float32"}, "xla"),
+        (H100, {"head_dim": 12}, "xla"),
+        (H100, {"head_dim": 256}, "cudnn"),
+        (A100, {"head_dim": 256}, "xla"),
+        (H100, {"attention": "xla"}, "xla"),
+        (H100, {"dropout": 0.1}, "cudnn"),
+        (H100, {"dropout": 0.1, "deterministic": True}, "xla"),
+        (H100, {"dropout": 0.1, "scan_layers": True}, "xla"),
+        (H100, {"dropout": 0.1, "remat": "full"}, "xla"),
+        (H100, {"dropout": 0.1, "is_stock": False}, "xla"),
+        (T4, {"precision": "mixed"}, "xla"),
+        (MI300, {}, "xla"),
+        (TPU, {"precision": "bfloat16", "packed": True}, "splash"),
+        (TPU, {"dropout": 0.1}, "xla"),
+        (CPU, {"precision": "mixed"}, "xla"),
+    ],
+)
+def test_a_kernel_is_chosen_only_where_it_is_right(device, settings, kernel):
+    assert placed(device, **settings).run.kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "cause"),
+    [
+        (CPU, {"attention": "cudnn"}, "needs an NVIDIA GPU"),
+        (H100, {"attention": "splash"}, "needs a TPU"),
+        (TPU, {"attention": "splash", "dropout": 0.1}, "has no dropout"),
+        (H100, {"attention_block": 256}, "attention is cudnn"),
+        (TPU, {"fused_backward": True, "precision": "float32"}, "is for splash"),
+    ],
+)
+def test_a_choice_that_cannot_be_used_is_refused(device, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        placed(device, **settings)
+
+
+def test_only_a_device_with_bfloat16_gets_it_by_default():
+    found = [placed(device).run.precision for device in (CPU, T4, A100, MI300, TPU)]
+    assert found == ["float32", "float32", "mixed", "mixed", "mixed"]
+
+
+def test_no_option_of_libtpu_is_set_unasked_and_cudnns_dropout_is_never_replayed():
+    def options(device, **settings):
+        with pretending(device):
+            return compiler_options(placed(device, **settings).run, workload(**settings), ())
+
+    assert options(TPU) == options(H100) == {}
+    assert options(H100, dropout=0.1) == {"xla_gpu_enable_command_buffer": ""}
+
+
+@pytest.mark.parametrize(
+    ("kind", "teraflops"),
+    [
+        *(("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA GB200", 2500)),
+        *(("NVIDIA B200", 2250), ("TPU v5 lite", 197), ("TPU v5", 459), ("TPU v5p", 459)),
+        *(("NVIDIA RTX A1000", None), ("TPU v4 lite", None), ("cpu", None)),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+    ],
+)
+def test_a_peak_is_known_only_for_the_very_device(kind, teraflops):
+    rates = stated_rates(kind)
+    assert (rates and rates.flops / 1e12) == teraflops
+
+
+def slices_of_v5e(count, grid):
+    places = itertools.product(range(count), range(grid[1]), range(grid[0]))
+    return [
+        SimpleNamespace(
+            **vars(TPU), id=at, slice_index=one, coords=(x, y, 0), core_on_chip=0, process_index=one
+        )
+        for at, (one, y, x) in enumerate(places)
+    ]
+
+
+@pytest.mark.parametrize("grid", [(2, 2), (2, 4), (4, 4)])
+def test_only_the_batch_is_split_across_tpu_slices(grid):
+    devices = slices_of_v5e(2, grid)
+    usual = choose_mesh(None, len(devices), config(), 64, large=True, slices=2)
+    assert usual == MeshShape(2, len(devices) // 2)
+    for shape in (usual, MeshShape(1, len(devices) // 2, 2)):
+        laid_out = device_grid(shape, devices)
+        assert laid_out.shape == shape and len({x.id for x in laid_out.flat}) == len(devices)
+        assert [x.slice_index for x in laid_out.flat] == [x.slice_index for x in devices]
+    with pytest.raises(InputError, match="across the 2 slices"):
+        device_grid(MeshShape(tensor=len(devices)), devices)
+
+
+class OnGpu(Execution):
+    platform = "gpu"
+
+
+def loss_and_gradients(run):
+    model, ids = sharp_model(config(qk_norm=True)), random_tokens(4, 66)
+    batch = Batch(ids[:, :-1], ids[:, 1:], np.ones((4, 65), np.float32))
+
+    def loss(arrays):
+        return Objective(Skeleton.of(model), run)(arrays, batch, jax.random.key(0), training=True)[
+            0
+        ]
+
+    return jax.jit(jax.value_and_grad(loss))(named_arrays(model))
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed", "bfloat16"])
+def test_the_forms_that_save_a_gpus_bytes_are_as_exact_as_the_plain_ones(precision):
+    runs = Execution(), OnGpu(precision), OnGpu(precision, shortcuts=True)
+    (exact_loss, exact), (_, plain), (loss, lean) = map(loss_and_gradients, runs)
+    assert error(loss, exact_loss) < (1e-6 if precision == "float32" else 1e-3)
+    for name in exact:
+        allowed = max(1.25 * error(plain[name], exact[name]), 1e-5)
+        assert error(lean[name], exact[name]) < allowed, name
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_softmax_of_one_pass_takes_any_logits_and_ignored_targets(scale):
+    random = np.random.default_rng(0)
+    hidden, head = (random.standard_normal(x, np.float32) for x in ((2, 9, 16), (97, 16)))
+    targets, shares = random_tokens(2, 9), jnp.full((2, 9), 1 / 18)
+    targets[0, :3] = -100
+
+    def both(run):
+        loss = jax.value_and_grad(chunked_cross_entropy, argnums=(1, 2))
+        return jax.tree.leaves(loss(run, scale * hidden, head, targets, shares))
+
+    assert max(map(error, both(OnGpu(shortcuts=True)), both(Execution()))) < 1e-5
