@@ -119,7 +119,7 @@ def _sweep(
     d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
     d_hidden, losses = by_chunk
     d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
-    if parts > 1 and learns and run.platform == "tpu":
+    if parts > 1 and learns:
         # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
         # keeps each device's whole copy until then. It drops a mere optimization barrier.
         d_hidden = jnp.where(jnp.isnan(d_head).any(), jnp.nan, d_hidden)

@@ -69,7 +69,7 @@ def runs() -> list[Finding]:
         ids.astype(np.uint16).tofile(f"{folder}/train.bin")
 
         def run(out: str, steps: int, precision: str) -> tuple[np.ndarray, dict[str, Any]]:
-            own = {"out": f"{folder}/{out}", "steps": steps, "precision": precision}
+            own: dict[str, Any] = {"out": f"{folder}/{out}", "steps": steps, "precision": precision}
             model = train(data=f"{folder}/train.bin", **settings | own)
             weights = np.concatenate([np.ravel(x) for x in model.weights().values()])
             rows = read_metrics(locate(f"{folder}/{out}"))

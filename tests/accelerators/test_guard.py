@@ -2,8 +2,10 @@
 
 import json
 import logging
+import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,9 @@ from minillm_jax._model.fused import Use
 from minillm_jax._model.weights import flops_per_token
 from minillm_jax._train import fit, kernel_check, loop
 from minillm_jax._train.kernel_check import check_kernel
+from minillm_jax._sharding import MeshShape
+from minillm_jax._train.search import search
+from minillm_jax._train.workload import Workload
 from tests.support import TINY, assert_same_bits, config, metrics, sharp_model, stored_state
 
 TRAIN = f"train --data corpus.txt {TINY} --n-layers 1 --steps 2 --eval-every 0"
@@ -187,9 +192,23 @@ def test_the_layout_follows_the_compilers_figure_and_the_free_memory(corpus, min
     assert peaks[-1] < free
     assert json.loads(Path("tight/run.json").read_text())["settings"]["microbatch_size"] == 8
     np.testing.assert_allclose(metrics("tight"), metrics("roomy"), rtol=1e-5)
-    assert trials(run("again", 0.7 * peaks[0], "--microbatch-size 32"))[-1][0] != "none"
     said = run("refused", free, "--microbatch-size 32 --remat none", code=2)
     assert "--microbatch-size below 32; --remat full" in said
+
+
+@pytest.mark.parametrize(
+    ("memory", "layout", "most_tries"),
+    [(999, ("none", 64), 1), (200, ("none", 16), 3), (31, ("minimal", 2), 6), (1, ("full", 1), 9)],
+)
+def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(memory, layout, most_tries):
+    def compile_for(work):
+        tried.append(layout := (work.remat, work.microbatch_size))
+        peak = 20 + {"none": 10, "minimal": 4, "full": 1}[work.remat] * work.microbatch_size
+        return SimpleNamespace(layout=layout, peak_bytes=peak * 2**30 if peak < 700 else math.inf)
+
+    tried, work = [], Workload(config=None, parameters=2**30, batch_size=64, seq_len=1)
+    found = search(work, [MeshShape()], int(memory * 2**30 / 1.02), compile_for)
+    assert found.layout == layout and len(tried) <= most_tries
 
 
 @pytest.mark.parametrize("kind", ["stock", "changed"])

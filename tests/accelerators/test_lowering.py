@@ -28,6 +28,7 @@ def faults(program, case, platform):
     if not state or not all(re.search("aliasing_output|buffer_donor", x) for x in state):
         yield "the donation"
     matmuls = re.findall(r"stablehlo.dot_general.*", program)
+    matmuls = [x for x in matmuls if "batching_dims = [0, 1, 2]" not in x]  # Splash's own row sums.
     wanted = r"xf32>, tensor<\w+xf32>\)" if case.precision == "float32" else r"xbf16>, \S+xbf16>\)"
     for line in matmuls or [""]:
         is_highest = "precision = [HIGHEST, HIGHEST]" in line
