@@ -39,7 +39,7 @@ def inspect_data(
 def _show(store: Store, how: Preparation, seq_len: int, count: int, as_json: bool) -> None:
     sequences, tokenizer = Sequences(store.train, seq_len), store.tokenizer or how.tokenizer
     facts: dict[str, Any] = summary(store) | {"seq_len": seq_len, "sequences": len(sequences)}
-    facts |= sequences.losses
+    facts |= sequences.losses | {"vocab_size": tokenizer and tokenizer.vocab_size}
     if store.train.kind == "text" and not len(sequences):  # It is too short to train on.
         sequences = Sequences(store.train, seq_len, whole=True)
     count = min(count, len(sequences))

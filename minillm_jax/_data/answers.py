@@ -122,12 +122,12 @@ class AnswerFinder:
                     "words those by what was answered; give it a loop with a round for each turn."
                 )
             closing = self._end_of_turn(commonprefix([after, frame.ending]))
-            yield turn, (start, at + (closing.end() if closing else 0))
+            yield turn, (start, at + (self._with_eos(closing) if closing else 0))
 
     def _end(self, text: str, start: int, last: int, after: str, frame: _Frame) -> int:
         """`after` is what follows the placeholder, up to the round's end at `last`."""
         if closing := self._end_of_turn(after):
-            if text.endswith(tail := after[closing.end() :], start, last):
+            if text.endswith(tail := after[self._with_eos(closing) :], start, last):
                 return last - len(tail)
             tokens = self.template.tokenizer.added_tokens.finditer(text, start, last)
             return max((token.end() for token in tokens), default=last)
@@ -136,6 +136,15 @@ class AnswerFinder:
         shared = commonprefix([frame.ending, text[end : end + len(frame.ending)]])
         closing = self._end_of_turn(shared)
         return end + (closing.end() if closing else len(shared))
+
+    def _with_eos(self, closing: re.Match[str]) -> int:
+        """Where a turn ends that is closed by some tokens in a row, of which the last is EOS."""
+        words, token = self.template.tokenizer, closing
+        while words.backend.token_to_id(token[0]) not in words.eos_ids:
+            if (following := words.added_tokens.match(closing.string, token.end())) is None:
+                return closing.end()
+            token = following
+        return token.end()
 
     def _end_of_turn(self, closing: str) -> re.Match[str] | None:
         return _end_of_turn(self.template.tokenizer, closing)

@@ -11,6 +11,7 @@ from minillm_jax._data.fields import DESCRIPTIVE, is_empty, structured
 from minillm_jax._data.records import Conversation
 from minillm_jax._data.report import Report
 from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.tool_results import own_parts
 from minillm_jax._data.turns import REASONING, Turn, functions_of, text_of
 
 WORD = re.compile(r"\w+")
@@ -33,7 +34,8 @@ class Conversations:
         text, spans = finder(turns, record.variables)
         for part in _left_out(turns, record.variables, finder.template, text, spans):
             report.note(f"The chat template leaves out {part}.", where)
-        return text, [span for turn, span in spans.items() if record.learnt[turn]]
+        learnt = [at for at in spans if record.learnt[at]]
+        return text, [x for at in learnt for x in own_parts(finder, turns, at, text, spans[at])]
 
     def _with_content_it_takes(self, record: Conversation, with_tools: bool) -> list[Turn]:
         """Parts are joined for a template that would print the list."""

@@ -94,7 +94,8 @@ class Encoder:
         if kind_of(record) != self.kind:
             raise InputError(
                 f"{unit.where} holds {DESCRIPTIONS[kind_of(record)]}, but {self.first_place} holds "
-                f"{DESCRIPTIONS[self.kind]}; name files of one kind, or mix with --data-weights."
+                f"{DESCRIPTIONS[self.kind]}; name files of one kind. Only train mixes kinds, with "
+                "--data-weights."
             )
         if isinstance(record, str):
             whole = (

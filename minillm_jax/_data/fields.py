@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -104,10 +105,13 @@ def _has_ids(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | dict) and not value)
+    is_nan = isinstance(value, float) and math.isnan(value)  # pandas's mark of a missing value.
+    return value is None or is_nan or (isinstance(value, str | list | dict) and not value)
 
 
 def as_text(value: object, field: str) -> str:
+    if type(value) is int and field in ("completion", "output"):  # As a CSV file would spell it.
+        return str(value)
     if not isinstance(value, str):
         raise InputError(f"{field} is {value!r:.40}, not a string.")
     try:
@@ -124,7 +128,10 @@ def structured(value: Any, field: str) -> Any:
     for parse in (json.loads, ast.literal_eval):  # pandas writes the second.
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
             return parse(value)
-    raise InputError(f"{field} is the string {value!r:.40}, which is not JSON.")
+    remedy = "; a list that was printed into a CSV cell may be cut short, so save as JSON Lines"
+    raise InputError(
+        f"{field} is the string {value!r:.40}, which is not JSON{remedy * value.startswith('[')}."
+    )
 
 
 def without_nulls(value: Any) -> Any:

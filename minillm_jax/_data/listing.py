@@ -11,7 +11,7 @@ from minillm_jax._data.fields import Columns
 from minillm_jax._data.files import FORMS, HEAD_BYTES, OPENERS, DataFile
 from minillm_jax._data.places import Found, find
 from minillm_jax._data.records import record_in
-from minillm_jax._data.report import HIDDEN, METADATA, OURS, Report
+from minillm_jax._data.report import HIDDEN, METADATA, OURS, Report, some_of
 from minillm_jax._data.splits import Files, SplitName, split_in, splits_by_card, splits_by_name
 from minillm_jax._data.tables import read_rows
 from minillm_jax._errors import InputError, require
@@ -83,6 +83,9 @@ class Lister:
                 files[used[split]].append(file)
                 self._seen.add(file.identity)
         _note_oddities(files[0] + files[1], report)
+        if sum(x.size for x in files[1]) > 2 * sum(x.size for x in files[0]):
+            held_out = some_of([x.name for x in files[1]])
+            report.note("Most of the data is held out, since it is named for validation.", held_out)
         return Source(name, files[0], files[1], report)
 
     def _splits(self, found: Found, report: Report) -> dict[PurePosixPath, SplitName | None]:
@@ -185,6 +188,9 @@ def _note_oddities(files: Sequence[DataFile], report: Report) -> None:
                 head = text.read(HEAD_BYTES)
             if file.starts_as_json(head):
                 report.note("JSON is learnt as prose, since its name ends in .txt.", file.name)
+    texts = [file.name for file in files if file.form == "text"]
+    if texts and any(file.is_named_a_table for file in files):
+        report.note("Text files beside the tables are learnt too.", some_of(texts))
     for names in stems.values():
         if len(names) > 1:
             report.note("Files that may be copies are all read.", " and ".join(names))

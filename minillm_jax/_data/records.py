@@ -116,7 +116,8 @@ class _Reading:
             + (f", of which {null!r:.100} are null" if null else "")
             + ". A record has text, input_ids, messages, conversations, prompt and completion, or "
             "instruction and output. Map other names with --columns prompt=question "
-            "completion=answer, or name a text with --text-column."
+            "completion=answer, or for the chat template instruction=question output=answer; or "
+            "name a text with --text-column."
         )
 
     def _take(self, name: str) -> Any:
@@ -134,6 +135,10 @@ class _Reading:
         pair = [self._left[name] for name in ("prompt", "completion")]
         if not isinstance(pair[0], list) and not all(map(_spells_messages, pair)):
             return Completion(*(as_text(self._left.pop(x), x) for x in ("prompt", "completion")))
+        require(
+            not isinstance(pair[1], str) or pair[1].lstrip().startswith("["),
+            "prompt and completion must both be strings, or both be lists of messages.",
+        )
         (asked, _), (answers, learnt) = self._turns("prompt"), self._turns("completion")
         return self._conversation(asked + answers, [False] * len(asked) + learnt)
 
@@ -177,10 +182,12 @@ class _Reading:
         if not self._row.has_every_field:
             return value
         cleaned = without_nulls(value)
-        if _arguments_in(value, field) != _arguments_in(cleaned, field):
+        arguments = _arguments_in(value, field)
+        if arguments != _arguments_in(cleaned, field) or _has_whole_floats(arguments):
             self._report.note(
                 "Nulls in tools and their arguments are dropped, since Arrow and Parquet add them "
-                "for absent keys. To keep one, store the tools or arguments as a JSON string.",
+                "for absent keys. They may also have reordered keys, or made 1.0 of 1. To keep "
+                "tools and arguments as they were, store them as JSON strings.",
                 self._row.where,
             )
         return cleaned
@@ -244,6 +251,12 @@ def _arguments_in(value: Any, field: str) -> Any:
     turns = [x for x in value if isinstance(x, dict)] if isinstance(value, list) else []
     calls = [call for x in turns for call in x.get("tool_calls") or () if isinstance(call, dict)]
     return [f.get("arguments") for x in calls if isinstance(f := x.get("function") or x, dict)]
+
+
+def _has_whole_floats(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_whole_floats, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and value.is_integer()
 
 
 def _is_list(value: Any) -> bool:

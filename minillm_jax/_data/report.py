@@ -61,7 +61,8 @@ class Report:
         facts: dict[str, int | str] = dict(self.counts)
         for reason, files in self.skipped.items():
             facts[f"skipped ({reason})"] = some_of(files)
-        return facts | ({"other_fields": some_of(self.other_fields)} if self.other_fields else {})
+        others = [name or "(unnamed)" for name in self.other_fields]
+        return facts | ({"other_fields": some_of(others)} if others else {})
 
     def announce(self) -> None:
         for reason, files in self.skipped.items():

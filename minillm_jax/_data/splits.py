@@ -17,25 +17,41 @@ Files = Mapping[PurePosixPath, DataFile]
 WORDS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
+WORDS |= {f"{word}set": split for word, split in WORDS.items()}
 
 
 def split_in(name: str) -> SplitName | None:
     """That of the last such word, as in `wiki.valid.txt` or `train_data_test.jsonl`."""
-    words = re.split(r"[-._ 0-9=]+", name.lower())
-    return next((WORDS[word] for word in reversed(words) if word in WORDS), None)
+    return next((WORDS[word] for word in reversed(_words(name)) if word in WORDS), None)
+
+
+def _words(name: str) -> list[str]:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]+\.)", "_", name)  # As in `StoriesValid.txt`.
+    return re.findall(r"h[eo]ldout|[^-._ 0-9=]+", re.sub(r"(?<=h[eo]ld).out", "out", name.lower()))
 
 
 def splits_by_name(files: Files) -> dict[PurePosixPath, SplitName | None]:
     found = {path: _split_of(path.parts) for path in files}
-    if "train" in found.values():
-        return found
+    rests = {path: _beside_the_split(path) for path, split in found.items() if split}
+    of_held_out = {rest for path, rest in rests.items() if found[path] != "train"}
+    for path, rest in rests.items():  # `the-great-train-robbery.txt` shows no split by itself.
+        is_telling = files[path].is_named_a_table or len(rest) < 2 or rest in of_held_out
+        if found[path] == "train" and is_telling:
+            return found
     # Among texts, `how-to-test.md` and `dev/notes.md` are just texts.
     return {
         path: split if files[path].is_named_a_table or _is_plainly_held_out(path) else None
         for path, split in found.items()
     }
+
+
+def _beside_the_split(path: PurePosixPath) -> tuple[str, ...]:
+    """The other words of the name that tells the split."""
+    names = [*path.parent.parts, path.stem]
+    name = next((x for x in names if split_in(f"{x}.")), path.stem)
+    return tuple(word for word in _words(f"{name}.") if word not in (*WORDS, "of"))
 
 
 def _split_of(parts: tuple[str, ...]) -> SplitName | None:

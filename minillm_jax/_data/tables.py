@@ -105,6 +105,11 @@ def _json_document(file: DataFile) -> Iterator[Row]:
 def _records_in(value: Any, file: DataFile) -> list[Any]:
     if isinstance(value, list):
         return value
+    require(
+        not _is_by_column(value),
+        f"{file.name} is a table by columns or by index; save one object for each record, as "
+        'pandas does with to_json(orient="records").',
+    )
     if not isinstance(value, dict) or value.keys() & set(FIELDS):
         return [value]
     lists = [name for name, x in value.items() if isinstance(x, list) and x and type(x[0]) is dict]
@@ -119,6 +124,18 @@ def _records_in(value: Any, file: DataFile) -> list[Any]:
             "would get that; save the array alone."
         )
     return value[lists[0]] if is_wrapper else [value]
+
+
+def _is_by_column(value: Any) -> bool:
+    def is_numbered(part: Any) -> bool:
+        return isinstance(part, dict) and bool(part) and all(map(str.isdecimal, part))
+
+    if not isinstance(value, dict) or not value:
+        return False
+    texts = [value[x] for x in ("text", "prompt", "instruction") if isinstance(value.get(x), list)]
+    has_columns = any(x and isinstance(x[0], str) and x[0][:1] != "{" for x in texts)
+    by_number = is_numbered(value) or all(map(is_numbered, value.values()))
+    return has_columns or by_number or {"columns", "data"} <= value.keys()
 
 
 def _csv_rows(file: DataFile) -> Iterator[Row]:
@@ -178,10 +195,17 @@ def _is_quoted(file: DataFile) -> bool:
     """Spreadsheets quote the cells of a TSV file, and many scripts do not."""
     with file.open_text(newline="") as text:
         try:
-            collections.deque(csv.reader(text, delimiter="\t", strict=True), 0)
+            cells = itertools.chain.from_iterable(csv.reader(text, delimiter="\t", strict=True))
+            spanning = sum("\t" in cell and "\n" in cell for cell in cells)
         except csv.Error:
             log.warning("The quotes in %s do not pair up, so they are read as text.", file.name)
             return False
+    if spanning:
+        log.warning(
+            "In %s, %d quoted cells hold both tabs and line breaks. If its quotes are just text, "
+            "rows have been merged; save it as JSON Lines.",
+            *(file.name, spanning),
+        )
     return True
 
 

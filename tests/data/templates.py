@@ -85,6 +85,19 @@ TEMPLATES = {
         IS_ANSWER + "«{% endif %}{{ m.content }}" + CALLS + "{% endfor %}</t>",
         "{% if messages[-1].role == 'assistant' %}»{% endif %}\n" + PROMPT,
     ),
+    "results inside the turn that called": joined(
+        TOOLS + "{% for m in messages %}{% if m.tool_calls %}<t>assistant\n«" + CALLS + "<ret>»",
+        "{% set ns = namespace(go=true) %}{% for r in messages[loop.index:] %}",
+        "{% if ns.go and r.role == 'tool' %}<u>{{ r.content }}<u>{% else %}{% set ns.go = false %}",
+        "{% endif %}{% endfor %}{% elif m.role == 'assistant' %}<t>assistant\n«{{ m.content }}",
+        "</t>»{% elif m.role != 'tool' %}<t>{{ m.role }}\n{{ m.content }}</t>{% endif %}",
+        "{% endfor %}" + PROMPT,
+    ),
+    "two tokens that close a turn": joined(
+        TOOLS + "{% for m in messages %}<t>{{ m.role }}\n" + IS_ANSWER + "«{{ m.content }}" + CALLS,
+        "</t>{{ eos_token }}»{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
+        PROMPT,
+    ),
     "all in one string": joined(
         "{% set all %}" + TOOLS + "{% for m in messages %}<t>{{ m.role }}\n" + IS_ANSWER,
         "«{{ m.content }}" + CALLS + "</t>»{% else %}{{ m.content }}</t>{% endif %}\n{% endfor %}",

@@ -144,3 +144,26 @@ def test_a_pipe_is_read(prepared):
 def test_a_file_that_cannot_be_read_is_refused_with_its_cause(name, content, cause, prepared):
     write_files({name: content})
     assert cause in prepared(name, code=2)
+
+
+def test_what_pandas_leaves_in_json_is_read_or_explained(prepared):
+    assert prepared([{"prompt": "1+1=", "completion": 2}]).learnt == f"2{EOS}"
+    alpaca = {"instruction": "Q", "output": "A"}
+    assert prepared([alpaca | {"input": float("nan")}]).text == prepared([alpaca]).text
+    tables = [
+        {"text": {"0": "a", "1": "b"}},
+        {"0": {"text": "a"}},
+        {"columns": ["text"], "index": [0], "data": [["a"]]},
+        {"prompt": ["Q"], "completion": ["A"]},
+    ]
+    for table in tables:
+        write_files({"table.json": json.dumps(table)})
+        assert 'orient="records"' in prepared("table.json", code=2)
+
+
+def test_what_a_container_may_have_changed_gets_a_notice(prepared):
+    write_files({"raw.tsv": 'prompt\tcompletion\n"Open\t No\nfive 5"\t Ok\n'})
+    assert "rows have been merged" in prepared("raw.tsv").notices
+    rows = [{"messages": [user("Q"), call({"n": number})]} for number in (1, 2.5)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "calls.parquet")
+    assert "made 1.0 of 1" in prepared("calls.parquet").notices

@@ -31,6 +31,8 @@ def documents(text):
         ("x_train_sft.jsonl", "x_val.jsonl", "Test.JSONL"),
         ("data.jsonl", "data_val.jsonl", "data_test.jsonl"),
         ("corpus.txt", "val.txt", "test.txt"),
+        ("train.jsonl", "valset.jsonl", "held-out.jsonl"),
+        ("TinyStoriesTrain.txt", "TinyStoriesValid.txt", "TinyStoriesTest.txt"),
     ],
 )
 def test_only_the_training_split_is_trained_on(names, prepared):
@@ -48,6 +50,18 @@ def test_a_text_is_not_held_out_for_a_word_in_its_name(prepared):
     write_files({"d/dev/a.md": "1", "d/how-to-test.md": "2", "d/x/README.md": "3", "d/.git/a": "4"})
     made = prepared("d")
     assert (documents(made.text), made.notices) == (["1", "2", "3"], "") and ".git" in made.out
+
+
+def test_a_title_with_train_in_it_makes_no_splits(prepared):
+    write_files({"d/a-dev-diary.txt": "1", "d/the-great-train-robbery.txt": "2"})
+    assert documents(prepared("d").text) == ["1", "2"]
+
+
+def test_what_is_surprising_in_a_folder_is_named(prepared):
+    write_files({"d/data.jsonl": rows("A"), "d/requirements.txt": "B"})
+    assert "beside the tables are learnt too" in prepared("d").notices
+    write_files({"e/train.txt": "A", "e/dev-diary.txt": "BBBBBB"})
+    assert "Most of the data is held out" in prepared("e", "").notices
 
 
 def test_the_card_says_which_files_are_which(prepared):
