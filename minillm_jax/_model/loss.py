@@ -118,9 +118,12 @@ def _sweep(
     zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
     d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
     d_hidden, losses = by_chunk
-    d_head = run.shard(d_heads.sum(0), "vocab", "model").astype(head.dtype)
+    if parts > 1:  # A GPU sends it rounded, as it sends every other matrix's gradient.
+        d_heads = d_heads.astype(width)
+    d_head = jax.lax.reduce_sum(d_heads, (0,))  # Unlike `sum`, it widens nothing.
+    d_head = run.shard(d_head, "vocab", "model").astype(head.dtype)
     if parts > 1 and learns:
-        # Unless the layers' backward pass waits for the sum, the TPU compiler puts the sum off, and
+        # Unless the layers' backward pass waits for the sum, the compiler puts the sum off, and
         # keeps each device's whole copy until then. It drops a mere optimization barrier.
         d_hidden = jnp.where(jnp.isnan(d_head).any(), jnp.nan, d_hidden)
     d_hidden = join(d_hidden).astype(hidden.dtype)

@@ -1,10 +1,12 @@
 """A stored model scored on a store, laid out on the devices as training would lay it out."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
+from minillm_jax._data.batches import Batch
 from minillm_jax._data.sequences import Sequences
 from minillm_jax._data.store import Store
 from minillm_jax._data.streaming import BYTE_TOKEN, UNFINISHED
@@ -15,6 +17,7 @@ from minillm_jax._model.config import Precision
 from minillm_jax._model.traits import vocab_size
 from minillm_jax._objective import Objective
 from minillm_jax._progress import progress
+from minillm_jax._train.fit import with_checked_kernel
 from minillm_jax._train.placement import place
 from minillm_jax._train.state import blank_arrays
 from minillm_jax._train.trainee import Trainee
@@ -49,7 +52,7 @@ def evaluate(
         seq_len=seq_len,
         **model.within_reach({"precision": precision}),
     )
-    run = place(work, devices, packed=pack).run
+    run = (placement := place(work, devices, packed=pack)).run
     parts = run.mesh.size // run.mesh.shape["data"] if run.mesh else 1
     width = model.decoder_config.d_model if model.decoder_config else 1
     require_on_devices(
@@ -59,6 +62,12 @@ def evaluate(
         jax.local_device_count(),
     )
     arrays = model.first_arrays(blank_arrays(skeleton.slots, run.mesh), seed=0)
+    ids = np.zeros((rows, seq_len), np.int32)
+    batch = Batch(ids, ids, ids.astype(np.float32), ids if pack else None)
+    loss = functools.partial(Objective(skeleton, run), training=False)
+    run = with_checked_kernel(
+        placement, lambda: jax.eval_shape(loss, arrays, batch, jax.random.key(0))
+    ).run
     with progress("Scoring", count) as advance:
         result = Scorer(Objective(skeleton, run), rows)(arrays, sources, advance=advance)
     figures = {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}

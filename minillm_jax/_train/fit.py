@@ -6,13 +6,14 @@ Every host goes through the same trials, and takes the worst result that any of 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 
 from minillm_jax._errors import InputError, cause_of, log, require
 from minillm_jax._limits import GIB, free_on_device
+from minillm_jax._model.execution import Execution
 from minillm_jax._model.fused import Use, noting_uses
 from minillm_jax._train import hosts
 from minillm_jax._train.compiled import Compiled, compile_ahead, is_out_of_memory
@@ -25,6 +26,7 @@ from minillm_jax._train.workload import Workload
 
 T = TypeVar("T")
 MIB, UNKNOWN = 2**20, 2**32 - 1
+FALLING_BACK = "The %s kernel %s. XLA's attention, which is slower, takes its place."
 
 
 def shared_memory_limit() -> int | None:
@@ -64,8 +66,10 @@ class Trials:
             step, error = _caught(trace_step, plan, (work.batch_size, work.seq_len), self._packed)
         if isinstance(error, InputError):
             raise error
-        if fault := self._first_fault(plan, uses):
+        new_uses = [use for use in uses if use not in self._passed]
+        if fault := kernel_fault(placement.run, new_uses, plan.options):
             return self._again_without_kernel(work, kernel, fault)
+        self._passed.update(uses)
         is_barred = isinstance(error, TypeError | ValueError | NotImplementedError)
         if is_barred and placement.run.shortcuts and not work.is_stock:
             why = "the loss takes derivatives of its own"  # Which our own backward passes bar.
@@ -83,29 +87,38 @@ class Trials:
         peak = max(hosts.gather(math.ceil(min(found.peak_bytes / MIB, UNKNOWN))))
         return dataclasses.replace(found, peak_bytes=math.inf if peak == UNKNOWN else peak * MIB)
 
-    def _first_fault(self, plan: StepPlan, uses: list[Use]) -> str | None:
-        for use in dict.fromkeys(use for use in uses if use not in self._passed):
-            findings, error = _caught(check_kernel, plan.objective.run, use, plan.options)
-            faults = [f"did not run: {_briefly(error)}"] if error else []
-            faults += [
-                f"differs from plain attention in its {x.what}, by {x.error:.2g} where "
-                f"{x.limit:.2g} is allowed"
-                for x in findings or ()
-                if not x.passes
-            ]
-            if fault := _on_any_host(next(iter(faults), None)):
-                return fault
-            self._passed.add(use)
-        return None
-
     def _again_without_kernel(self, work: Workload, kernel: str, fault: str) -> Compiled:
-        log.warning(
-            "The %s kernel %s. The run takes XLA's attention instead, which is slower.",
-            kernel,
-            fault,
-        )
+        log.warning(FALLING_BACK, kernel, fault)
         self._fall_back = lambda placed: placed.without_kernel(f"{kernel} failed its check")
         return self.compiled(work)
+
+
+def kernel_fault(run: Execution, uses: list[Use], options: Mapping[str, Any]) -> str | None:
+    """In words that follow the kernel's name."""
+    for use in dict.fromkeys(uses):
+        findings, error = _caught(check_kernel, run, use, options)
+        faults = [f"did not run: {_briefly(error)}"] if error else []
+        faults += [
+            f"differs from plain attention in its {x.what}, by {x.error:.2g} where "
+            f"{x.limit:.2g} is allowed"
+            for x in findings or ()
+            if not x.passes
+        ]
+        if fault := _on_any_host(next(iter(faults), None)):
+            return fault
+    return None
+
+
+def with_checked_kernel(placement: Placement, trace: Callable[[], object]) -> Placement:
+    """For work other than a step, which `trace` traces."""
+    if placement.run.kernel == "xla":
+        return placement
+    with noting_uses() as uses:
+        _caught(trace)  # A fault of the module's own is raised when it runs.
+    if fault := kernel_fault(placement.run, uses, {}):
+        log.warning(FALLING_BACK, placement.run.kernel, fault)
+        return placement.without_kernel(fault)
+    return placement
 
 
 def remedies(placement: Placement) -> str:

@@ -49,6 +49,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "parity": commands.parity,
         "ports": commands.ports,
         "tpu": commands.tpu,
+        "gpu-compiler": commands.gpu_compiler,
     }
 
 
@@ -63,7 +64,7 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    if flags.names == ["tpu"]:  # It only compiles, so libtpu must not go looking for a TPU.
+    if flags.names in (["tpu"], ["gpu-compiler"]):  # They only compile, and must seek no device.
         os.environ["JAX_PLATFORMS"] = "cpu"
     print(machine())
     for name in flags.names or USUAL[machine().platform].split():

@@ -148,6 +148,25 @@ def parity() -> None:
     table("The default parity check of SmolLM2-135M", ["precision", *header, "time"], rows)
 
 
+def gpu_compiler() -> None:
+    small = "minillm-124m --topology h100-1 --batch-size 32 --remat none"
+    large = "llama3-8b --topology h100-8 --batch-size 8 --seq-len 8192 --remat full"
+    rows = []
+    for flags in (small, f"{small} --packed", large, f"{large} --scan-layers"):
+        plan = json.loads(minillm("plan", "--json", "--preset", *flags.split()).output)
+        moved = plan["bytes_outside_matmuls"]
+        rows.append(
+            [
+                f"`{flags}`",
+                f"{plan['peak_bytes'] / 2**30:.2f} GiB",
+                *(f"{moved[x] / 1e9:,.1f} GB" for x in ("total", "with_slices_whole")),
+                f"{plan['roofline']['tokens_per_s']:,.0f}",
+            ]
+        )
+    header = ["`--preset`", "peak a card", "traffic", "with slices whole", "roofline, tokens/s"]
+    table("Steps compiled for H100s", header, rows)
+
+
 def tpu() -> None:
     rows = []
     for (preset, topology, batch_size), theirs in MAXTEXT.items():

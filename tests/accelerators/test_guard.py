@@ -17,9 +17,9 @@ from minillm_jax._model import cudnn, splash
 from minillm_jax._model.execution import Execution, Tuning
 from minillm_jax._model.fused import Use
 from minillm_jax._model.weights import flops_per_token
-from minillm_jax._train import fit, kernel_check, loop
-from minillm_jax._train.kernel_check import check_kernel
 from minillm_jax._sharding import MeshShape
+from minillm_jax._train import choose_kernel, fit, kernel_check, loop
+from minillm_jax._train.kernel_check import check_kernel
 from minillm_jax._train.search import search
 from minillm_jax._train.workload import Workload
 from tests.support import TINY, assert_same_bits, config, metrics, sharp_model, stored_state
@@ -153,6 +153,16 @@ def test_a_run_falls_back_and_says_so(kernel, notice, corpus, minillm, monkeypat
     assert_same_bits(stored_state("run"), stored_state("plain"))
 
 
+def test_eval_checks_the_kernel_too(corpus, minillm, monkeypatch):
+    minillm(f"{TRAIN} --out run")
+    line = "eval run --data corpus.txt --precision mixed --json"
+    expected = minillm(line).out
+    monkeypatch.setitem(choose_kernel.FUSED, "cpu", "splash")
+    monkeypatch.setattr(splash, "splash_attention", WRONG["scale"][0])
+    found = minillm(line)
+    assert "The splash kernel differs" in found.err and found.out == expected
+
+
 def test_the_check_is_at_each_layers_own_mask(monkeypatch, caplog):
     checked = []
     monkeypatch.setattr(fit, "check_kernel", lambda run, use, _: checked.append(use) or [])
@@ -200,7 +210,9 @@ def test_the_layout_follows_the_compilers_figure_and_the_free_memory(corpus, min
     ("memory", "layout", "most_tries"),
     [(999, ("none", 64), 1), (200, ("none", 16), 3), (31, ("minimal", 2), 6), (1, ("full", 1), 9)],
 )
-def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(memory, layout, most_tries):
+def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(
+    memory, layout, most_tries
+):
     def compile_for(work):
         tried.append(layout := (work.remat, work.microbatch_size))
         peak = 20 + {"none": 10, "minimal": 4, "full": 1}[work.remat] * work.microbatch_size

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from minillm_jax._plan.topology import Topology
+from minillm_jax._plan.topology import parse_topology
 from tests.support import TINY, finish, start
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="No libtpu here.")
@@ -28,7 +28,7 @@ def plan(line, code=0):
     ("name", "chips"), [("v4-8", 4), ("v5litepod-16", 16), ("V5p-128", 64), ("v6e-256", 256)]
 )
 def test_names_count_cores_or_chips_as_google_does(name, chips):
-    assert Topology.parse(name).chips == chips
+    assert parse_topology(name).chips == chips
 
 
 @needs_libtpu

@@ -1,14 +1,18 @@
 """gs:// through the real gcsfs and TensorStore, against an emulator. No real bucket is reached."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 
-from minillm_jax._copies import upload
+from minillm_jax._copies import local_copy, upload
 from minillm_jax._data import integrity, sequences, token_files
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._files import bucket_of, locate
+from minillm_jax._storage.checkpoint import Checkpoint
 from minillm_jax._train.metrics import read_metrics
 from tests.data.words import save_byte_tokenizer, write_megatron
 from tests.support import (
@@ -129,6 +133,27 @@ def test_passing_faults_are_tried_again(run, bucket, minillm):
     with bucket.answering(fault):
         assert "Resuming from step 4" in minillm(run).err
     assert not any(left.values()) and "run/checkpoints/5/checkpoint.json" in bucket.state()
+
+
+def test_a_checkpoints_arrays_are_read_together(run, bucket, monkeypatch):
+    checkpoint = Checkpoint(locate("gs://bucket/run/checkpoints/4"))
+    names, opened, open_one = list(checkpoint.entries)[:8], threading.Barrier(8), checkpoint._open
+    monkeypatch.setattr(checkpoint, "_open", lambda *x: (opened.wait(60), open_one(*x))[1])
+    whole = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    arrays = checkpoint.restore(dict.fromkeys(names, whole))
+    assert list(arrays) == names
+    checkpoint.verify(arrays)
+
+
+def test_the_tasks_of_a_node_share_one_download(bucket, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
+    monkeypatch.setattr(bucket, "latency", 0.1)
+    bucket.put("words.txt", b"words")
+    requests = []
+    with bucket.answering(lambda _, path: requests.append(path)), ThreadPoolExecutor(4) as pool:
+        copies = list(pool.map(local_copy, [locate("gs://bucket/words.txt")] * 4))
+    assert {copy.read_bytes() for copy in copies} == {b"words"}
+    assert sum("alt=media" in path for path in requests) == 1
 
 
 def test_a_damaged_checkpoint_is_set_aside(run, bucket, minillm):
