@@ -79,7 +79,7 @@ def _unless_left_by_a_failed_save(unraisable: Any) -> None:
 
 def main() -> NoReturn:
     sys.unraisablehook = _unless_left_by_a_failed_save
-    sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     if sys.argv[1:2] in (["convert"], ["prepare"], ["match"]):  # They remove unfinished files.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

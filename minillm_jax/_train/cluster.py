@@ -58,13 +58,22 @@ def join_hosts(
     )
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     on_loopback = (coordinator or "").startswith(("127.", "localhost:"))
-    jax.distributed.initialize(
-        *explicit,
-        local_device_ids=slurm_gpus(os.environ),
-        cluster_detection_method="deactivate" if is_explicit else None,
-        coordinator_bind_address=coordinator if on_loopback else None,
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-    )
+    try:
+        jax.distributed.initialize(
+            *explicit,
+            local_device_ids=slurm_gpus(os.environ),
+            cluster_detection_method="deactivate" if is_explicit else None,
+            coordinator_bind_address=coordinator if on_loopback else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except ValueError as error:
+        if "coordinator_address should be defined" not in str(error):
+            raise
+        require(  # A TPU of one host need not describe any cluster.
+            not (multihost or under_srun) and jax.process_count() == 1,
+            "JAX cannot tell where the other hosts are; give --coordinator HOST:PORT, "
+            "--num-processes N and --process-id I.",
+        )
 
 
 def compile_alike() -> None:

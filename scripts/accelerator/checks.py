@@ -62,7 +62,7 @@ def kernel() -> list[Finding]:
 
 def runs() -> list[Finding]:
     """A run that is stopped and resumed against an undisturbed one, and against float32."""
-    settings = SMALL | {"batch_size": 2 * jax.device_count(), "deterministic": True}
+    settings: dict[str, Any] = SMALL | {"batch_size": 2 * jax.device_count(), "deterministic": True}
     vocabulary = ModelConfig.preset("demo").vocab_size
     ids = np.random.default_rng(0).zipf(1.3, 100_000) % vocabulary
     with tempfile.TemporaryDirectory() as folder:

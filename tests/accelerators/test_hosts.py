@@ -83,6 +83,7 @@ def test_slurms_tasks_all_follow_the_one_with_a_wrong_kernel_and_little_memory(h
 def test_a_model_made_before_joining_is_refused_only_where_there_are_others(host):
     assert "minillm_jax.join_hosts() first" in finish(host("started", **under_srun(0)), code=1)
     assert found(host("tpu-vm started"))["hosts"] == 1
+    assert found(host("tpu-vm", TPU_SKIP_MDS_QUERY=1))["hosts"] == 1
     in_a_batch_script = under_srun(0)
     del in_a_batch_script["SLURM_STEP_NUM_TASKS"]
     assert found(host("", **in_a_batch_script))["hosts"] == 1
@@ -108,7 +109,7 @@ def test_the_hosts_of_a_tpu_find_each_other(kind, host):
     def environment(number):
         if kind == "plain VMs":
             return {"GCE_METADATA_IP": metadata_server(number)}
-        listed = {"TPU_SKIP_MDS_QUERY": 1, "GCE_METADATA_IP": metadata_server(number)}
+        listed = {"GCE_METADATA_IP": metadata_server(number)}
         if kind == "Kubernetes":
             return listed | {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_WORKER_ID": number}
         slices = {"NUM_SLICES": 2, "SLICE_ID": number, "COORDINATOR_ADDRESS": "127.0.0.1"}

@@ -1,12 +1,15 @@
 import json
 import os
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError
+from minillm_jax._model import accuracy
 from tests.pytorch import (
     any_module,
     assert_same_tensors,
@@ -112,3 +115,25 @@ def test_a_module_may_fold_its_batch_and_register_its_head_first():
     bridge.assert_parity(model, module, seq_len=16, gradients=True)
     with pytest.raises(InputError, match="one token repeated"):
         bridge.parity(model, module, np.full((1, 16), 5), gradients=True)
+
+
+def test_a_device_with_coarse_functions_is_allowed_its_own_error(monkeypatch):
+    """A TPU's exp is not exact to float32's last bits."""
+
+    def coarse(function):
+        return lambda x: (y := function(x)) * (1 + 4e-5 * jnp.sin(1e4 * y))
+
+    module = twin("minillm")
+    model = bridge.load(module)
+    assert accuracy.function_error() == 0
+    try:
+        monkeypatch.setattr(jax.nn, "silu", coarse(jax.nn.silu))
+        jax.clear_caches()
+        assert not bridge.parity(model, module).ok
+        monkeypatch.setattr(accuracy, "FUNCTIONS", [(coarse(jnp.exp), np.exp, (-8, 0))])
+        accuracy.function_error.cache_clear()
+        report = bridge.parity(model, module)
+        assert report.ok and "such as exp, are off by" in " ".join(report.notes)
+    finally:
+        accuracy.function_error.cache_clear()
+        jax.clear_caches()

@@ -147,8 +147,8 @@ def test_a_checkpoints_arrays_are_read_together(run, bucket, monkeypatch):
 
 def test_the_tasks_of_a_node_share_one_download(bucket, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
-    monkeypatch.setattr(bucket, "latency", 0.1)
-    bucket.put("words.txt", b"words")
+    monkeypatch.setattr(bucket.emulator, "latency", 0.1)
+    bucket.emulator.put("words.txt", b"words")
     requests = []
     with bucket.answering(lambda _, path: requests.append(path)), ThreadPoolExecutor(4) as pool:
         copies = list(pool.map(local_copy, [locate("gs://bucket/words.txt")] * 4))
