@@ -109,7 +109,7 @@ def test_the_hosts_of_a_tpu_find_each_other(kind, host):
     def environment(number):
         if kind == "plain VMs":
             return {"GCE_METADATA_IP": metadata_server(number)}
-        listed = {"GCE_METADATA_IP": metadata_server(number)}
+        listed = {"TPU_SKIP_MDS_QUERY": 1}
         if kind == "Kubernetes":
             return listed | {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_WORKER_ID": number}
         slices = {"NUM_SLICES": 2, "SLICE_ID": number, "COORDINATOR_ADDRESS": "127.0.0.1"}

@@ -108,5 +108,5 @@ def test_fsdp_gathers_and_scatters(topology):
 @compiles
 def test_the_share_that_jax_takes_decides_what_fits():
     line = "--json --topology h100-1 --preset minillm-124m --n-layers 2 --batch-size 32"
-    found = plan(line, XLA_PYTHON_CLIENT_MEM_FRACTION="0.04")
+    found = plan(line, XLA_PYTHON_CLIENT_MEM_FRACTION="0.028")
     assert found["fits"] and found["microbatch_size"] < 32 and found["remat"] == "none"
