@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import bridge
 from minillm_jax import ModelConfig, train
-from minillm_jax._errors import cause_of
+from minillm_jax._errors import cause_of, log
 from minillm_jax._files import locate
 from minillm_jax._hardware import lacks_bfloat16
 from minillm_jax._model.accuracy import function_error
@@ -63,6 +63,7 @@ def kernel() -> list[Finding]:
 def runs() -> list[Finding]:
     """A run that is stopped and resumed against an undisturbed one, and against float32."""
     settings: dict[str, Any] = SMALL | {"batch_size": 2 * jax.device_count(), "deterministic": True}
+    log.addFilter(lambda notice: not notice.getMessage().startswith("Extending the run"))
     vocabulary = ModelConfig.preset("demo").vocab_size
     ids = np.random.default_rng(0).zipf(1.3, 100_000) % vocabulary
     with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,8 @@
 """The few choices that decide a run's speed, each timed with the real `train` loop."""
 
-import logging.handlers
 from typing import Any, NamedTuple
+from unittest import mock
 
-from minillm_jax._errors import log
 from scripts.benchmarks import training
 from scripts.benchmarks.machine import Machine
 from scripts.benchmarks.race import Lap, peak_bytes
@@ -41,11 +40,9 @@ def as_flags(settings: dict[str, Any]) -> str:
 
 
 def ours(work: training.Work, settings: dict[str, Any]) -> Timing:
-    log.addHandler(said := logging.handlers.BufferingHandler(1000))
-    log.setLevel(logging.INFO)
-    timing = _timed(training.loop(work, **settings), work)
-    [kernel] = [x.getMessage() for x in said.buffer if x.getMessage().startswith("Attention: ")]
-    return timing._replace(kernel=kernel.split()[1])
+    with mock.patch("minillm_jax._train.launch.announce_placement") as announced:
+        timing = _timed(training.loop(work, **settings), work)
+    return timing._replace(kernel=announced.call_args.args[1].run.kernel)
 
 
 def pytorch(work: training.Work, compiled: bool, on_cpu: bool) -> Timing:

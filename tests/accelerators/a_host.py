@@ -20,7 +20,8 @@ from tests.support import config
 if "tpu-vm" in sys.argv:
     cloud_tpu_cluster.running_in_cloud_tpu_vm = cluster.running_in_cloud_tpu_vm = True
     hardware_utils.num_available_tpu_chips_and_device_id = lambda: (4, None)
-if os.environ.get("GCE_METADATA_IP", "").startswith("127."):  # The test's own server.
+if "asks-the-server" in sys.argv:
+    assert os.environ["GCE_METADATA_IP"].startswith("127.")  # The test's own.
     os.environ.pop("TPU_SKIP_MDS_QUERY", None)  # JAX set it, as it saw no chips.
 if "wrong-kernel" in sys.argv:
     right = splash.splash_attention

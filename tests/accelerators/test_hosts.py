@@ -109,12 +109,13 @@ def test_the_hosts_of_a_tpu_find_each_other(kind, host):
     def environment(number):
         if kind == "plain VMs":
             return {"GCE_METADATA_IP": metadata_server(number)}
-        listed = {"TPU_SKIP_MDS_QUERY": 1}
+        listed = {"TPU_SKIP_MDS_QUERY": 1, "GCE_METADATA_IP": metadata_server(number)}
         if kind == "Kubernetes":
             return listed | {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_WORKER_ID": number}
         slices = {"NUM_SLICES": 2, "SLICE_ID": number, "COORDINATOR_ADDRESS": "127.0.0.1"}
         alone = {"TPU_WORKER_HOSTNAMES": "127.0.0.1", "TPU_WORKER_ID": 0}
         return listed | alone | {f"MEGASCALE_{name}": x for name, x in slices.items()}
 
-    processes = [host("tpu-vm", **environment(number)) for number in (0, 1)]
+    words = "tpu-vm asks-the-server" if kind == "plain VMs" else "tpu-vm"
+    processes = [host(words, **environment(number)) for number in (0, 1)]
     assert [(x["host"], x["hosts"]) for x in map(found, processes)] == [(0, 2), (1, 2)]

@@ -13,7 +13,6 @@ from minillm_jax._model import accuracy
 from tests.pytorch import (
     any_module,
     assert_same_tensors,
-    fields,
     hugging_face,
     original,
     torch,
@@ -125,8 +124,7 @@ def test_a_device_with_coarse_functions_is_allowed_its_own_error(monkeypatch):
         return lambda x: (y := function(x)) * (1 + 4e-5 * jnp.sin(1e4 * y))
 
     module = twin("minillm")
-    torch.save({"model": module.state_dict(), "config": fields("minillm", None)}, "model.pt")
-    model = bridge.load("model.pt")
+    model = bridge.from_torch(module)
     assert accuracy.function_error() == 0
     try:
         monkeypatch.setattr(jax.nn, "silu", coarse(jax.nn.silu))
