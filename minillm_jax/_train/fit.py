@@ -88,9 +88,10 @@ class Trials:
         return dataclasses.replace(found, peak_bytes=math.inf if peak == UNKNOWN else peak * MIB)
 
     def _again_without_kernel(self, work: Workload, kernel: str, fault: str) -> Compiled:
-        log.warning(FALLING_BACK, kernel, fault)
         self._fall_back = lambda placed: placed.without_kernel(f"{kernel} failed its check")
-        return self.compiled(work)
+        found = self.compiled(work)  # If this fails too, the kernel was not to blame.
+        log.warning(FALLING_BACK, kernel, fault)
+        return found
 
 
 def kernel_fault(run: Execution, uses: list[Use], options: Mapping[str, Any]) -> str | None:

@@ -15,8 +15,8 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._model.fused import Use, fused_attention
 from minillm_jax._model.visibility import Visibility
 
-LIMIT = 0.05  # Rounding to bfloat16 gives up to about 0.015.
-MOST_SCORES = 2**27  # That plain attention may hold at once.
+LIMIT = 0.05  # Rounding to bfloat16 gives about 0.01.
+MOST_SCORES = 2**26  # That plain attention may hold at once.
 PARTS = ("output", "gradient of the queries", "gradient of the keys", "gradient of the values")
 
 Heads = Float[np.ndarray, "batch time heads dim"]
