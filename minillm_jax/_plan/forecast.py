@@ -58,7 +58,7 @@ def forecast(compiled: Compiled, work: Workload, topology: Topology, mfu: float)
     return {
         "topology": topology.name,
         "chips": topology.chips,
-        "fits": compiled.peak_bytes <= topology.memory,
+        "fits": compiled.fits(topology.memory),
         "peak_bytes": int(compiled.peak_bytes) if math.isfinite(compiled.peak_bytes) else None,
         "chip_bytes": topology.memory,
         "attention": kernel,

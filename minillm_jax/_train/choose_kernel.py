@@ -16,7 +16,7 @@ FUSED: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 
 
 def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tuple[Execution, str]:
-    """Also says why this one. What was asked for by name is used or refused."""
+    """Also says why this one. One that was named and cannot serve the run is refused."""
     kernel = FUSED.get(device.platform, "xla") if work.attention == "auto" else work.attention
     # cuDNN's dropout counts its calls, so each backward call must follow its own forward call.
     in_step = work.is_stock and not (work.deterministic or run.scan or run.remat != "none")

@@ -91,6 +91,8 @@ def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """This task's share of the GPUs that it sees. JAX would take one, by the task's number."""
     if "SLURM_STEP_TASKS_PER_NODE" not in environment or environment.get("JAX_LOCAL_DEVICE_IDS"):
         return None
+    if environment.get("JAX_PLATFORMS") == "cpu":
+        return None
     if "CUDA_VISIBLE_DEVICES" in environment:
         visible = len(re.findall(r"[^,]+", environment["CUDA_VISIBLE_DEVICES"]))
     else:
@@ -100,8 +102,10 @@ def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     tasks = by_node[int(environment["SLURM_NODEID"])]
     asked = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
-    if visible <= 1 or visible < on_node or asked == str(visible):  # Slurm hides the others' GPUs.
-        return list(range(visible)) or None
+    if visible <= 1 or visible * tasks <= on_node or asked == str(visible):
+        return list(range(visible)) or None  # Slurm hides the others' GPUs.
+    if visible < on_node == tasks:  # As with --gpu-bind=closest, where neighbours see the same.
+        return [int(environment["SLURM_LOCALID"]) % visible]
     require(
         visible % tasks == 0,
         f"{tasks} tasks cannot share this node's {visible} GPUs equally; start one task for each "

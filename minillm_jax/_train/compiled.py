@@ -23,6 +23,9 @@ class Compiled:
     program: jax.stages.Compiled | None
     """None when the compiler gave up for lack of memory."""
 
+    def fits(self, memory: float) -> bool:
+        return self.program is not None and self.peak_bytes <= memory
+
 
 def compile_ahead(placement: Placement, plan: StepPlan, step: jax.stages.Traced) -> Compiled:
     start = time.perf_counter()
@@ -44,6 +47,7 @@ def compile_ahead(placement: Placement, plan: StepPlan, step: jax.stages.Traced)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Of the device's main memory. A kernel that overflows a TPU's VMEM is another matter."""
+    """Of the device's main memory. A kernel that overflows a TPU's small memories is not meant."""
     text = str(error).lower()
-    return ("out of memory" in text and "space vmem" not in text) or "hlo temporaries" in text
+    is_main = not re.search(r"memory space (?!hbm)", text)
+    return is_main and ("out of memory" in text or "hlo temporaries" in text)

@@ -32,7 +32,8 @@ def compiler_options(run: Execution, work: Workload, given: Sequence[str]) -> di
             jax.jit(jnp.negative, compiler_options=theirs).lower(number).compile()
         except (jax.errors.JaxRuntimeError, TypeError, ValueError) as error:
             raise InputError(
-                f"The compiler refuses --compiler-options {' '.join(given)} ({cause_of(error)})."
+                f"The compiler refuses --compiler-options {' '.join(given)} ({cause_of(error)}). "
+                "A resumed run remembers them; the flag with no value clears them."
             ) from None
     return options | theirs
 

@@ -46,7 +46,7 @@ def fit(resolved: Resolved, packed: bool, memory: int | None) -> tuple[Placement
         return found.placement, found.plan
     found = search(work, [work.mesh_shape(jax.devices())], memory, trials.compiled)
     require(
-        found.peak_bytes <= memory,
+        found.fits(memory),
         f"By the compiler's figure the step needs {gibibytes(found.peak_bytes)} of the "
         f"{memory / GIB:.2f} GiB that a device has free. {remedies(found.placement)}",
     )
@@ -66,6 +66,8 @@ class Trials:
             step, error = _caught(trace_step, plan, (work.batch_size, work.seq_len), self._packed)
         if isinstance(error, InputError):
             raise error
+        if self._resolved.has_own_batches:  # Any of them may be packed, or padded on the left.
+            uses += [use._replace(packed=True) for use in uses]
         new_uses = [use for use in uses if use not in self._passed]
         if fault := kernel_fault(placement.run, new_uses, plan.options):
             return self._again_without_kernel(work, kernel, fault)

@@ -23,7 +23,7 @@ DECIDE_THE_RESULT = [
     "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
-OF_ONE_LAUNCH = ["out", "module", "profile", "epochs", *names(Cluster)]
+OF_ONE_LAUNCH = ["out", "module", "profile", "peak_tflops", "epochs", *names(Cluster)]
 NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
 NEVER_NULL += ["validation_data", "data_weights", "columns", "shuffle"]
 

@@ -60,6 +60,7 @@ class Resolved:
     data: DataSettings
     workload: Workload
     cadence: Cadence
+    has_own_batches: bool
     plan: Callable[[Placement], StepPlan]
     record: RunRecord
     """What the run stores, but for the placement and the data's fingerprint."""
@@ -147,6 +148,7 @@ def _resolved(
         data=_data(values, given, before),
         workload=work,
         cadence=piece(Cadence, values),
+        has_own_batches=parts.batches is not None,
         plan=plan,
         record=record,
         with_steps=functools.partial(_resolved, chosen, given, parts, model, preset, before),

@@ -41,7 +41,7 @@ def search(
                 "Compiled %s, remat %s, microbatches of %d: %s of %.2f GiB.",
                 *(mesh, remat, size, gibibytes(peak), memory / GIB),
             )
-            if peak <= room:
+            if tried[-1].fits(room):
                 return tried[-1]
             if math.isfinite(peak):  # It is about linear in the size, which rules most sizes out.
                 per_row, known = (peak - known[1]) / (size - known[0]), (size, peak)

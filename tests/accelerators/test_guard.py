@@ -19,6 +19,7 @@ from minillm_jax._model.fused import Use
 from minillm_jax._model.weights import flops_per_token
 from minillm_jax._sharding import MeshShape
 from minillm_jax._train import choose_kernel, fit, kernel_check, loop
+from minillm_jax._train.compiled import Compiled, compile_ahead
 from minillm_jax._train.kernel_check import check_kernel
 from minillm_jax._train.search import search
 from minillm_jax._train.workload import Workload
@@ -170,7 +171,8 @@ def test_the_check_is_at_each_layers_own_mask(monkeypatch, caplog):
     model.layers[1].attention.window = 9
     with caplog.at_level(logging.INFO, "minillm"):
         train(model=model, batches=[ids], out="run", steps=1, precision="mixed", attention="splash")
-    assert checked == [Use(40, 6, 2, 8), Use(40, 6, 2, 8, window=9)]
+    # The caller's batches may be packed later on.
+    assert checked == [Use(40, 6, 2, 8, x, packed) for packed in (False, True) for x in (None, 9)]
     assert "Attention: splash" in caplog.text
 
 
@@ -183,7 +185,7 @@ def trials(said):
 
 
 def test_the_layout_follows_the_compilers_figure_and_the_free_memory(corpus, minillm, monkeypatch):
-    peaks, compile_ahead = [], fit.compile_ahead
+    peaks = []
 
     def noted(*arguments):
         peaks.append((found := compile_ahead(*arguments)).peak_bytes)
@@ -216,11 +218,11 @@ def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(
     def compile_for(work):
         tried.append(layout := (work.remat, work.microbatch_size))
         peak = 20 + {"none": 10, "minimal": 4, "full": 1}[work.remat] * work.microbatch_size
-        return SimpleNamespace(layout=layout, peak_bytes=peak * 2**30 if peak < 700 else math.inf)
+        return Compiled(layout, None, peak * 2**30 if peak < 700 else math.inf, 0, "program")
 
     tried, work = [], Workload(config=None, parameters=2**30, batch_size=64, seq_len=1)
     found = search(work, [MeshShape()], int(memory * 2**30 / 1.02), compile_for)
-    assert found.layout == layout and len(tried) <= most_tries
+    assert found.placement == layout and len(tried) <= most_tries
 
 
 @pytest.mark.parametrize("kind", ["stock", "changed"])
@@ -231,6 +233,21 @@ def test_what_was_compiled_ahead_is_not_compiled_again(kind, monkeypatch, caplog
     with jax.log_compiles():
         train(model=model, batches=lambda _: ids, out="run", steps=3, deterministic=True)
     assert len(re.findall(r"Finished XLA compilation of jit\(train_step", caplog.text)) == 1
+
+
+def test_only_main_memory_counts_as_too_little():
+    def compiled(message):
+        def lower():
+            raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
+
+        return compile_ahead(None, None, SimpleNamespace(lower=lower))
+
+    found = compiled("Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.")
+    assert found.peak_bytes == 20 * 2**30 and not found.fits(2**40)
+    assert compiled("Out of memory while trying to allocate 9 bytes.").peak_bytes == math.inf
+    for space in ("vmem", "smem"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=space):
+            compiled(f"Ran out of memory in memory space {space}. Used 1.25M of 1.00M {space}.")
 
 
 def test_running_out_of_memory_names_the_flags_that_help(corpus, minillm, monkeypatch):

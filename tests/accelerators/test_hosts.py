@@ -30,6 +30,9 @@ def test_under_slurm_every_gpu_is_used_once():
     assert gpus("2", 1, "0,1,2,3", SLURM_GPUS_PER_TASK="h100:4") == [0, 1, 2, 3]
     assert gpus("2", 1, "4,5,6,7", SLURM_GPUS_ON_NODE=8) == [0, 1, 2, 3]
     assert gpus("8", 5, EIGHT, SLURM_GPUS_PER_TASK=1) == [5]  # With --gpu-bind=none.
+    assert gpus("4", 2, "0,1,2,3", SLURM_GPUS_ON_NODE=8) == [2]  # Narrowed by hand.
+    assert gpus("8", 6, "4,5,6,7", SLURM_GPUS_ON_NODE=8) == [2]  # With --gpu-bind=closest.
+    assert gpus("3", 0, EIGHT, JAX_PLATFORMS="cpu") is None
     assert gpus("2", 1, "") is gpus("3", 1, EIGHT, JAX_LOCAL_DEVICE_IDS="1") is None
     with pytest.raises(InputError, match="3 tasks cannot share"):
         gpus("3", 0, EIGHT)
