@@ -13,6 +13,11 @@ from minillm_jax._model.visibility import Visibility
 from minillm_jax._train.workload import Workload
 
 FUSED: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
+USUAL_REASONS = {
+    "xla": "a CPU has no fused kernel",
+    "cudnn": "the fused kernel for NVIDIA GPUs",
+    "splash": "the fused kernel for TPUs",
+}
 
 
 def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tuple[Execution, str]:
@@ -27,10 +32,7 @@ def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tu
         dropout_seed=work.seed if in_step and kernel == "cudnn" else None,
     )
     run = dataclasses.replace(run, kernel=kernel, tuning=tuning)
-    why = {"xla": "this device has no fused kernel", "splash": "the fused kernel for TPUs"}.get(
-        kernel, "the fused kernel for NVIDIA GPUs"
-    )
-    reason = _obstacle(run, work, device, packed)
+    why, reason = USUAL_REASONS[kernel], _obstacle(run, work, device, packed)
     if work.attention != "auto":
         require(not reason, f"--attention {kernel} cannot be used, as {reason}; give auto.")
         why = "as --attention asks"

@@ -44,6 +44,10 @@ def join_hosts(
         return
     if not (multihost or is_explicit or under_srun or _on_tpu_hosts()):
         return  # One host makes no look-up of any kind.
+    require(
+        not is_explicit or (None not in explicit and (process_id or 0) < (num_processes or 0)),
+        "Give --coordinator HOST:PORT, --num-processes N and a --process-id below N together.",
+    )
     if xla_bridge.backends_are_initialized():
         # A TPU's runtime finds its other hosts by itself, so it knows whether there are any.
         require(
@@ -52,10 +56,6 @@ def join_hosts(
             "minillm_jax.join_hosts() first, before any model or array is made.",
         )
         return
-    require(
-        not is_explicit or (None not in explicit and (process_id or 0) < (num_processes or 0)),
-        "Give --coordinator HOST:PORT, --num-processes N and a --process-id below N together.",
-    )
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     on_loopback = (coordinator or "").startswith(("127.", "localhost:"))
     try:
