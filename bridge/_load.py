@@ -19,7 +19,7 @@ from bridge._files.sources import Source, download, open_source
 from bridge._hints import Hints
 from bridge._layouts import detect
 from bridge._layouts.stated import Stated
-from bridge._layouts.table import Layout
+from bridge._layouts.table import Layout, Table
 from bridge._optimizer import import_optimizer
 from minillm_jax._copies import local_copy
 from minillm_jax._data.tokenizer import SOURCE_CONFIG, read_companions
@@ -179,11 +179,11 @@ def recognise(source: Source, hints: Hints) -> Opened:
         int(m["index"]) for name in tensors if (m := layout.layer_pattern.fullmatch(name))
     )
     config = layout.read_config(Stated(source.where, stated, shapes, depth, tied, hints))
-    check_shapes(shapes, layout.shapes(config), source.where)
+    check_shapes(shapes, Table(layout, config).shapes, source.where)
     companions = source.companions
     if layout.name == "llama" and stated.get("model_type"):
         companions = companions | {SOURCE_CONFIG: to_json(stated)}
-    snapshot = Snapshot(config, layout.to_ours(tensors, config), companions, source.step)
+    snapshot = Snapshot(config, Table(layout, config).to_ours(tensors), companions, source.step)
     return Opened(snapshot, layout, source, tensors)
 
 

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bridge._files.pickles import lazy_tensor, to_tensor
-from bridge._files.sources import Training
-from bridge._layouts import detect
-from bridge._layouts.table import Layout
+from bridge._files.pickles import lazy_tensor, to_tensor, write_pickle
+from bridge._files.training import Training
+from bridge._layouts import bare_names
+from bridge._layouts.table import Layout, Table
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
@@ -18,6 +19,8 @@ from minillm_jax._model.skeleton import check_shapes
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Optimizer, Snapshot
 from minillm_jax._train.recipe import PICO_RECIPE, SCHEDULE, Recipe
 from minillm_jax._train.settings import names
+
+TRAINING_FILES = ("optimizer.pt",)
 
 
 def import_optimizer(
@@ -30,7 +33,7 @@ def import_optimizer(
         isinstance(state_dict, dict) and state_dict.get("param_groups") and "state" in state_dict,
         f"There is no state dict in {where}; save optimizer.state_dict().",
     )
-    shapes = layout.shapes(config)
+    shapes = Table(layout, config).shapes
     groups = [group for group in state_dict["param_groups"] if group["params"]]
     members = _members(groups, layout, config, where)
     settings = _hyperparameters(groups, members, shapes, where)
@@ -59,7 +62,7 @@ def import_optimizer(
         )
         return found
 
-    mu, nu = (layout.to_ours(moment(key), config) for key in ("exp_avg", "exp_avg_sq"))
+    mu, nu = (Table(layout, config).to_ours(moment(key)) for key in ("exp_avg", "exp_avg_sq"))
     settings |= _schedule(scheduler if isinstance(scheduler, dict) else {}, groups[0], step)
     log.warning(
         "Carried: AdamW's moments at step %d, %s. Not carried: %sclipping, batch size and the "
@@ -71,16 +74,21 @@ def import_optimizer(
     return Optimizer(mu, nu, settings), step
 
 
+def write_training(folder: Path, snapshot: Snapshot, layout: Layout) -> None:
+    """Beside a folder's weights."""
+    write_pickle(folder / "optimizer.pt", export_optimizer(snapshot, layout))
+
+
 def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
     """What `torch.optim.AdamW.load_state_dict` takes."""
     optimizer, config, step = snapshot.optimizer, snapshot.config, snapshot.step or 0
     assert optimizer is not None
     known = {name: optimizer.settings[name] for name in names(Recipe) if name in optimizer.settings}
     recipe = validated(Recipe, {"schedule": "constant"} | known, "The run's recipe")
-    mu, nu = layout.to_theirs(optimizer.mu, config), layout.to_theirs(optimizer.nu, config)
+    mu, nu = map(Table(layout, config).to_theirs, (optimizer.mu, optimizer.nu))
     state: dict[int, Any] = {}
     groups = []
-    for index, members in enumerate(_grouped(layout.shapes(config), recipe.decay)):
+    for index, members in enumerate(_grouped(Table(layout, config).shapes, recipe.decay)):
         positions = list(range(len(state), len(state) + len(members)))
         for position, name in zip(positions, members, strict=True):
             state[position] = {
@@ -122,9 +130,11 @@ def _members(
     groups: list[dict[str, Any]], layout: Layout, config: ModelConfig, where: str
 ) -> list[list[str]]:
     """The tensors of each group. PyTorch only numbers them, so a wrong guess would be silent."""
-    shapes = layout.shapes(config)
+    shapes = Table(layout, config).shapes
     if all("param_names" in group for group in groups):
-        bare = detect([name for group in groups for name in group["param_names"]], where)[1]
+        bare = bare_names(
+            layout, [name for group in groups for name in group["param_names"]], where
+        )
         tied = {layout.head: layout.embed} if config.tie_embeddings else {}
         members = [[tied.get(bare[n], bare[n]) for n in group["param_names"]] for group in groups]
         check_shapes(

@@ -9,6 +9,7 @@ from bridge._files.safetensors import read_safetensors
 from bridge._files.sources import open_source
 from bridge._layouts import detect
 from bridge._layouts.llama import FAMILIES
+from bridge._optimizer import TRAINING_FILES
 from minillm_jax._copies import local_copy
 from minillm_jax._data.tokenizer import COMPANION_NAMES
 from minillm_jax._destination import Output
@@ -20,7 +21,7 @@ from minillm_jax._storage.run_folder import RECORD, RunFolder
 MODEL_TYPES = (*FAMILIES, "pico", "pico_decoder")
 PICO_CODE = ("pico.py", "pico_hf.py")
 IN_A_FOLDER = re.compile(
-    r"config\.json|optimizer\.pt|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
 )
 ORBAXS = r"_[A-Za-z_]+|commit_success\.txt|array_metadatas/process_\d+"
 OCDBTS = r"(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]+)"
@@ -52,7 +53,7 @@ def _could_write(folder: epath.Path, name: str) -> bool:
         return not exists(folder / "config.json") or "pico_hf." in str(
             read_json(folder / "config.json").get("auto_map")
         )
-    return name in COMPANION_NAMES or bool(
+    return name in (*COMPANION_NAMES, *TRAINING_FILES) or bool(
         IN_A_FOLDER.fullmatch(name) or IN_OUR_LAYOUT.fullmatch(name)
     )
 

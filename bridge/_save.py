@@ -17,9 +17,9 @@ from bridge._files.safetensors import write_safetensors
 from bridge._hints import Hints
 from bridge._layouts import layout_named
 from bridge._layouts.reshape import changes_between
-from bridge._layouts.table import Layout
+from bridge._layouts.table import Layout, Table
 from bridge._load import checked_cast, checked_weights, open_checkpoint
-from bridge._optimizer import export_optimizer
+from bridge._optimizer import export_optimizer, write_training
 from bridge._outputs import MODEL, PICO_CODE
 from minillm_jax._data.answers import end_of_turn_ids
 from minillm_jax._data.tokenizer import (
@@ -116,7 +116,7 @@ def to_torch(model: Decoder, layout: str = "llama") -> "dict[str, torch.Tensor]"
 
 
 def state_dict(snapshot: Snapshot, layout: Layout) -> "dict[str, torch.Tensor]":
-    arrays = layout.to_theirs(snapshot.weights, snapshot.config)
+    arrays = Table(layout, snapshot.config).to_theirs(snapshot.weights)
     state = {name: to_tensor(array) for name, array in arrays.items()}
     state.setdefault(layout.head, state[layout.embed])
     return state
@@ -185,7 +185,7 @@ def _write_file(snapshot: Snapshot, file: Path, layout: Layout) -> None:
 def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
     folder.mkdir()
     tensors, companions = (
-        layout.to_theirs(snapshot.weights, snapshot.config),
+        Table(layout, snapshot.config).to_theirs(snapshot.weights),
         dict(snapshot.companions),
     )
     special, dtype = _special_ids(companions), snapshot.weights["embed"].dtype.name
@@ -203,7 +203,7 @@ def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
         write_safetensors(folder, tensors, SHARD_BYTES)
         companions.pop(SOURCE_CONFIG, None)
     if snapshot.optimizer:
-        write_pickle(folder / "optimizer.pt", export_optimizer(snapshot, layout))
+        write_training(folder, snapshot, layout)
     companions.setdefault(GENERATION_CONFIG, to_json({key: config[key] for key in special}))
     write_companions(folder, _stopping_as_we_do(companions, snapshot))
 

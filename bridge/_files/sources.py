@@ -8,6 +8,13 @@ from typing import Any
 
 from bridge._files.pickles import is_tensor, lazy_tensor, read_pickle
 from bridge._files.safetensors import read_safetensors
+from bridge._files.training import (
+    BESIDE_WEIGHTS,
+    Training,
+    first_of,
+    refuse_deepspeed,
+    training_reader,
+)
 from bridge._layouts.llama import refuse_unsupported
 from minillm_jax._data.tokenizer import COMPANION_NAMES, HUB_PATTERNS, Companions, read_companions
 from minillm_jax._errors import InputError, require
@@ -19,14 +26,6 @@ from minillm_jax._storage.snapshot import Lazy
 STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
 # nanoGPT's `config` is that of the training, so it comes last.
 CONFIG_KEYS = ("model_args", "model_config", "cfg", "config", "hyper_parameters")
-OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "_optimizer", "optimizer_states")
-SCHEDULER_KEYS = (
-    "scheduler",
-    "lr_scheduler",
-    "scheduler_state_dict",
-    "_lr_scheduler",
-    "lr_schedulers",
-)
 STEP_KEYS = ("step", "iter_num", "_checkpoint_step", "global_step")
 WEIGHT_FILES = (
     "model.safetensors",
@@ -36,10 +35,6 @@ WEIGHT_FILES = (
     "fabric_state/checkpoint.pt",
 )
 ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt")
-DEEPSPEED = re.compile(r".*(mp_rank_\d+.*|zero_pp_rank_.*)_states\.pt")
-
-Training = tuple[dict[str, Any], dict[str, Any]]
-"""The state dicts of an optimizer and of its scheduler, which may be empty."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ def open_source(path: Path) -> Source:
     nested = [value for config in inside for value in config.values() if isinstance(value, dict)]
     beside_it = folder_of_files_beside(file) if folder == file.parent else folder
     shards = read_json(file)["weight_map"].values() if file.suffix == ".json" else ()
-    own = [folder / name for name in ("config.json", "optimizer.pt", "scheduler.pt") if beside]
+    own = [folder / name for name in ("config.json", *BESIDE_WEIGHTS) if beside]
     own += [folder / f"{file.stem}.{name}" for name in COMPANION_NAMES]
     return Source(
         file,
@@ -86,7 +81,7 @@ def open_source(path: Path) -> Source:
         inside + nested + beside,
         read_companions(beside_it, f"{file.stem}.") or read_companions(folder),
         _step(extras, folder),
-        _training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
+        training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
         [
             file,
             *filter(Path.exists, own),
@@ -115,7 +110,7 @@ def _weight_file(folder: Path) -> Path:
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             return folder / name
-    _refuse_deepspeed(folder)
+    refuse_deepspeed(folder)
     found = sorted(path.name for path in folder.iterdir() if path.suffix in ENDINGS)
     require(found, f"{folder} holds no weights; name a checkpoint file, its folder or a run.")
     require(
@@ -126,17 +121,9 @@ def _weight_file(folder: Path) -> Path:
     return folder / found[0]
 
 
-def _refuse_deepspeed(path: Path) -> None:
-    near = [path, *(file for depth in range(1, 5) for file in path.glob("/".join("*" * depth)))]
-    require(
-        not any(DEEPSPEED.fullmatch(file.name) for file in near),
-        f"{path} holds DeepSpeed shards; merge them first with DeepSpeed's zero_to_fp32.py.",
-    )
-
-
 def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
     """The tensors, and whatever else was saved with them."""
-    _refuse_deepspeed(path)
+    refuse_deepspeed(path)
     with path.open("rb") as file:
         refuse_lfs_pointer(file.read(64), path)
     if path.suffix == ".safetensors":
@@ -173,34 +160,8 @@ def _read_shards(index: Path) -> tuple[Lazy, dict[str, Any]]:
     return tensors, {}
 
 
-def _first(extras: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    value = next((extras[key] for key in keys if extras.get(key) is not None), None)
-    return value[0] if isinstance(value, list) and len(value) == 1 else value  # Lightning's lists.
-
-
 def _step(extras: Mapping[str, Any], folder: Path) -> int | None:
-    step = _first(extras, STEP_KEYS)
+    step = first_of(extras, STEP_KEYS)
     if isinstance(step, int | float) or (step is not None and is_tensor(step)):
         return max(int(step), 0)
     return _numbered(folder)
-
-
-def _training_reader(
-    extras: Mapping[str, Any], folder: Path, standard: bool
-) -> Callable[[], Training] | None:
-    def inside(content: Mapping[str, Any]) -> Training:
-        return _first(content, OPTIMIZER_KEYS) or {}, _first(content, SCHEDULER_KEYS) or {}
-
-    def from_trainer() -> Training:
-        optimizer, scheduler = folder / "optimizer.pt", folder / "scheduler.pt"
-        return read_pickle(optimizer), read_pickle(scheduler) if scheduler.exists() else {}
-
-    def from_pico_train() -> Training:
-        _refuse_deepspeed(folder / "fabric_state")
-        return inside(read_pickle(folder / "fabric_state/checkpoint.pt"))
-
-    if inside(extras)[0]:
-        return lambda: inside(extras)
-    if (folder / "optimizer.pt").exists():
-        return from_trainer
-    return from_pico_train if standard and (folder / "fabric_state").exists() else None

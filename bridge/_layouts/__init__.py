@@ -36,3 +36,8 @@ def detect(keys: Iterable[str], where: object) -> tuple[Layout, dict[str, str]]:
     names = {key: name.removeprefix(prefix) for key, name in bare.items()}
     require(len(set(names.values())) == len(names), f"{where} holds two models; save one alone.")
     return LAYOUTS[name], names
+
+
+def bare_names(layout: Layout, keys: Iterable[str], where: object) -> dict[str, str]:
+    """For each key, the layout's name for it."""
+    return detect(keys, where)[1]

@@ -17,7 +17,7 @@ from minillm_jax._model.skeleton import first_few
 from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
 
-Table = Mapping[str, tuple[str, ...]]
+Names = Mapping[str, tuple[str, ...]]
 """A tensor of theirs, and the weights of ours whose rows it stacks."""
 
 ROTATED = re.compile(r"layers\.\d+\.attention\.[qk](_bias|_norm)?")
@@ -28,7 +28,7 @@ class Layout:
     name: str
     embed: str
     layers: str
-    layer: Table
+    layer: Names
     """In the order of `parameters()`, by which PyTorch numbers its optimizer's state."""
     norm: str
     head: str
@@ -50,51 +50,59 @@ class Layout:
             rf"(?P<prefix>(.*\.)?){re.escape(self.layers)}\.(?P<index>\d+)\.({names})"
         )
 
-    def table(self, config: ModelConfig) -> Table:
-        """Every parameter of this model, in order. A tied head is not one."""
-        table = {self.embed: ("embed",)} | {
-            f"{self.layers}.{index}.{theirs}": tuple(f"layers.{index}.{name}" for name in ours)
-            for index in range(config.n_layers)
-            for theirs, ours in self.layer.items()
-        }
-        table |= {self.norm: ("norm",), self.head: ("head",)}
-        present = weight_shapes(config)
-        return {theirs: ours for theirs, ours in table.items() if ours[0] in present}
 
-    def shapes(self, config: ModelConfig) -> dict[str, Shape]:
-        shapes = weight_shapes(config)
+@dataclass(frozen=True)
+class Table:
+    """One model's parameters in one layout."""
+
+    layout: Layout
+    config: ModelConfig
+
+    @functools.cached_property
+    def names(self) -> Names:
+        """Every parameter, in order. A tied head is not one."""
+        layout = self.layout
+        names = {layout.embed: ("embed",)} | {
+            f"{layout.layers}.{index}.{theirs}": tuple(f"layers.{index}.{name}" for name in ours)
+            for index in range(self.config.n_layers)
+            for theirs, ours in layout.layer.items()
+        }
+        names |= {layout.norm: ("norm",), layout.head: ("head",)}
+        present = weight_shapes(self.config)
+        return {theirs: ours for theirs, ours in names.items() if ours[0] in present}
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, Shape]:
+        shapes = weight_shapes(self.config)
         return {
             theirs: (sum(shapes[name][0] for name in ours), *shapes[ours[0]][1:])
-            for theirs, ours in self.table(config).items()
+            for theirs, ours in self.names.items()
         }
 
-    def to_theirs(self, arrays: Lazy, config: ModelConfig) -> Lazy:
+    def to_theirs(self, arrays: Lazy) -> Lazy:
         """For weights, and for anything else of their shapes: gradients, AdamW's moments."""
-        shapes, converted = self.shapes(config), {}
-        placed = {name for ours in self.table(config).values() for name in ours}
-        unplaced = [name for name in arrays if name not in placed]
-        require(not unplaced, f"The {self.name} layout has no place for {first_few(unplaced)}.")
-        for theirs, ours in self.table(config).items():
-            parts = [self._paired(name, arrays[name], config, to_halves=False) for name in ours]
-            converted[theirs] = parts[0] if len(parts) == 1 else _stacked(parts, shapes[theirs])
+        placed, converted = {name for ours in self.names.values() for name in ours}, {}
+        unplaced = first_few([name for name in arrays if name not in placed])
+        require(not unplaced, f"The {self.layout.name} layout has no place for {unplaced}.")
+        for theirs, ours in self.names.items():
+            parts = [self._paired(name, arrays[name], to_halves=False) for name in ours]
+            converted[theirs] = _stacked(parts, self.shapes[theirs]) if parts[1:] else parts[0]
         return converted
 
-    def to_ours(self, arrays: Lazy, config: ModelConfig) -> Lazy:
-        shapes, converted = weight_shapes(config), {}
-        for theirs, ours in self.table(config).items():
+    def to_ours(self, arrays: Lazy) -> Lazy:
+        shapes, converted = weight_shapes(self.config), {}
+        for theirs, ours in self.names.items():
             start = 0
             for name in ours:
                 rows = slice(start, start := start + shapes[name][0])
                 part = arrays[theirs].map(functools.partial(_rows, rows), shapes[name])
-                converted[name] = self._paired(name, part, config, to_halves=True)
+                converted[name] = self._paired(name, part, to_halves=True)
         return {name: converted[name] for name in shapes}
 
-    def _paired(
-        self, name: str, array: LazyArray, config: ModelConfig, to_halves: bool
-    ) -> LazyArray:
-        if not (self.interleaved and ROTATED.fullmatch(name)):
+    def _paired(self, name: str, array: LazyArray, to_halves: bool) -> LazyArray:
+        if not (self.layout.interleaved and ROTATED.fullmatch(name)):
             return array
-        order = pairing_order(array.shape[0], config.head_dim, to_halves)
+        order = pairing_order(array.shape[0], self.config.head_dim, to_halves)
         return array.map(functools.partial(_rows, order))
 
 

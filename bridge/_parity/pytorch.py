@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bridge._hints import Hints
 from bridge._layouts import detect
+from bridge._layouts.table import Table
 from bridge._load import live_source, recognise
 from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import ModelConfig
@@ -43,7 +44,9 @@ class TorchSide:
 
     def paths(self, config: ModelConfig) -> dict[str, str]:
         """From our name for each block to its module's path, in the order in which they run."""
-        theirs = {name: key for key, names in self.layout.table(config).items() for name in names}
+        theirs = {
+            name: key for key, names in Table(self.layout, config).names.items() for name in names
+        }
         theirs["head"] = self.layout.head
         order = ("attention_norm", "attention", "ffn_norm", "ffn")
         inner = [f"layers.{index}.{part}" for index in range(config.n_layers) for part in order]

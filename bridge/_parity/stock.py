@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bridge._files.pickles import to_tensor
+from bridge._layouts.table import Table
 from bridge._parity import forward
 from bridge._parity.exact import Exact
 from bridge._parity.figures import logit_figures
@@ -103,7 +104,7 @@ class Check:
         config = their_config(self.model.config, side)
         if side.layout.head not in side.tensors or self.model.config.tie_embeddings:
             config = dataclasses.replace(config, tie_embeddings=self._head_is_tied())
-        model = Snapshot(config, side.layout.to_ours(side.tensors, config)).to_model()
+        model = Snapshot(config, Table(side.layout, config).to_ours(side.tensors)).to_model()
         return dataclasses.replace(self, model=model, side=side)
 
     def _head_is_tied(self) -> bool:
@@ -273,7 +274,7 @@ def decoder_ids(
 def _require_same_training(model: Decoder, side: TorchSide) -> None:
     config = model.config
     separate = len(list(side.module.parameters())) == len(
-        side.layout.table(dataclasses.replace(config, tie_embeddings=False))
+        Table(side.layout, dataclasses.replace(config, tie_embeddings=False)).names
     )
     theirs = their_config(config, side)
     same_shapes = (theirs.n_kv_heads, theirs.ffn_dim) == (config.n_kv_heads, config.ffn_dim)

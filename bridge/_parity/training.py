@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bridge._files.pickles import lazy_tensor
+from bridge._layouts.table import Table
 from bridge._parity.exact import Exact
 from bridge._parity.findings import Row
 from bridge._parity.forward import next_tokens, token_losses
@@ -61,7 +62,7 @@ class Trainers:
             else _gradients(self._exact_forward, self._exact_weights(), tokens)
         )
         rows = {}
-        for key, names in self.side.layout.table(self.model.config).items():
+        for key, names in Table(self.side.layout, self.model.config).names.items():
             for name in names:
                 label = self.side.keys[key] + (f" [{name[-1]}]" if names[1:] else "")
                 rows[name] = self.judge.row(
@@ -126,7 +127,9 @@ class Trainers:
         layout = self.side.layout
         if layout.embed not in theirs:  # A tied pair goes by the name that was registered first.
             theirs[layout.embed] = theirs.pop(layout.head)
-        return {name: x.read() for name, x in layout.to_ours(theirs, self.model.config).items()}
+        return {
+            name: x.read() for name, x in Table(layout, self.model.config).to_ours(theirs).items()
+        }
 
     def _update(self, trained: Mapping[str, object]) -> Tensor:
         return torch.cat(

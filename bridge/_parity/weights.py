@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from bridge._layouts.reshape import widened
+from bridge._layouts.table import Table
 from bridge._parity.findings import Row
 from bridge._parity.pytorch import TorchSide
 from bridge._parity.tolerance import relative_l2
@@ -16,7 +17,9 @@ def their_config(ours: ModelConfig, side: TorchSide) -> ModelConfig:
     untied = dataclasses.replace(
         ours, tie_embeddings=ours.tie_embeddings and side.layout.head not in side.tensors
     )
-    theirs = {name: key for key, names in side.layout.table(untied).items() for name in names}
+    theirs = {
+        name: key for key, names in Table(side.layout, untied).names.items() for name in names
+    }
     found = {
         name: side.tensors.get(theirs[f"layers.0.{name}"]) for name in ("attention.k", "ffn.gate")
     }
@@ -31,7 +34,7 @@ def their_config(ours: ModelConfig, side: TorchSide) -> ModelConfig:
 
 def misfits(ours: ModelConfig, side: TorchSide) -> list[Row]:
     """Parameters that one model has and the other lacks, or has in another shape."""
-    expected = side.layout.shapes(their_config(ours, side))
+    expected = Table(side.layout, their_config(ours, side)).shapes
     faults = {}
     for name in [*expected, *(name for name in side.tensors if name not in expected)]:
         if name not in side.tensors:
@@ -49,14 +52,14 @@ def misfits(ours: ModelConfig, side: TorchSide) -> list[Row]:
 def compare_weights(ours: Snapshot, side: TorchSide, rtol: float | None) -> list[Row]:
     """One row for each parameter that differs, or one for them all. Equal means equal."""
     config, layout = their_config(ours.config, side), side.layout
-    theirs = Snapshot(config, layout.to_ours(side.tensors, config))
+    theirs = Snapshot(config, Table(layout, config).to_ours(side.tensors))
 
     def comparable(snapshot: Snapshot) -> Lazy:
         ffn_dim = max(config.ffn_dim, ours.config.ffn_dim)
         wide = widened(
             snapshot, n_kv_heads=config.n_heads, ffn_dim=ffn_dim, untie=not config.tie_embeddings
         )
-        return layout.to_theirs(wide.weights, wide.config)
+        return Table(layout, wide.config).to_theirs(wide.weights)
 
     flax, pytorch = comparable(ours), comparable(theirs)
     rows = [
