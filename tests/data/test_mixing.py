@@ -24,7 +24,7 @@ def feed_of(minillm, monkeypatch):
     """What a run would train on, and what it says, without a step."""
 
     def call(flags):
-        def reached(_, cadence, plan, feed, callbacks, *_):
+        def reached(_, cadence, plan, feed, *others):
             found.extend([feed, cadence.steps])
             raise SystemExit(0)
 

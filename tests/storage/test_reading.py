@@ -164,7 +164,7 @@ def test_a_damaged_json_file_gives_its_cause_or_changes_nothing(name, run, minil
     from minillm_jax._cli.main import run as command
     from minillm_jax._train import launch
 
-    def reached(_, cadence, plan, feed, callbacks, *_):
+    def reached(_, cadence, plan, feed, *others):
         deciding = (plan.optimizer.schedule, plan.seed, plan.objective.run.precision)
         results.add((*deciding, feed.batches(9, range(8)).tokens.tobytes()))
         raise SystemExit(0)
