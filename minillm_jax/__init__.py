@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from minillm_jax._errors import CheckFailed, InputError
     from minillm_jax._generate import generate
     from minillm_jax._inspection import activations, score
-    from minillm_jax._model.config import ModelConfig, RopeScaling
+    from minillm_jax._model.config import ModelConfig
+    from minillm_jax._model.rope_scaling import RopeScaling
     from minillm_jax._model.decoder import Decoder
     from minillm_jax._train.cluster import join_hosts
     from minillm_jax._train.events import Event
@@ -40,7 +41,8 @@ __getattr__, __dir__ = lazy_exports(
         "_errors": ["CheckFailed", "InputError"],
         "_generate": ["generate"],
         "_inspection": ["activations", "score"],
-        "_model.config": ["ModelConfig", "RopeScaling"],
+        "_model.config": ["ModelConfig"],
+        "_model.rope_scaling": ["RopeScaling"],
         "_model.decoder": ["Decoder"],
         "_train.cluster": ["join_hosts"],
         "_train.events": ["Event"],

@@ -19,6 +19,7 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._model.probes import decodes_with_a_cache
 from minillm_jax._model.protocol import LAST_STEPS, overrides
 from minillm_jax._model.pure import Portable, for_inference, portable
+from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.tokens import check_ids, check_length
 from minillm_jax._sampler import Progress, Sampler
 from minillm_jax._uncached import Rereader
@@ -90,6 +91,7 @@ def stream(
 
     weights, state = portable(model), sampler.start(rows, vocab_size, seed)
     cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
+    point = turning_point(model.config.rope_scaling) if isinstance(model, Decoder) else None
     made, cache, cached_until, reread = 0, None, 0, Rereader(weights, run)
     while made < max_new_tokens:
         if cache is not None and made < cached_until:
@@ -102,7 +104,9 @@ def stream(
             windows = [row[-context:] for row in rows]
             width = min(_bucket(max(map(len, windows))), context)
             if cached:
-                cached_until = min(max_new_tokens, max(made + 1, context - longest + 1))
+                # Where longrope changes its rates, the rows are read again too.
+                reach = min(context, point) if point and longest + made <= point else context
+                cached_until = min(max_new_tokens, max(made + 1, reach - longest + 1))
                 room = cached_until - made - 1
                 capacity, padded = width + (room and _bucket(room)), _left_padded(windows, width)
                 state, cache = _prefill(weights, *padded, state, sampler, run, capacity)

@@ -13,8 +13,9 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from minillm_jax._errors import require
 from minillm_jax._model.binding import Bindable
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config import ModelConfig, layer_windows, layers_with_rope
 from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.initial import Draw
@@ -26,6 +27,7 @@ from minillm_jax._sharding import Axes
 __all__ = ["Attention", "Block", "Context", "Linear", "RMSNorm", "SwiGLU"]
 
 Hidden = Float[Array, "batch time d_model"]
+Heads = Float[Array, "batch time heads dim"]
 
 
 class Linear(Bindable):
@@ -66,30 +68,49 @@ class RMSNorm(Bindable):
     def __init__(
         self, config: ModelConfig, dim: int | None = None, *, rngs: nnx.Rngs | None
     ) -> None:
-        self.weight = Draw((dim or config.d_model,), "constant", 1.0).parameter((None,), rngs)
-        self.eps = config.norm_eps
+        start = Draw((dim or config.d_model,), "constant", 0.0 if config.norm_offset else 1.0)
+        self.weight = start.parameter((None,), rngs)
+        self.eps, self.offset = config.norm_eps, config.norm_offset
 
     @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
-        if _run_of(self).saves_bytes and _run_of(self).precision != "float32":
+        run = _run_of(self)
+        if run.saves_bytes and run.precision != "float32" and not self.offset:
             return lean_norm(x, self.weight[...], self.eps)
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        if self.offset:  # In bfloat16, 1 + weight would lose most of a small weight.
+            return (normed * (1 + _like(wide, self.weight[...]))).astype(x.dtype)
         return normed.astype(x.dtype) * _like(x, self.weight[...])
 
 
 class Attention(nnx.Module):
-    """Causal grouped-query attention. With a `window`, a token sees that many, itself included."""
+    """Causal grouped-query attention. With a `window`, a token sees that many, itself included.
+
+    Where the config's layers differ in their window or their RoPE, `layer` says which this is.
+    """
 
     def __init__(
-        self, config: ModelConfig, *, rngs: nnx.Rngs | None, window: int | None = None
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs | None,
+        window: int | None = None,
+        layer: int | None = None,
     ) -> None:
-        self.rope, self.window, self.dropout = Rope.of(config), window, config.dropout
+        layer = _checked_layer(config, layer)
+        self.rope, self.dropout = Rope.of(config, layer), config.dropout
+        self.window = (layer_windows(config)[layer] or None) if window is None else window
+        self.scale, self.cap = config.attention_scale, config.attention_cap
         width, dim = config.d_model, config.head_dim
 
         def to_heads(count: int) -> Linear:
             axes = ("heads", "model")
             return Linear(config, width, count * dim, rngs=rngs, axes=axes, bias=config.qkv_bias)
+
+        def norm(count: int) -> RMSNorm | None:
+            size = count * dim if config.qk_norm_across_heads else dim
+            return nnx.data(RMSNorm(config, size, rngs=rngs) if config.qk_norm else None)
 
         self.q = to_heads(config.n_heads)
         self.k = to_heads(config.n_kv_heads)
@@ -97,24 +118,31 @@ class Attention(nnx.Module):
         self.out = Linear(
             config, config.n_heads * dim, width, rngs=rngs, axes=("model", "heads"), residual=True
         )
-        self.q_norm = nnx.data(RMSNorm(config, dim, rngs=rngs) if config.qk_norm else None)
-        self.k_norm = nnx.data(RMSNorm(config, dim, rngs=rngs) if config.qk_norm else None)
+        self.q_norm, self.k_norm = norm(config.n_heads), norm(config.n_kv_heads)
+        self.norms_across_heads = config.qk_norm_across_heads
 
     @jax.named_scope("attention")
     def __call__(self, x: Hidden, context: Context) -> Hidden:
         by_head = (*x.shape[:2], -1, self.rope.head_dim)
         x = _rounded_once(x, self.q, self.k, self.v)
         q, k, v = (project(x).reshape(by_head) for project in (self.q, self.k, self.v))
-        q = q if self.q_norm is None else self.q_norm(q)
-        k = k if self.k_norm is None else self.k_norm(k)
+        q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
         q, k = context.rotate(q, self.rope), context.rotate(k, self.rope)
-        mixed = context.attend(q, k, v, window=self.window, dropout=self.dropout)
+        mixed = context.attend(
+            q, k, v, window=self.window, dropout=self.dropout, scale=self.scale, cap=self.cap
+        )
         return self.out(mixed.reshape(*x.shape[:2], -1))
+
+    def _normed(self, norm: RMSNorm | None, x: Heads) -> Heads:
+        vectors = x.reshape(*x.shape[:2], -1) if self.norms_across_heads else x
+        return _through(norm, vectors).reshape(x.shape)
 
 
 class SwiGLU(Bindable):
+    """down(activation(gate(x)) * up(x))."""
+
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
-        width, inner = config.d_model, config.ffn_dim
+        width, inner, self.activation = config.d_model, config.ffn_dim, config.activation
         self.gate = Linear(config, width, inner, rngs=rngs, axes=("ffn", "model"))
         self.up = Linear(config, width, inner, rngs=rngs, axes=("ffn", "model"))
         self.down = Linear(config, inner, width, rngs=rngs, axes=("model", "ffn"), residual=True)
@@ -122,22 +150,51 @@ class SwiGLU(Bindable):
     @jax.named_scope("ffn")
     def __call__(self, x: Hidden) -> Hidden:
         x = _rounded_once(x, self.gate, self.up)
-        return self.down(gated(_run_of(self), self.gate(x), self.up(x)))
+        return self.down(gated(_run_of(self), self.activation, self.gate(x), self.up(x)))
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
-        self.dropout = config.dropout
-        self.attention_norm = RMSNorm(config, rngs=rngs)
-        self.attention = Attention(config, rngs=rngs)
-        self.ffn_norm = RMSNorm(config, rngs=rngs)
+    """Attention and then the feed-forward, each added to the stream. `layer` is `Attention`'s."""
+
+    def __init__(
+        self, config: ModelConfig, *, rngs: nnx.Rngs | None, layer: int | None = None
+    ) -> None:
+        def norm(place: str) -> RMSNorm | None:
+            is_here = config.norm_place in (place, "both")
+            return nnx.data(RMSNorm(config, rngs=rngs) if is_here else None)
+
+        self.dropout, self.residual_scale = config.dropout, config.residual_scale
+        self.attention_norm = norm("before")
+        self.attention = Attention(config, rngs=rngs, layer=layer)
+        self.attention_post_norm = norm("after")
+        self.ffn_norm = norm("before")
         self.ffn = SwiGLU(config, rngs=rngs)
+        self.ffn_post_norm = norm("after")
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        attended = self.attention(self.attention_norm(x), context.at(0))
+        attended = self.attention(_through(self.attention_norm, x), context.at(0))
+        attended = _times(_through(self.attention_post_norm, attended), self.residual_scale)
         x += context.at(1).dropout(attended, self.dropout).astype(x.dtype)
-        fed = self.ffn(self.ffn_norm(x))
+        fed = self.ffn(_through(self.ffn_norm, x))
+        fed = _times(_through(self.ffn_post_norm, fed), self.residual_scale)
         return x + context.at(2).dropout(fed, self.dropout).astype(x.dtype)
+
+
+def _through(norm: RMSNorm | None, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return x if norm is None else norm(x)
+
+
+def _times(x: Float[Array, "*shape"], factor: float) -> Float[Array, "*shape"]:
+    return x if factor == 1 else x * factor
+
+
+def _checked_layer(config: ModelConfig, layer: int | None) -> int:
+    alike = len({*zip(layer_windows(config), layers_with_rope(config), strict=True)}) == 1
+    require(
+        alike if layer is None else layer in range(config.n_layers),
+        f"The config's layers may differ, so give layer= from 0 to {config.n_layers - 1}.",
+    )
+    return layer or 0
 
 
 def _run_of(layer: Bindable) -> Execution:

@@ -9,7 +9,7 @@ from minillm_jax._model.execution import Execution
 from minillm_jax._model.fused import fused_attention
 from minillm_jax._model.kernels import obstacle
 from minillm_jax._model.tiled_attention import tile_size, tiled_attention
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._model.visibility import Visibility, capped
 
 Queries = Float[Array, "batch time heads dim"]
 Keys = Float[Array, "batch time kv_heads dim"]
@@ -26,24 +26,25 @@ def attention(
         return fused_attention(q, k, v, visible, dropout, run)
     if time > 2 * tile_size(time, run):
         return tiled_attention(q, k, v, visible, dropout, run)
-    return plain_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible.mask(time), dropout, run)
+    by_head = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    return plain_attention(q, *by_head, visible.mask(time), dropout, run, visible.cap)
 
 
 def attention_weights(
-    q: Queries, k: KeysByHead, mask: Mask, run: Execution
+    q: Queries, k: KeysByHead, mask: Mask, run: Execution, cap: float | None = None
 ) -> Float[Array, "batch heads time source"]:
     batch, time, heads, dim = q.shape
     # Heads go first, and the queries that share a KV head become rows of one matmul.
     rows = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
-    scores = run.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32) * dim**-0.5
+    scores = capped(run.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32) * dim**-0.5, cap)
     scores = jnp.where(mask[:, None], scores.reshape(batch, heads, time, -1), -jnp.inf)
     return jax.nn.softmax(scores, axis=-1)
 
 
 def plain_attention(
-    q: Queries, k: KeysByHead, v: KeysByHead, mask: Mask, dropout: Dropout, run: Execution
+    q: Queries, k: KeysByHead, v: KeysByHead, mask: Mask, dropout: Dropout, run: Execution, cap: float | None = None
 ) -> Queries:
     (batch, time, heads, _), (kv_heads, source) = q.shape, k.shape[1:3]
-    weights = dropout(attention_weights(q, k, mask, run)).reshape(batch, kv_heads, -1, source)
+    weights = dropout(attention_weights(q, k, mask, run, cap)).reshape(batch, kv_heads, -1, source)
     mixed = run.einsum("bhts,bhsd->bhtd", weights, v)
     return mixed.reshape(batch, heads, time, -1).swapaxes(1, 2)

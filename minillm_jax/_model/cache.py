@@ -103,6 +103,14 @@ class OpenCache:
         return KVCache(tuple(self.written), self.before.length + self.time, self.before.padding)
 
 
+def is_stale_after(cache: KVCache, time: int, turning_point: int | None) -> bool | Bool[Array, ""]:
+    """Whether `time` more tokens would change how those that it holds are rotated."""
+    if turning_point is None:
+        return False
+    held = cache.length - cache.padding.min()
+    return (held > 0) & (held <= turning_point) & (held + time > turning_point)
+
+
 def cache_bytes(config: ModelConfig, tokens: int, run: Execution) -> int:
     values = 2 * config.n_layers * config.n_kv_heads * config.head_dim * tokens
     return values * jnp.dtype(run.matmul_dtype).itemsize

@@ -1,41 +1,32 @@
 """The shape of a model, and the named presets."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
 
 from minillm_jax._errors import InputError, require
 from minillm_jax._limits import require_within
+from minillm_jax._model.rope_scaling import RopeScaling
 
 Precision = Literal["float32", "mixed", "bfloat16"]
 Remat = Literal["none", "minimal", "full"]
+Activation = Literal["silu", "gelu_tanh"]
+NormPlace = Literal["before", "after", "both"]
+T = TypeVar("T")
 
 DERIVED = ("n_kv_heads", "head_dim", "ffn_dim")
 """The sizes that follow the others when they are given as 0."""
 FREE_TO_CHANGE = ("dropout", "context_len")
 """The fields that may change once a model has its weights."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """Slows RoPE's rotations for longer contexts: all ("linear") or the slow ones ("llama3")."""
-
-    kind: Literal["linear", "llama3"]
-    factor: float
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_context_len: int = 8192
-
-    def __post_init__(self) -> None:
-        require(
-            self.kind in ("linear", "llama3"),
-            f"RoPE scaling {self.kind!r} is not supported; use 'linear' or 'llama3'.",
-        )
-        require(
-            0 < self.factor < math.inf and 0 < self.low_freq_factor < self.high_freq_factor,
-            "RoPE scaling needs factor > 0 and 0 < low_freq_factor < high_freq_factor.",
-        )
+POSITIVE = (
+    *("rope_theta", "window_rope_theta", "attention_scale", "attention_cap", "logit_cap"),
+    *("embedding_scale", "residual_scale", "logit_divisor"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +56,32 @@ class ModelConfig:
     init: Literal["minillm", "pico"] = dataclasses.field(default="minillm", compare=False)
     """Whose way of drawing fresh weights to follow."""
 
+    windows: tuple[int, ...] = ()
+    """How many tokens each layer sees, or 0 for all. The pattern repeats: (512, 0) alternates."""
+    rope_layers: tuple[bool, ...] = ()
+    """Which layers have RoPE, as a pattern that repeats. By default, all."""
+    window_rope_theta: float | None = None
+    """With one, the layers that have a window take this base, and no scaling."""
+    rope_dim: int = 0
+    """How many of a head's first dimensions RoPE turns. 0 stands for all."""
+    qk_norm_across_heads: bool = False
+    """`qk_norm` takes all the heads as one vector."""
+    norm_place: NormPlace = "before"
+    """Whether a block normalises what goes into each branch, what comes out of it, or both."""
+    norm_offset: bool = False
+    """Norms scale by 1 + weight, in float32."""
+    activation: Activation = "silu"
+    attention_scale: float | None = None
+    """Multiplies the scores, in place of 1 / sqrt(head_dim)."""
+    attention_cap: float | None = None
+    """The scaled scores become cap * tanh(score / cap)."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Multiplies each branch's output."""
+    logit_divisor: float = 1.0
+    logit_cap: float | None = None
+    """As `attention_cap`, after the divisor."""
+
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context_len", "d_model", "n_layers", "n_heads"):
             _require_count(name, getattr(self, name))
@@ -89,8 +106,31 @@ class ModelConfig:
         )
         require(0 <= self.dropout < 1, f"dropout is {self.dropout}; choose 0 <= dropout < 1.")
         require(0 <= self.norm_eps < math.inf, f"norm_eps is {self.norm_eps}; it must be >= 0.")
-        require(0 < self.rope_theta < math.inf, f"rope_theta is {self.rope_theta}; it must be > 0.")
         require(self.init in ("minillm", "pico"), f"init is {self.init!r}; use minillm or pico.")
+        for name in POSITIVE:
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"{name} is {value}; it must be > 0.")
+        self._check_options()
+
+    def _check_options(self) -> None:
+        for name, kind in (("windows", int), ("rope_layers", bool)):
+            pattern = getattr(self, name)
+            require(
+                isinstance(pattern, tuple | list)
+                and all(type(one) is kind and one >= 0 for one in pattern),
+                f"{name} is {pattern!r}; give a pattern such as {(kind(512), kind(0))}.",
+            )
+            object.__setattr__(self, name, tuple(pattern))
+        for name, choices in (("activation", Activation), ("norm_place", NormPlace)):
+            value, names = getattr(self, name), get_args(choices)
+            require(value in names, f"{name} is {value!r}; choose {', '.join(names)}.")
+        require(
+            self.rope_dim in range(0, self.head_dim + 1, 2),
+            f"rope_dim is {self.rope_dim}; give an even number up to head_dim, {self.head_dim}.",
+        )
+        require(self.qk_norm or not self.qk_norm_across_heads, "qk_norm_across_heads needs qk_norm.")
+        if self.rope_scaling:
+            self.rope_scaling._require_fits((self.rope_dim or self.head_dim) // 2, self.rope_theta)
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "ModelConfig":
@@ -128,13 +168,54 @@ def shared_fields(config: ModelConfig) -> ModelConfig:
     return ModelConfig(**{f.name: getattr(config, f.name) for f in dataclasses.fields(ModelConfig)})
 
 
+def layer_windows(config: ModelConfig) -> tuple[int, ...]:
+    return _repeated(config.windows or (0,), config.n_layers)
+
+
+def layers_with_rope(config: ModelConfig) -> tuple[bool, ...]:
+    return _repeated(config.rope_layers or (True,), config.n_layers)
+
+
+def shortest_pattern(layers: Sequence[T], usual: T) -> tuple[T, ...]:
+    """The least that gives these layers when it repeats. Nothing, if they are all the usual."""
+    if all(one == usual for one in layers):
+        return ()
+    starts = (tuple(layers[: end + 1]) for end in range(len(layers)))
+    return next(start for start in starts if _repeated(start, len(layers)) == tuple(layers))
+
+
+def _repeated(pattern: tuple[T, ...], count: int) -> tuple[T, ...]:
+    return tuple(itertools.islice(itertools.cycle(pattern), count))
+
+
 def function_differences(found: ModelConfig, expected: ModelConfig) -> list[str]:
-    """The fields that make the same weights compute other logits."""
     return [
-        f"{name} is {getattr(found, name)}, not {getattr(expected, name)}"
-        for name in (field.name for field in dataclasses.fields(ModelConfig))
-        if name not in (*FREE_TO_CHANGE, "init") and getattr(found, name) != getattr(expected, name)
+        f"{name} is {one}, not {other}"
+        for name, (one, other) in differing_fields(found, expected).items()
     ]
+
+
+def differing_fields(one: ModelConfig, other: ModelConfig) -> dict[str, tuple[Any, Any]]:
+    """The fields that make the same weights compute other logits."""
+    first, second = _function(one), _function(other)
+    return {name: (first[name], second[name]) for name in first if first[name] != second[name]}
+
+
+def _function(config: ModelConfig) -> dict[str, Any]:
+    """Its fields, in one spelling where several mean the same."""
+    names = (field.name for field in dataclasses.fields(ModelConfig))
+    values = {name: getattr(config, name) for name in names if name not in (*FREE_TO_CHANGE, "init")}
+    windows = shortest_pattern(layer_windows(config), 0)
+    same_rope = config.window_rope_theta == config.rope_theta and not config.rope_scaling
+    scale = config.attention_scale and float(np.float32(config.attention_scale))
+    return values | {
+        "windows": windows,
+        "rope_layers": shortest_pattern(layers_with_rope(config), True),
+        "window_rope_theta": config.window_rope_theta if windows and not same_rope else None,
+        "rope_dim": config.rope_dim % config.head_dim,
+        "rope_scaling": config.rope_scaling and config.rope_scaling._in_effect(),
+        "attention_scale": None if scale == float(np.float32(config.head_dim**-0.5)) else scale,
+    }
 
 
 def _preset(

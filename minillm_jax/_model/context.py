@@ -45,6 +45,8 @@ class Context:
 
     def rotate(self, x: Queries, rope: Rope) -> Queries:
         """Queries or keys, turned by their positions."""
+        if rope.still == rope.head_dim:
+            return x
         return rotate(x, self._rotations.get(rope) or rotation_at(rope, self.positions))
 
     def attend(
@@ -56,20 +58,28 @@ class Context:
         causal: bool = True,
         window: int | None = None,
         dropout: float = 0.0,
+        scale: float | None = None,
+        cap: float | None = None,
     ) -> Queries:
-        """softmax(q k / sqrt(dim)) v. It sees to packing, padding, the cache and the kernel."""
+        """softmax(q k / sqrt(dim)) v. It sees to packing, padding, the cache and the kernel.
+
+        `scale` replaces 1 / sqrt(dim). With a `cap`, the scores become cap * tanh(score / cap).
+        """
+        require(cap is None or cap > 0, f"cap is {cap}; give more than 0, or None.")
+        if scale is not None and scale != (usual := q.shape[-1] ** -0.5):
+            q = (q.astype(jnp.float32) * (scale / usual)).astype(q.dtype)
         require(window is None or window > 0, f"window is {window}; give 1 or more, or None.")
         run, cache, recorded = self._binding.run, self._binding.cache, self._binding.recorded
-        visible = Visibility(causal, window, self._segments)
+        visible = Visibility(causal, window, self._segments, cap)
         dropping = self._dropout._replace(rate=dropout)
         if recorded is not None:
-            weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run)
+            weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run, cap)
             recorded["attention_weights"].append(weights)
         if cache is not None:
             require(causal, "Attention that looks ahead cannot use a cache.")
             keys, values = cache.write(k, v, run.matmul_dtype)
             if not cache.was_empty:  # A first, long prompt takes attention in linear memory.
-                return plain_attention(q, keys, values, cache.mask(visible), dropping, run)
+                return plain_attention(q, keys, values, cache.mask(visible), dropping, run, cap)
         return attention(q, k, v, visible, dropping, run)
 
 

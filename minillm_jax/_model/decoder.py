@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from minillm_jax._errors import require
 from minillm_jax._limits import require_on_devices
 from minillm_jax._model.binding import Bindable, Binding, bind
-from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
+from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes, is_stale_after
 from minillm_jax._model.config import ModelConfig, Precision, shared_fields
 from minillm_jax._model.context import Context
 from minillm_jax._model.execution import Execution
@@ -29,7 +29,9 @@ from minillm_jax._model.rope import Rope
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
-from minillm_jax.layers import _AS_WRITTEN, Attention, Block, Hidden, Linear, RMSNorm
+from minillm_jax._model.visibility import capped
+from minillm_jax._model.rope_scaling import turning_point
+from minillm_jax.layers import _AS_WRITTEN, Attention, Block, Hidden, Linear, RMSNorm, _times
 
 T = TypeVar("T")
 Logits = Float[Array, "batch time vocab"]
@@ -70,7 +72,7 @@ class Decoder(Bindable):
         spread = 1.0 if config.init == "pico" else 0.02
         self.config = config
         self.embed = Draw(table, "normal", spread).parameter(axes, None)
-        self.layers = nnx.List(Block(config, rngs=None) for _ in range(config.n_layers))
+        self.layers = nnx.List(Block(config, rngs=None, layer=n) for n in range(config.n_layers))
         self.norm = RMSNorm(config, rngs=None)
         head = None if config.tie_embeddings else Draw.matrix(config, table).parameter(axes, None)
         self.head = nnx.data(head)
@@ -86,9 +88,10 @@ class Decoder(Bindable):
     @jax.named_scope("embedding")
     def embed_tokens(self, tokens: Tokens) -> Hidden:
         if isinstance(self.embed, nnx.Module):
-            return self.embed(tokens)
-        # An id that no check could see gives NaN, never another token's row.
-        return self.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+            x = self.embed(tokens)
+        else:  # An id that no check could see gives NaN, never another token's row.
+            x = self.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        return _times(x, self.config.embedding_scale)
 
     def hidden_states(self, tokens: Tokens, **options: Unpack[Options]) -> Hidden:
         """The residual stream after the last block and the final norm."""
@@ -96,16 +99,22 @@ class Decoder(Bindable):
 
     def unembed(self, hidden: Hidden) -> Logits:
         if isinstance(self.head, nnx.Module):
-            return self.head(hidden).astype(jnp.float32)
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = matmul(self._execution(), rows, self._head_matrix(), jnp.float32)
-        return logits.reshape(*hidden.shape[:-1], -1)
+            logits = self.head(hidden).astype(jnp.float32)
+        else:
+            rows = hidden.reshape(-1, hidden.shape[-1])
+            logits = matmul(self._execution(), rows, self._head_matrix(), jnp.float32)
+            logits = logits.reshape(*hidden.shape[:-1], -1)
+        return capped(_times(logits, 1 / self.config.logit_divisor), self.config.logit_cap)
 
     def hidden_and_head(self, tokens: Tokens) -> tuple[Hidden, Head] | None:
         """The two factors of the logits, from which a loss can take them a chunk at a time."""
+        return None if self.config.logit_cap else self._under_the_cap(tokens)
+
+    def _under_the_cap(self, tokens: Tokens) -> tuple[Hidden, Head] | None:
         if isinstance(self.head, nnx.Module):
             return None
-        return self.hidden_states(tokens), self._head_matrix()
+        hidden = self.hidden_states(tokens)
+        return _times(hidden, 1 / self.config.logit_divisor), self._head_matrix()
 
     def loss(
         self,
@@ -160,6 +169,12 @@ class Decoder(Bindable):
             needed <= cache.capacity,
             f"{needed} tokens do not fit a cache of {cache.capacity}; make it with more capacity.",
         )
+        stale = is_stale_after(cache, time, point := turning_point(self.config.rope_scaling))
+        require(
+            isinstance(stale, jax.core.Tracer) or not stale,
+            f"Past {point} tokens, longrope turns the earlier ones at other rates too; read them "
+            "all again into a new cache.",
+        )
         result, changed = _extend(portable(self), tokens, cache, self._execution(precision))
         write_back(self, changed)
         return result
@@ -177,11 +192,13 @@ class Decoder(Bindable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and "layers" in vars(self):  # Layers that followed the old one go on.
+            layers = range(min(self.config.n_layers, value.n_layers))
+            ropes = {Rope.of(self.config, n): Rope.of(value, n) for n in layers}
             for _, part in nnx.iter_modules(self.layers):
                 if isinstance(part, Attention | Block) and part.dropout == self.config.dropout:
                     part.dropout = value.dropout
-                if isinstance(part, Attention) and part.rope == Rope.of(self.config):
-                    part.rope = Rope.of(value)
+                if isinstance(part, Attention):
+                    part.rope = ropes.get(part.rope, part.rope)
         super().__setattr__(name, value)
 
     def _head_matrix(self) -> Head:
@@ -236,7 +253,9 @@ def _hidden_states(model: Decoder, tokens: Tokens) -> Hidden:
     context = Context(binding, tokens.shape[1], Rope.of(model.config))
     x = through_blocks(list(model.layers), x, context, binding)
     if binding.cache:  # A write past the end would land on earlier slots: plausible, and wrong.
-        x = jnp.where(binding.cache.fits, x, jnp.nan)
+        point = turning_point(model.config.rope_scaling)
+        stale = is_stale_after(binding.cache.before, tokens.shape[1], point)
+        x = jnp.where(binding.cache.fits & ~jnp.asarray(stale), x, jnp.nan)
     return model.norm(x)
 
 

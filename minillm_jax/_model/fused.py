@@ -25,6 +25,7 @@ class Use(NamedTuple):
     window: int | None = None
     packed: bool = False
     dropout: float = 0.0
+    cap: float | None = None
 
 
 _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses", default=None)
@@ -56,7 +57,7 @@ def fused_attention(
     def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         if (uses := _uses.get()) is not None:
             asked = (visible.window, segments is not None, dropout.rate * dropout.active)
-            uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked))
+            uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked, visible.cap))
         return kernel(q, k, v, visible._replace(segments=segments), dropout, run)
 
     q, k, v = (x.astype(run.matmul_dtype) for x in (q, k, v))  # Others' layers may give float32.

@@ -12,13 +12,14 @@ FEATURES = {
     "float32": "does not keep float32's precision",
     "segments": "cannot keep packed examples apart",
     "window": "has no window",
+    "cap": "cannot cap the scores",
     "lookahead": "is always causal here",
 }
 """What a layer can ask for, and how to say that a kernel lacks it."""
 
 KERNELS: dict[Kernel, Container[str]] = {
     "xla": FEATURES,
-    "splash": {"segments", "window"},
+    "splash": {"segments", "window", "cap"},
     "cudnn": {"segments", "window", "dropout"},
 }
 LONGEST_MASK = 2**15  # Tokens. A row's mask then takes 2 GiB.
@@ -34,6 +35,7 @@ def obstacle(
         "float32": run.precision == "float32",
         "segments": visible.segments is not None,
         "window": visible.window is not None,
+        "cap": visible.cap is not None,
         "lookahead": not visible.causal,
     }
     for feature, lacking in FEATURES.items():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from minillm_jax._model.config import Activation
 from minillm_jax._model.execution import Execution
 
 Vectors = Float[Array, "*rest dim"]
@@ -13,23 +14,26 @@ Scale = Float[Array, " dim"]
 Saved = tuple[Vectors, Float[Array, "*rest 1"], Scale]
 
 
-def gated(run: Execution, gate: Vectors, up: Vectors) -> Vectors:
-    """silu(gate) * up."""
-    return _lean_gate(gate, up) if run.saves_bytes else _gate(gate, up)
+def gated(run: Execution, activation: Activation, gate: Vectors, up: Vectors) -> Vectors:
+    return (_lean_gate if run.saves_bytes else _gate)(activation, gate, up)
 
 
-def _gate(gate: Vectors, up: Vectors) -> Vectors:
-    return jax.nn.silu(gate) * up
+def _gate(activation: Activation, gate: Vectors, up: Vectors) -> Vectors:
+    if activation == "silu":
+        return jax.nn.silu(gate) * up
+    return jax.nn.gelu(gate.astype(jnp.float32)).astype(gate.dtype) * up
 
 
-def _gate_backward(saved: tuple[Vectors, Vectors], d_out: Vectors) -> tuple[Vectors, Vectors]:
+def _gate_backward(
+    activation: Activation, saved: tuple[Vectors, Vectors], d_out: Vectors
+) -> tuple[Vectors, Vectors]:
     # Without the barrier, the compiler would keep the forward pass's sigmoid for this one.
     gate, up, d_out = jax.lax.optimization_barrier((*saved, d_out))
-    return jax.vjp(_gate, gate, up)[1](d_out)
+    return jax.vjp(functools.partial(_gate, activation), gate, up)[1](d_out)
 
 
-_lean_gate = jax.custom_vjp(_gate)
-_lean_gate.defvjp(lambda gate, up: (_gate(gate, up), (gate, up)), _gate_backward)
+_lean_gate = jax.custom_vjp(_gate, nondiff_argnums=(0,))
+_lean_gate.defvjp(lambda activation, *x: (_gate(activation, *x), x), _gate_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

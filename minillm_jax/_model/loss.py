@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.tokens import IGNORED_TARGET
+from minillm_jax._model.visibility import capped, slope_of_cap
 
 LOGITS_PER_DEVICE = {"cpu": 2**23, "gpu": 2**28, "tpu": 2**25}
 
@@ -70,6 +71,7 @@ def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> 
 @jax.named_scope("loss")
 def _sweep(
     run: Execution,
+    cap: float | None,
     hidden: Hidden,
     head: Head,
     targets: Targets,
@@ -106,10 +108,13 @@ def _sweep(
         x, target, share = chunk
         logits = run.shard(run.einsum("td,vd->tv", x, rounded_head, width), "batch", "vocab")
         is_target = target[:, None] == jnp.arange(vocab)[None]
-        losses, probabilities = softmax(logits.astype(jnp.float32), is_target)
+        logits = capped(logits.astype(jnp.float32), cap)
+        losses, probabilities = softmax(logits, is_target)
         counted = _counted(target, vocab)
         d_logits = probabilities - is_target.astype(jnp.float32)
         d_logits *= (share * counted)[:, None]
+        if cap:
+            d_logits *= slope_of_cap(logits, cap)
         left, right = d_logits.reshape(parts, -1, vocab), x.reshape(parts, -1, x.shape[1])
         d_head += run.shard(run.einsum("ptv,ptd->pvd", left, right, jnp.float32), "batch", "vocab")
         return d_head, (run.einsum("tv,vd->td", d_logits, rounded_head), losses * counted)
@@ -130,21 +135,21 @@ def _sweep(
     return (join(losses) * shares).sum(), (d_hidden, d_head, join(losses))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def chunked_cross_entropy(
-    run: Execution, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
+    run: Execution, cap: float | None, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
 ) -> Float[Array, ""]:
-    """The sum of each token's loss times its share."""
-    return _sweep(run, hidden, head, targets, shares, learns=None)[0]
+    """The sum of each token's loss times its share. `cap` caps the logits."""
+    return _sweep(run, cap, hidden, head, targets, shares, learns=None)[0]
 
 
 @functools.partial(chunked_cross_entropy.defjvp, symbolic_zeros=True)
 def _slope(
-    run: Execution, inputs: tuple[Hidden, Head, Targets, PerToken], tangents: tuple[Array, ...]
+    run: Execution, cap: float | None, inputs: tuple[Hidden, Head, Targets, PerToken], tangents: tuple[Array, ...]
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """A forward rule serves both modes: transposed, it scales the gradients of the sweep."""
     moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-    loss, (d_hidden, d_head, d_shares) = _sweep(run, *inputs, learns=moving[1])
+    loss, (d_hidden, d_head, d_shares) = _sweep(run, cap, *inputs, learns=moving[1])
     slope = jnp.float32(0)
     for index, gradient in ((0, d_hidden), (1, d_head), (3, d_shares)):
         if moving[index]:

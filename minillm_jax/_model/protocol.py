@@ -28,10 +28,15 @@ def logits_of(model: Any, tokens: Tokens) -> Float[Array, "batch time vocab"]:
 
 def summed_loss(model: Any, tokens: Tokens, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
     """The sum of each token's cross-entropy times its share."""
-    if _vouches_for_its_logits(model) and (factors := model.hidden_and_head(tokens)):
+    factors, cap = None, None
+    if _vouches_for_its_logits(model, "_under_the_cap", "hidden_and_head"):
+        factors, cap = model._under_the_cap(tokens), model.config.logit_cap
+    elif _vouches_for_its_logits(model, "hidden_and_head"):
+        factors = model.hidden_and_head(tokens)
+    if factors:
         binding = getattr(model, "_binding", None)
         run = binding.run if binding else Execution.natural_for(factors[1].dtype)
-        return chunked_cross_entropy(run, *factors, targets, shares)
+        return chunked_cross_entropy(run, cap, *factors, targets, shares)
     return -(log_probs(logits_of(model, tokens), jnp.asarray(targets)) * shares).sum()
 
 
@@ -45,7 +50,7 @@ def _defined_in(model: object, method: str) -> int:
     return next((depth for depth, one in enumerate(owners) if method in vars(one)), len(owners))
 
 
-def _vouches_for_its_logits(model: object) -> bool:
-    """An inherited `hidden_and_head` knows nothing of what a subclass has overridden since."""
-    offered = _defined_in(model, "hidden_and_head")
-    return all(offered <= _defined_in(model, method) for method in LAST_STEPS)
+def _vouches_for_its_logits(model: object, offer: str, *others: str) -> bool:
+    """An inherited `offer` knows nothing of what a subclass has overridden since."""
+    offered = _defined_in(model, offer)
+    return all(offered <= _defined_in(model, method) for method in (*LAST_STEPS, *others))

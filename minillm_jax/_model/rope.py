@@ -1,6 +1,5 @@
 """Rotary position embeddings."""
 
-import math
 from dataclasses import dataclass
 
 import jax
@@ -8,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm_jax._model.config import ModelConfig, RopeScaling
+from minillm_jax._model.config import ModelConfig, layer_windows, layers_with_rope
+from minillm_jax._model.rope_scaling import Rates, RopeScaling, amplitude, slowed, turning_point
 
 Rotation = tuple[Float[Array, "#batch time 1 half"], Float[Array, "#batch time 1 half"]]
 
@@ -18,30 +18,36 @@ class Rope:
     head_dim: int
     theta: float
     scaling: RopeScaling | None = None
+    still: int = 0
+    """How many of a head's last dimensions do not turn."""
 
     @classmethod
-    def of(cls, config: ModelConfig) -> "Rope":
-        return cls(config.head_dim, config.rope_theta, config.rope_scaling)
+    def of(cls, config: ModelConfig, layer: int | None = None) -> "Rope":
+        """Without a layer, the one that the config's plain fields describe."""
+        dim = config.head_dim
+        still = dim - (config.rope_dim or dim)
+        if layer is not None and not layers_with_rope(config)[layer]:
+            return cls(dim, config.rope_theta, None, dim)
+        if layer is not None and layer_windows(config)[layer] and config.window_rope_theta:
+            return cls(dim, config.window_rope_theta, None, still)
+        return cls(dim, config.rope_theta, config.rope_scaling, still)
 
 
-def frequencies(rope: Rope, dtype: type = np.float32) -> Float[np.ndarray, " half"]:
+def frequencies(rope: Rope, dtype: type = np.float32, is_long: bool = False) -> Rates:
     """Radians per position. Rounded where PyTorch rounds, since position multiplies any error."""
-    exponents = np.arange(0, rope.head_dim, 2, dtype=dtype) / rope.head_dim
-    rates = 1 / (rope.theta ** exponents.astype(np.float64)).astype(dtype)
-    scaling = rope.scaling
-    if scaling is None:
-        return rates
-    if scaling.kind == "linear":
-        return rates / scaling.factor
-    turns = scaling.original_context_len / (2 * math.pi / rates)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = np.clip((turns - scaling.low_freq_factor) / band, 0, 1)
-    return (1 - kept) * rates / scaling.factor + kept * rates
+    dim = rope.head_dim - rope.still
+    exponents = np.arange(0, dim, 2, dtype=dtype) / dim
+    periods = (rope.theta ** exponents.astype(np.float64)).astype(dtype)
+    return slowed(rope.scaling, periods, rope.theta, is_long) if rope.scaling else 1 / periods
 
 
 def rotation_at(rope: Rope, positions: Int[Array, "#batch time"]) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies(rope)[None, None, None]
-    return jnp.cos(angles), jnp.sin(angles)
+    rates: Array | Rates = frequencies(rope)
+    if point := turning_point(rope.scaling):
+        rates = jnp.where(positions.max() >= point, frequencies(rope, is_long=True), rates)
+    angles = positions.astype(jnp.float32)[:, :, None, None] * rates[None, None, None]
+    cos, sin, size = jnp.cos(angles), jnp.sin(angles), amplitude(rope.scaling)
+    return (cos, sin) if size == 1 else (cos * size, sin * size)
 
 
 @jax.named_scope("rope")
@@ -49,6 +55,7 @@ def rotate(
     x: Float[Array, "batch time heads dim"], rotation: Rotation
 ) -> Float[Array, "batch time heads dim"]:
     cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    ends = [end for end in (cos.shape[-1], 2 * cos.shape[-1]) if end < x.shape[-1]]
+    first, second, *still = jnp.split(x.astype(jnp.float32), ends, axis=-1)
     turned = [first * cos - second * sin, first * sin + second * cos]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    return jnp.concatenate(turned + still, axis=-1).astype(x.dtype)

@@ -43,6 +43,7 @@ def splash_attention(
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([of_a_head] * heads),
         block_sizes=blocks,
+        attn_logits_soft_cap=visible.cap,
         residual_checkpoint_name="attention",
         interpret=run.platform == "cpu",
     )

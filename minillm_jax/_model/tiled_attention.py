@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._model.visibility import Visibility, capped, slope_of_cap
 
 MASKED = -1e30  # Finite, so that a tile with nothing visible gives no NaN.
 
@@ -85,6 +85,7 @@ def _scores(
     """Of tile `i` of the queries, which is `q`, and tile `j` of the keys, which is `k`."""
     rows, (size, dim) = q.shape[2], k.shape[2:]
     scores = how.run.einsum("bhtd,bhsd->bhts", q, k, jnp.float32) * dim**-0.5
+    scores = capped(scores, how.visible.cap)
     offsets = jnp.arange(size)
     visible = how.visible.in_reach(i * size + offsets[:, None], j * size + offsets[None])[None]
     if segments is not None:
@@ -142,9 +143,12 @@ def _backward(how: _How, saved: Saved, d_out: Rows) -> tuple[Rows, Columns, Colu
         def add_tile(j: Index, sums: Three) -> Three:
             d_q, d_k, d_v = sums
             dropout = Dropout(how.dropout_rate, key).at(i).at(j)
-            weights = jnp.exp(_scores(how, q[i], k[j], segments, i, j) - log_total[i])
+            scores = _scores(how, q[i], k[j], segments, i, j)
+            weights = jnp.exp(scores - log_total[i])
             d_weights = dropout(einsum("bhtd,bhsd->bhts", d_out[i], v[j]))
             d_scores = weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5
+            if how.visible.cap:
+                d_scores *= slope_of_cap(scores, how.visible.cap)
             return (
                 d_q + einsum("bhts,bhsd->bhtd", d_scores, k[j]),
                 d_k.at[j].add(einsum("bhdt,bhts->bhds", q_t[i], d_scores)),

@@ -1,9 +1,9 @@
-"""Which positions each position may attend to: the one description that every kernel takes."""
+"""What each position may attend to, and how strongly: the one description that kernels take."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 class Visibility(NamedTuple):
@@ -12,6 +12,8 @@ class Visibility(NamedTuple):
     """A position sees those that are fewer than this many places away, itself included."""
     segments: Int[Array, "batch time"] | None = None
     """A position sees only those with the same number."""
+    cap: float | None = None
+    """What no score's size exceeds."""
 
     def in_reach(
         self, reader: Int[Array, "*#shape"], source: Int[Array, "*#shape"]
@@ -28,3 +30,12 @@ class Visibility(NamedTuple):
         if self.segments is None:
             return seen
         return seen & (self.segments[:, :, None] == self.segments[:, None, :])
+
+
+def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def slope_of_cap(y: Float[Array, "*shape"], cap: float) -> Float[Array, "*shape"]:
+    """Where `capped` gives `y`. It is 0 at a value that has been masked since."""
+    return 1 - jnp.square(jnp.maximum(y / cap, -1))

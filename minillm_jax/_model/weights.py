@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config import ModelConfig, layer_windows
 from minillm_jax._model.decoder import blank_decoder, declared_weights
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import shapes_of
@@ -24,7 +24,9 @@ def count_parameters(config: ModelConfig) -> int:
 
 
 def flops_per_token(config: ModelConfig, seq_len: int) -> int:
-    """Of training: the matmuls forward and backward, with only the visible half of attention."""
+    """Of training: the matmuls forward and backward, with only the visible part of attention."""
     shapes = weight_shapes(dataclasses.replace(config, tie_embeddings=False))
     matrices = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name != "embed")
-    return 6 * (matrices + config.n_layers * config.n_heads * config.head_dim * seq_len)
+    reaches = (min(window or seq_len, seq_len) for window in layer_windows(config))
+    twice_seen = sum(2 * reach - reach**2 // seq_len for reach in reaches)
+    return 6 * (matrices + config.n_heads * config.head_dim * twice_seen)

@@ -46,16 +46,21 @@ from minillm_jax._storage.checkpoint_writer import write_streamed
 from minillm_jax._storage.saved import Saved, needs_its_module
 from minillm_jax._storage.snapshot import Lazy, Optimizer, Snapshot
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.")
 DAMAGED = "damaged"
 KEYS: dict[int, tuple[str, ...]] = {1: ("model", "settings", "data")}
-KEYS[2] = KEYS[3] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
+KEYS[2] = KEYS[3] = KEYS[4] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
 SINCE_FORMAT_3 = {"validation_data": [], "data_weights": [], "columns": [], "shuffle": True}
 MODEL_KEYS = (
     *("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim"),
     *("ffn_dim", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling", "qkv_bias", "qk_norm"),
     "dropout",
+)
+MODEL_KEYS_SINCE_FORMAT_4 = (
+    *("windows", "rope_layers", "window_rope_theta", "rope_dim", "qk_norm_across_heads"),
+    *("norm_place", "norm_offset", "activation", "attention_scale", "attention_cap"),
+    *("embedding_scale", "residual_scale", "logit_divisor", "logit_cap"),
 )
 
 
@@ -98,7 +103,8 @@ class RunFolder:
         # A default in the place of a lost key would silently give another model, or another run.
         missing = [key for key in KEYS[values["format_version"]] if key not in values]
         if isinstance(model := values.get("model"), dict):
-            missing += [f"model.{key}" for key in MODEL_KEYS if key not in model]
+            keys = MODEL_KEYS + MODEL_KEYS_SINCE_FORMAT_4 * (values["format_version"] >= 4)
+            missing += [f"model.{key}" for key in keys if key not in model]
         require(not missing, f"{self.path / RECORD} lacks {', '.join(missing)}; repair it.")
         if values["format_version"] < 3 and isinstance(values["settings"], dict):
             values["settings"] = SINCE_FORMAT_3 | values["settings"]

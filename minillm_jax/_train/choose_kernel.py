@@ -61,4 +61,5 @@ def _obstacle(run: Execution, work: Workload, device: Any, packed: bool) -> str 
         return "splash needs a TPU"
     segments: Any = np.zeros((1, work.seq_len), np.int32) if packed else None
     sizes = work.seq_len, work.config.head_dim
-    return obstacle(run, Visibility(segments=segments), *sizes, dropout=work.config.dropout > 0)
+    visible = Visibility(segments=segments, cap=work.config.attention_cap)
+    return obstacle(run, visible, *sizes, dropout=work.config.dropout > 0)

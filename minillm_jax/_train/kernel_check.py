@@ -48,10 +48,10 @@ def check_kernel(run: Execution, use: Use, options: Mapping[str, Any]) -> list[F
         def attend(q: Array, k: Array, v: Array, visible: Visibility) -> Array:
             return fused_attention(q, k, v, visible, Dropout(rate, jax.random.key(0)), run)
 
-        return _both_ways(attend, use.window, options)
+        return _both_ways(attend, use, options)
 
     wide = (x.astype(np.float32) for x in (q, k, v, d_out))
-    exact = _both_ways(_plain, use.window, {})(segments, *wide)
+    exact = _both_ways(_plain, use, {})(segments, *wide)
     found = fused(0.0)(segments, q, k, v, d_out)
     findings = list(map(Finding, PARTS, map(_worst_position, found, exact)))
     if use.dropout:
@@ -72,15 +72,17 @@ def _affordable(use: Use) -> Use:
 
 def _plain(q: Array, k: Array, v: Array, visible: Visibility) -> Array:
     by_head = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    return plain_attention(q, *by_head, visible.mask(q.shape[1]), Dropout(), Execution("float32"))
+    mask = visible.mask(q.shape[1])
+    return plain_attention(q, *by_head, mask, Dropout(), Execution("float32"), visible.cap)
 
 
 def _both_ways(
-    attend: Callable[..., Array], window: int | None, options: Mapping[str, Any]
+    attend: Callable[..., Array], use: Use, options: Mapping[str, Any]
 ) -> Callable[..., list[Heads]]:
     @jax.jit(compiler_options=dict(options))
     def compiled(segments: Array | None, q: Array, k: Array, v: Array, d_out: Array) -> list[Array]:
-        out, back = jax.vjp(lambda *x: attend(*x, Visibility(True, window, segments)), q, k, v)
+        visible = Visibility(True, use.window, segments, use.cap)
+        out, back = jax.vjp(lambda *x: attend(*x, visible), q, k, v)
         return [out, *back(d_out)]
 
     return lambda *arrays: [np.asarray(x).astype(np.float64) for x in compiled(*arrays)]
