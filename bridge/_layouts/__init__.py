@@ -1,43 +1,30 @@
 """The PyTorch layouts: one table each, read in both directions."""
 
-import collections
-from collections.abc import Iterable
-
-from bridge._layouts.llama import LLAMA
+from bridge._layouts import pico
+from bridge._layouts.hugging_face.choice import HUGGING_FACE, refuse_other_models
+from bridge._layouts.layout import Config, Layout
+from bridge._layouts.litgpt import LITGPT
+from bridge._layouts.meta import LLAMA2C, META
 from bridge._layouts.minillm import MINILLM
-from bridge._layouts.pico import PICO
-from bridge._layouts.table import Layout
 from minillm_jax._errors import require
+from minillm_jax._user_code import named_object
 
-LAYOUTS = {layout.name: layout for layout in (MINILLM, PICO, LLAMA)}
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def layout_named(name: str) -> Layout:
-    require(name in LAYOUTS, f"There is no PyTorch layout {name!r}; choose {', '.join(LAYOUTS)}.")
-    return LAYOUTS[name]
+LAYOUTS = {one.name: one for one in (MINILLM, pico.PICO, HUGGING_FACE, META, LLAMA2C, LITGPT)}
 
 
-def detect(keys: Iterable[str], where: object) -> tuple[Layout, dict[str, str]]:
-    """The layout that most keys belong to, and for each key its name without the wrappers."""
-    bare = {key: ".".join(part for part in key.split(".") if part not in WRAPPERS) for key in keys}
-    votes = collections.Counter(
-        (layout.name, match["prefix"])
-        for layout in LAYOUTS.values()
-        for name in bare.values()
-        if (match := layout.layer_pattern.fullmatch(name))
-    )
+def layout_named(name: str | Layout, flag: str = "--layout", others: str = "") -> Layout:
+    """One of ours, the user's own, or the one at FILE.py:NAME."""
+    found = named_object(name, flag) if isinstance(name, str) and ".py:" in name else name
+    if isinstance(found, Layout):
+        return found
     require(
-        votes,
-        f"The tensors in {where} ({', '.join(list(bare)[:3]) or 'none'}, ...) are not those of "
-        "mini-llm, Pico or a Llama-style causal language model.",
+        isinstance(found, str) and found in LAYOUTS,
+        f"There is no PyTorch layout {name!r:.60}; choose {others}{', '.join(LAYOUTS)}, or give a "
+        "bridge.Layout of your own (FILE.py:NAME in a command).",
     )
-    (name, prefix), _ = votes.most_common(1)[0]
-    names = {key: name.removeprefix(prefix) for key, name in bare.items()}
-    require(len(set(names.values())) == len(names), f"{where} holds two models; save one alone.")
-    return LAYOUTS[name], names
+    return LAYOUTS[found]
 
 
-def bare_names(layout: Layout, keys: Iterable[str], where: object) -> dict[str, str]:
-    """For each key, the layout's name for it."""
-    return detect(keys, where)[1]
+def refuse_early(config: Config, where: object) -> None:
+    """A config.json that none of our layouts reads."""
+    refuse_other_models(config, where, (*pico.MODEL_TYPES, MINILLM.name))

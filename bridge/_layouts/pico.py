@@ -1,80 +1,91 @@
 """Pico Decoder."""
 
+import importlib.resources
 from typing import Any
 
-from bridge._layouts.reshape import require_fixed, widened
+from bridge._layouts.for_transformers import HARMLESS, NEUTRAL, ForTransformers
+from bridge._layouts.layout import Config, Fields
 from bridge._layouts.stated import Stated
-from bridge._layouts.table import Layout
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Snapshot
+from minillm_jax._storage.snapshot import Lazy, Snapshot
+
+CODE = ("pico.py", "pico_hf.py")
+MODEL_TYPES = ("pico_decoder", "pico")
 
 
-def _read_config(stated: Stated) -> ModelConfig:
-    n_heads = stated.setting("n_heads", stated.get("attention_n_heads"))
-    keys, width = (stated.dimension("layers.0.attention.k_proj.weight", axis) for axis in (0, 1))
-    return stated.build(
-        vocab_size=stated.size("vocab_size", "embedding_proj.weight"),
-        d_model=stated.size("d_model", "embedding_proj.weight", 1),
-        n_layers=stated.get("n_layers") or stated.n_layers,
-        n_heads=n_heads,
-        n_kv_heads=stated.config.get("attention_n_kv_heads", n_heads * keys // width) or n_heads,
-        ffn_dim=stated.size("activation_hidden_dim", "layers.0.swiglu.w_0.weight"),
-        context_len=stated.setting("context_len", stated.get("max_seq_len")),
-        rope_theta=stated.setting("rope_theta", stated.get("position_emb_theta"), 10_000.0),
-        norm_eps=stated.setting("norm_eps", stated.get("norm_eps"), 1e-6),
-        tie_embeddings=False,
-        init="pico",
-    )
+class Pico(ForTransformers):
+    def _folder_content(
+        self, snapshot: Snapshot, tensors: Lazy
+    ) -> tuple[Lazy, dict[str, Any], Companions]:
+        """transformers needs the model's code."""
+        tensors, config, files = super()._folder_content(snapshot, tensors)
+        twins = importlib.resources.files("bridge") / "twins"
+        code = {name: (twins / name).read_bytes() for name in CODE}
+        return {f"pico_decoder.{name}": x for name, x in tensors.items()}, config, files | code
 
 
-def _write_config(config: ModelConfig, _: Companions) -> dict[str, Any]:
+def _read_config(stated: Stated, _: Fields) -> Fields:
+    if stated.get("model_type") not in (None, *MODEL_TYPES):
+        raise stated.refusal("model_type", "but Pico's tensors; see --ignore-keys")
+    return {}
+
+
+def _write_config(_: ModelConfig) -> Config:
     return {
-        "model_type": "pico_decoder",
+        "model_type": MODEL_TYPES[0],
         "architectures": ["PicoDecoderHF"],
         "auto_map": {
             "AutoConfig": "pico_hf.PicoDecoderHFConfig",
             "AutoModel": "pico_hf.PicoDecoderHF",
             "AutoModelForCausalLM": "pico_hf.PicoDecoderHF",
         },
-        "vocab_size": config.vocab_size,
-        "d_model": config.d_model,
-        "n_layers": config.n_layers,
-        "attention_n_heads": config.n_heads,
-        "attention_n_kv_heads": config.n_kv_heads,
-        "activation_hidden_dim": config.ffn_dim,
-        "max_seq_len": config.context_len,
-        "position_emb_theta": config.rope_theta,
-        "norm_eps": config.norm_eps,
         "batch_size": 1024,  # Unused, but the original reads it.
     }
 
 
-def _fit(snapshot: Snapshot) -> Snapshot:
-    require_fixed(snapshot.config, "pico")
-    return widened(snapshot, untie=True)
+def _twin(config: Any) -> Any:
+    from bridge.twins import PicoDecoder
+
+    return PicoDecoder(config)
 
 
-PICO = Layout(
+PICO = Pico(
     name="pico",
     embed="embedding_proj.weight",
     layers="layers",
     layer={
-        "attention.q_proj.weight": ("attention.q",),
-        "attention.k_proj.weight": ("attention.k",),
-        "attention.v_proj.weight": ("attention.v",),
-        "attention.o_proj.weight": ("attention.out",),
-        "swiglu.w_0.weight": ("ffn.gate",),
-        "swiglu.w_1.weight": ("ffn.up",),
-        "swiglu.w_2.weight": ("ffn.down",),
-        "attention_norm.weight": ("attention_norm",),
-        "swiglu_norm.weight": ("ffn_norm",),
+        "attention.q_proj.weight": "attention.q",
+        "attention.k_proj.weight": "attention.k",
+        "attention.v_proj.weight": "attention.v",
+        "attention.o_proj.weight": "attention.out",
+        "swiglu.w_0.weight": "ffn.gate",
+        "swiglu.w_1.weight": "ffn.up",
+        "swiglu.w_2.weight": "ffn.down",
+        "attention_norm.weight": "attention_norm",
+        "swiglu_norm.weight": "ffn_norm",
     },
     norm="output_norm.weight",
     head="de_embedding_proj.weight",
     interleaved=True,
-    heads_key=("attention_n_heads",),
+    keys={
+        "vocab_size": "vocab_size",
+        "d_model": "d_model",
+        "n_layers": "n_layers",
+        "n_heads": "attention_n_heads",
+        "n_kv_heads": "attention_n_kv_heads",
+        "ffn_dim": "activation_hidden_dim",
+        "context_len": "max_seq_len",
+        "rope_theta": "position_emb_theta",
+        "norm_eps": "norm_eps",
+    },
+    fixed={"tie_embeddings": False, "head_dim": 0, "init": "pico"},
+    defaults={"rope_theta": 10_000.0, "norm_eps": 1e-6},
+    # transformers 4 says of every model that it ties its head. Pico's class never does.
+    harmless=(*HARMLESS, "batch_size", "tie_word_embeddings"),
+    neutral=NEUTRAL,
     read_config=_read_config,
     write_config=_write_config,
-    fit=_fit,
+    files=("model.safetensors", "config.json"),
+    module=_twin,
 )

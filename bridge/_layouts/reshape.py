@@ -6,8 +6,7 @@ import re
 
 import numpy as np
 
-from minillm_jax._errors import InputError
-from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config import ModelConfig, layer_windows
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.snapshot import Snapshot
@@ -35,30 +34,23 @@ def widened(
     return snapshot.replace(config=config, weights=weights)
 
 
+def within_its_windows(snapshot: Snapshot) -> Snapshot:
+    """With a context so short that no window hides anything, and so with none."""
+    config = snapshot.config
+    if config.window_rope_theta:
+        return snapshot
+    context = min(config.context_len, *filter(None, layer_windows(config)))
+    return snapshot.replace(config=dataclasses.replace(config, windows=(), context_len=context))
+
+
 def changes_between(old: ModelConfig, new: ModelConfig) -> list[str]:
     changes = {
         "n_kv_heads": f"repeats the {old.n_kv_heads} KV heads to {new.n_kv_heads}",
         "ffn_dim": f"pads the feed-forward width from {old.ffn_dim} to {new.ffn_dim} with zeros",
         "tie_embeddings": "unties the head, copying the embedding",
+        "context_len": f"has no sliding window, so caps the context at {new.context_len}",
     }
     return [change for name, change in changes.items() if getattr(old, name) != getattr(new, name)]
-
-
-def require_fixed(config: ModelConfig, layout: str, **fixed: object) -> None:
-    """Refuse a model whose function depends on something that the layout cannot say."""
-    fixed |= {"rope_scaling": None, "qkv_bias": False, "qk_norm": False}
-    obstacles = [
-        f"{name} is {getattr(config, name)}, where {layout} has {value}"
-        for name, value in fixed.items()
-        if getattr(config, name) != value
-    ]
-    if config.head_dim * config.n_heads != config.d_model:
-        obstacles.append(f"head_dim is {config.head_dim}, where {layout} has d_model / n_heads")
-    if obstacles:
-        raise InputError(
-            f"The {layout} layout would compute another function: {'; '.join(obstacles)}. "
-            "Convert to llama instead."
-        )
 
 
 def _repeat_heads(head_dim: int, shape: Shape, array: np.ndarray) -> np.ndarray:

@@ -1,45 +1,66 @@
-"""What is known of a model: from its config, from its tensors' shapes, and from flags."""
+"""A checkpoint's config while it is read, and the flags that say what it leaves out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bridge._hints import Hints
-from minillm_jax._errors import InputError, log, require, validated
-from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.initial import Shape
+from minillm_jax._errors import InputError, require
+
+NO_HINTS = Hints()
 
 
-@dataclass(frozen=True)
-class Stated:
-    where: object
-    config: Mapping[str, Any]
-    shapes: Mapping[str, Shape]
-    n_layers: int
-    """As many as there are tensors for."""
-    tied: bool
-    """As the config says, or else as the tensors show."""
-    hints: Hints
+class Stated(Mapping[str, Any]):
+    """It notes which keys are looked up, so that the others can be refused."""
 
-    def get(self, *keys: str) -> Any:
-        return next((self.config[key] for key in keys if self.config.get(key) is not None), None)
+    def __init__(
+        self,
+        where: object,
+        config: Mapping[str, Any],
+        hints: Hints = NO_HINTS,
+        usual: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.where, self.hints, self.config = where, hints, config
+        self._values = {**(usual or {}), **config}
+        self.looked_up: set[str] = set()
+        self.hints_used: set[str] = set()
+        self.notices: list[str] = []
 
-    def size(self, key: str, tensor: str, axis: int = 0) -> Any:
-        """The config's value, so that one that disagrees with the tensors is found out."""
-        return self.get(key) or self.dimension(tensor, axis)
+    def __getitem__(self, key: str) -> Any:
+        self.looked_up.add(key)
+        return self._values[key]
 
-    def dimension(self, tensor: str, axis: int = 0) -> int:
-        shape = self.shapes.get(tensor)
-        if shape is None or len(shape) != 2:
-            fault = "missing" if shape is None else f"of shape {shape}, not a matrix"
-            raise InputError(
-                f"The tensor {tensor} in {self.where} is {fault}; save the whole model."
-            )
-        return shape[axis]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def first(self, *keys: str) -> Any:
+        """Of several spellings, which must agree."""
+        values = {key: value for key in keys if (value := self.get(key)) is not None}
+        chosen = next(iter(values.values()), None)
+        require(
+            all(value == chosen for value in values.values()),
+            f"{self.where} has {' and '.join(f'{k} {v}' for k, v in values.items())}; keep one.",
+        )
+        return chosen
+
+    def number(self, key: str) -> Any:
+        """Positive, or None."""
+        value = self.get(key)
+        require(
+            value is None or (type(value) in (int, float) and value > 0),
+            f"{key} is {value!r:.60} in {self.where}; it must be a positive number.",
+        )
+        return value
+
+    def refusal(self, key: str, reason: str) -> InputError:
+        return InputError(f"{self.where} has {key} {self.get(key)!r:.60}, {reason}.")
 
     def setting(self, name: str, stated: Any, usual: float | None = None) -> Any:
         """One that no shape tells. Falling back on the `usual` is announced."""
         hint, flag = getattr(self.hints, name), f"--{name.replace('_', '-')}"
+        self.hints_used.add(name)
         require(
             None in (hint, stated) or hint == stated or name == "context_len",
             f"{self.where} says that {name} is {stated}, not {hint}; leave out {flag}.",
@@ -51,8 +72,8 @@ class Stated:
                 f"{self.where} does not say what {name} is, and the weights cannot tell; give it "
                 f"with {flag} ({name}= in Python).",
             )
-            log.warning(
-                "%s has no %s, so it is taken to be %g; see %s.", self.where, name, usual, flag
+            self.notices.append(
+                f"{self.where} has no {name}, so it is taken to be {usual:g}; see {flag}."
             )
             return usual
         require(
@@ -60,6 +81,3 @@ class Stated:
             f"{name} is {value!r} for {self.where}; it must be a positive number.",
         )
         return value
-
-    def build(self, **fields: Any) -> ModelConfig:
-        return validated(ModelConfig, fields, f"The config of {self.where}")
