@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from minillm_jax._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from bridge._layouts.layout import Layout
     from bridge._load import from_torch, load
     from bridge._match.mapping import load_mapping
     from bridge._match.match import match
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from bridge._save import convert, save, to_torch
 
 __all__ = [
+    "Layout",
     "assert_parity",
     "convert",
     "from_torch",
@@ -29,6 +31,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "_layouts.layout": ["Layout"],
         "_load": ["from_torch", "load"],
         "_match.mapping": ["load_mapping"],
         "_match.match": ["match"],

@@ -13,5 +13,15 @@ class Hints:
     """RoPE's base, if the file does not say."""
     norm_eps: float | None = None
     """RMSNorm's epsilon, if the file does not say."""
+    rope_factor: float | None = None
+    """The factor of RoPE's scaling, which Meta's files do not say."""
+    layout: str | None = None
+    """The source's layout, in place of the detected one. FILE.py:NAME is a bridge.Layout."""
+    ignore_keys: tuple[str, ...] | None = None
+    """Keys of the source's config to read it without, if they do not change the function."""
     revision: str | None = None
     """The branch, tag or commit of a Hub id. OWNER/NAME@REVISION works too."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ignore_keys, str):
+            object.__setattr__(self, "ignore_keys", (self.ignore_keys,))

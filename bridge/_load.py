@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -17,18 +16,23 @@ from bridge._files.pickles import lazy_tensor
 from bridge._files.safetensors import usable_dtype
 from bridge._files.sources import Source, download, open_source
 from bridge._hints import Hints
-from bridge._layouts import detect
+from bridge._layouts import layout_named
+from bridge._layouts.detect import detect
+from bridge._layouts.hugging_face.choice import Built
+from bridge._layouts.layout import Config, Layout
+from bridge._layouts.reading import Tensors, read_config, refuse_unknown_keys
 from bridge._layouts.stated import Stated
-from bridge._layouts.table import Layout, Table
+from bridge._layouts.table import Table
 from bridge._optimizer import import_optimizer
+from bridge._trainer import kept_for_the_way_back
 from minillm_jax._copies import local_copy
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, read_companions
+from minillm_jax._data.tokenizer import read_companions
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import PathLike, exists, is_local, kind_of, locate, to_json
+from minillm_jax._files import PathLike, exists, is_local, kind_of, locate
 from minillm_jax._hub import is_hub_id
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.skeleton import check_shapes
+from minillm_jax._model.skeleton import check_shapes, first_few
 from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.saved import Saved
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
@@ -37,8 +41,6 @@ if TYPE_CHECKING:
     import torch
 
 M = TypeVar("M", bound=nnx.Module)
-
-ROPE_TABLES = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|rope_cos|rope_sin|_freqs_cis)")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Opened:
     source: Source | None = None
     tensors: Lazy | None = None
     """As the file has them, under the layout's names."""
+    stated: Config = dataclasses.field(default_factory=dict)
+    """The file's own config."""
+    given: Layout | None = None
+    """The layout, if it was named and not detected."""
     why_no_optimizer: str = "The source has no optimizer state"
 
     @property
@@ -68,7 +74,8 @@ class Opened:
                 "belong together.",
                 *(self.source.step, step),
             )
-        return self.snapshot.replace(optimizer=optimizer, step=step)
+        companions = self.snapshot.companions | kept_for_the_way_back(training)
+        return self.snapshot.replace(optimizer=optimizer, step=step, companions=companions)
 
 
 @overload
@@ -87,8 +94,9 @@ def load(
     A run of your own module needs that module as `into`, since no code is stored. The result is a
     copy of it that holds the stored arrays, and `into` is left unchanged.
 
-    What a file does not say comes from `n_heads`, `context_len`, `rope_theta` and `norm_eps`.
-    `revision` picks a Hub repository's branch, tag or commit.
+    What a file does not say comes from `n_heads`, `context_len`, `rope_theta`, `norm_eps` and
+    `rope_factor`. `layout` is a name or a `Layout`, in place of the detected one. `ignore_keys` are
+    keys of the config to do without. `revision` picks a Hub repository's branch, tag or commit.
     """
     saved = open_saved(source, Hints(**hints), dtype)
     return saved.fill(saved.home(into, source))
@@ -126,7 +134,10 @@ def own_modules_run(name: PathLike) -> RunFolder | None:
 
 
 def _with_hints(config: ModelConfig, hints: Hints, where: object) -> ModelConfig:
-    stated = Stated(where, {}, {}, 0, False, hints)
+    unused = [name for name in ("rope_factor", "ignore_keys") if getattr(hints, name)]
+    unused += ["layout"] * (hints.layout not in (None, "jax"))
+    require(not unused, f"{where} is in the jax layout, so {', '.join(unused)} cannot apply to it.")
+    stated = Stated(where, {}, hints)
     for setting in ("n_heads", "rope_theta", "norm_eps"):
         stated.setting(setting, getattr(config, setting))
     return dataclasses.replace(
@@ -145,15 +156,17 @@ def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
         cause = "trains with its own optimizer=" if record.optimizer else "has frozen weights"
         why = f"Only AdamW's state for every weight can be carried, and this run {cause}"
         return dataclasses.replace(opened, why_no_optimizer=why)
+    layout = layout_named(hints.layout) if hints.layout else None
+    hints = dataclasses.replace(hints, layout=layout)  # type: ignore[arg-type]
     if exists(path):
         require(not hints.revision, f"{name} is a path here, so it has no --revision.")
-        source = open_source(local_copy(path))
+        source = open_source(local_copy(path), layout)
         if not is_local(path) and kind_of(path) == "file":  # Its copy has nothing beside it.
             beside = read_companions(path.parent, f"{path.stem}.") or read_companions(path.parent)
             source = dataclasses.replace(source, companions=beside)
         return recognise(source, hints)
     require(is_hub_id(os.fspath(name)), f"There is no checkpoint at {name}; check the path.")
-    return recognise(open_source(download(os.fspath(name), hints.revision)), hints)
+    return recognise(open_source(download(os.fspath(name), hints.revision, layout), layout), hints)
 
 
 def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Source:
@@ -162,29 +175,38 @@ def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Sourc
         return Source(where, {name: lazy_tensor(t, name, where) for name, t in module.items()}, [])
     require(hasattr(module, "named_parameters"), f"Expected a PyTorch module, but got {where}.")
     parameters = module.named_parameters(remove_duplicate=False)
-    configs = (vars(part).get(key) for part in module.modules() for key in ("cfg", "config"))
+    configs = (
+        vars(part).get(key) for part in module.modules() for key in ("cfg", "config", "params")
+    )
     distinct = {id(config): config for config in configs if config is not None}
     tensors = {name: lazy_tensor(tensor, name, where) for name, tensor in parameters}
     return Source(where, tensors, [_fields(config) for config in distinct.values()])
 
 
-def recognise(source: Source, hints: Hints) -> Opened:
-    layout, names = detect(source.tensors, source.where)
-    tensors = {names[key]: t for key, t in source.tensors.items() if not ROPE_TABLES.fullmatch(key)}
-    own = [config for config in source.configs if config.keys() & layout.heads_key]
-    stated = next(iter(own + source.configs), {})
-    tied = _tie(tensors, layout, stated, source.where)
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    depth = 1 + max(
-        int(m["index"]) for name in tensors if (m := layout.layer_pattern.fullmatch(name))
+def recognise(source: Source, hints: Hints, *, quietly: bool = False) -> Opened:
+    where, given = source.where, layout_named(hints.layout) if hints.layout else None
+    layout, names, config, doubt = detect(
+        source.tensors, where, source.configs, source.marks, given
     )
-    config = layout.read_config(Stated(source.where, stated, shapes, depth, tied, hints))
-    check_shapes(shapes, Table(layout, config).shapes, source.where)
-    companions = source.companions
-    if layout.name == "llama" and stated.get("model_type"):
-        companions = companions | {SOURCE_CONFIG: to_json(stated)}
-    snapshot = Snapshot(config, Table(layout, config).to_ours(tensors), companions, source.step)
-    return Opened(snapshot, layout, source, tensors)
+    tensors = {name: source.tensors[key] for key, name in names.items()}
+    used = {key: value for key, value in config.items() if key not in (hints.ignore_keys or ())}
+    stated = Stated(where, used, hints, layout._usual())
+    tied = _tie(tensors, layout, stated)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    ours = read_config(stated, Tensors(layout, shapes, where), tied)
+    refuse_unknown_keys(stated, layout)
+    table = Table(layout, ours)
+    check_shapes(shapes, table.shapes, where)
+    unread = [key for key in source.tensors.keys() - names.keys() if key.endswith(".weight")]
+    if unread:
+        stated.notices.append(
+            f"Only the text model in {where} is read, and not {first_few(sorted(unread), 1)}."
+        )
+    for notice in () if quietly else filter(None, [doubt, *stated.notices]):
+        log.warning("%s", notice)
+    companions = source.companions | layout._kept(used)
+    snapshot = Snapshot(ours, table.to_ours(tensors), companions, source.step)
+    return Opened(snapshot, layout, source, tensors, config, given)
 
 
 def checked_cast(snapshot: Snapshot, dtype: DTypeLike | None) -> Snapshot:
@@ -227,19 +249,19 @@ def _count_not_finite(array: np.ndarray) -> int:
     return sum(int(np.count_nonzero(~np.isfinite(block.astype(np.float32)))) for block in blocks)
 
 
-def _tie(tensors: Lazy, layout: Layout, config: Mapping[str, Any], where: object) -> bool:
+def _tie(tensors: Lazy, layout: Layout, stated: Stated) -> bool:
     """Whether the head is the embedding. If so, leave only the embedding among the tensors."""
-    if layout.tied_key is None:
-        return False
-    stated = config.get(layout.tied_key)
+    keys = layout._keys_of("tie_embeddings")
+    said = layout.fixed.get("tie_embeddings", stated.first(*keys))
     copies = [tensors[name] for name in (layout.embed, layout.head) if name in tensors]
-    if stated in (False, 0) or not copies:
-        return bool(stated)
+    if said in (False, 0) or not copies:
+        return bool(said)
     same = len(copies) == 1 or _identical(*copies)
+    claim = f"says {keys[0]}" if keys else f"is in the {layout.name} layout, which ties its head"
     require(
-        same or stated is None,
-        f"{where} says {layout.tied_key}, but {layout.head} differs from {layout.embed}; "
-        "set it to false if the head is the model's own.",
+        same or said is None,
+        f"{stated.where} {claim}, but {layout.head} differs from {layout.embed}; "
+        + ("set it to false if the head is the model's own." if keys else "see --layout."),
     )
     if same:
         tensors.pop(layout.head, None)
@@ -258,7 +280,7 @@ def _fields(config: Any) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     if hasattr(config, "to_diff_dict"):
-        return config.to_diff_dict() | {
-            "tie_word_embeddings": getattr(config, "tie_word_embeddings", None)
-        }
-    return {name: getattr(config, name) for name in dir(config) if not name.startswith("_")}
+        tied = getattr(config, "tie_word_embeddings", None)
+        return Built(config.to_diff_dict(), tie_word_embeddings=tied)
+    values = {name: getattr(config, name, None) for name in dir(config) if name[0] != "_"}
+    return {name: value for name, value in values.items() if not callable(value)}

@@ -1,33 +1,30 @@
 """AdamW's state between PyTorch's state dict and ours, through the layouts' own tables."""
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from bridge._files.pickles import lazy_tensor, to_tensor, write_pickle
+from bridge._files.pickles import lazy_tensor
 from bridge._files.training import Training
-from bridge._layouts import bare_names
-from bridge._layouts.table import Layout, Table
+from bridge._layouts.detect import bare_names
+from bridge._layouts.layout import Layout
+from bridge._layouts.table import Table
+from bridge._schedules import carried_schedule
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import check_shapes
 from minillm_jax._storage.snapshot import Lazy, LazyArray, Optimizer, Snapshot
-from minillm_jax._train.recipe import PICO_RECIPE, SCHEDULE, Recipe
+from minillm_jax._train.recipe import SCHEDULE, Recipe, as_carried
 from minillm_jax._train.settings import names
-
-TRAINING_FILES = ("optimizer.pt",)
 
 
 def import_optimizer(
     training: Training, layout: Layout, config: ModelConfig, where: object
 ) -> tuple[Optimizer, int]:
     """The state, and the steps that it has taken."""
-    state_dict, scheduler = training
+    state_dict = training.optimizer
     where = f"the optimizer of {where}"
     require(
         isinstance(state_dict, dict) and state_dict.get("param_groups") and "state" in state_dict,
@@ -63,28 +60,29 @@ def import_optimizer(
         return found
 
     mu, nu = (Table(layout, config).to_ours(moment(key)) for key in ("exp_avg", "exp_avg_sq"))
-    settings |= _schedule(scheduler if isinstance(scheduler, dict) else {}, groups[0], step)
+    carried, left = carried_schedule(training, groups[0], step, layout._own_recipe)
+    settings |= carried
+    left += ["clipping"] * ("clip_norm" not in settings)
     log.warning(
-        "Carried: AdamW's moments at step %d, %s. Not carried: %sclipping, batch size and the "
-        "position in the data; `train` takes them as flags.",
+        "Carried: AdamW's moments at step %d, %s. Not carried: %s; `train` takes %s as flags.",
         step,
         ", ".join(f"{name} {value}" for name, value in settings.items()),
-        "" if "schedule" in settings else "the schedule (the learning rate is held), ",
+        ", ".join([*left, "batch size and the position in the data"]),
+        "them" if "schedule" not in settings or "clip_norm" not in settings else "the batch size",
     )
     return Optimizer(mu, nu, settings), step
 
 
-def write_training(folder: Path, snapshot: Snapshot, layout: Layout) -> None:
-    """Beside a folder's weights."""
-    write_pickle(folder / "optimizer.pt", export_optimizer(snapshot, layout))
+def recipe_of(optimizer: Optimizer) -> Recipe:
+    known = {name: optimizer.settings[name] for name in names(Recipe) if name in optimizer.settings}
+    return validated(Recipe, as_carried(known), "The run's recipe")
 
 
 def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
-    """What `torch.optim.AdamW.load_state_dict` takes."""
+    """What `torch.optim.AdamW.load_state_dict` takes, once `write_pickle` has written it."""
     optimizer, config, step = snapshot.optimizer, snapshot.config, snapshot.step or 0
     assert optimizer is not None
-    known = {name: optimizer.settings[name] for name in names(Recipe) if name in optimizer.settings}
-    recipe = validated(Recipe, {"schedule": "constant"} | known, "The run's recipe")
+    recipe, known = recipe_of(optimizer), optimizer.settings
     mu, nu = map(Table(layout, config).to_theirs, (optimizer.mu, optimizer.nu))
     state: dict[int, Any] = {}
     groups = []
@@ -92,9 +90,9 @@ def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
         positions = list(range(len(state), len(state) + len(members)))
         for position, name in zip(positions, members, strict=True):
             state[position] = {
-                "step": to_tensor(LazyArray.of(np.array(step, np.float32))),
-                "exp_avg": to_tensor(mu[name]),
-                "exp_avg_sq": to_tensor(nu[name]),
+                "step": LazyArray.of(np.array(step, np.float32)),
+                "exp_avg": mu[name],
+                "exp_avg_sq": nu[name],
             }
         groups.append(
             {
@@ -109,7 +107,8 @@ def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
                 "params": positions,
             }
         )
-    left = {name: known[name] for name in (*SCHEDULE, "clip_norm") if name in known}
+    stays = (*SCHEDULE, "clip_norm") if "schedule" in known else ("clip_norm",)
+    left = {name: known[name] for name in stays if name in known and not layout._is_for_trainer}
     log.warning(
         "Carried: AdamW's moments at step %d, its settings and its learning rate of %g, in %s. "
         "Not carried: %sthe position in the data.",
@@ -180,35 +179,3 @@ def _hyperparameters(
     )
     settings = dict(zip(("lr", "beta1", "beta2", "adam_eps"), shared.pop(), strict=True))
     return settings | {"weight_decay": rate, "decay": "matrices" if only_matrices else "all"}
-
-
-def _schedule(scheduler: Mapping[str, Any], group: Mapping[str, Any], step: int) -> dict[str, Any]:
-    """One of ours that the scheduler describes, and that gives the learning rate it has reached."""
-    for recipe in _possible_schedules(scheduler):
-        if math.isclose(recipe.learning_rate(step), float(group["lr"]), rel_tol=1e-9):
-            return {name: getattr(recipe, name) for name in ("lr", *SCHEDULE)}
-    return {}
-
-
-def _possible_schedules(scheduler: Mapping[str, Any], warmup: int = 0) -> Iterator[Recipe]:
-    if len(phases := scheduler.get("_schedulers", ())) == 2 and "_milestones" in scheduler:
-        # SequentialLR. Its warmup cannot start from exactly 0, so only what follows is ours.
-        if scheduler["last_epoch"] >= scheduler["_milestones"][0]:
-            yield from _possible_schedules(phases[1], scheduler["_milestones"][0])
-        return
-    peak = float(scheduler.get("base_lrs", [0])[0])
-    if not peak:
-        return
-    start = Recipe(lr=peak, warmup_steps=warmup)
-    if "T_max" in scheduler and 0 <= (final := scheduler["eta_min"] / peak) <= 1:
-        yield dataclasses.replace(
-            start, schedule_steps=warmup + scheduler["T_max"], final_lr_fraction=final
-        )
-    if scheduler.get("start_factor") == 1:
-        steps, final = warmup + scheduler["total_iters"], scheduler["end_factor"]
-        yield dataclasses.replace(
-            start, schedule="linear", schedule_steps=steps, final_lr_fraction=final
-        )
-    if "lr_lambdas" in scheduler and scheduler["last_epoch"] not in (0, PICO_RECIPE.warmup_steps):
-        # A lambda is not saved. At those two steps, other schedules give Pico's value too.
-        yield dataclasses.replace(PICO_RECIPE, lr=peak)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import importlib.resources
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,29 +10,25 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from bridge._files.pickles import to_tensor, write_pickle
-from bridge._files.safetensors import write_safetensors
+from bridge._files.pickles import to_tensor
 from bridge._hints import Hints
 from bridge._layouts import layout_named
-from bridge._layouts.reshape import changes_between
-from bridge._layouts.table import Layout, Table
+from bridge._layouts.fitting import fitted
+from bridge._layouts.layout import Layout
+from bridge._layouts.table import Table
 from bridge._load import checked_cast, checked_weights, open_checkpoint
-from bridge._optimizer import export_optimizer, write_training
-from bridge._outputs import MODEL, PICO_CODE
-from minillm_jax._data.answers import end_of_turn_ids
+from bridge._outputs import GGUF_FILE, model_output
+from bridge._writing import write_file, write_folder
 from minillm_jax._data.tokenizer import (
-    GENERATION_CONFIG,
     SOURCE_CONFIG,
+    SOURCE_TRAINER,
     TOKENIZER,
-    Companions,
     Tokenizer,
-    companion_json,
     read_companions,
-    write_companions,
 )
 from minillm_jax._destination import Destination
 from minillm_jax._errors import log, require
-from minillm_jax._files import PathLike, holds, kind_of, locate, to_json
+from minillm_jax._files import PathLike, holds, kind_of, locate
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.stock import what_differs
 from minillm_jax._progress import Advance, progress
@@ -48,46 +42,46 @@ if TYPE_CHECKING:
 
 Stored = TypeVar("Stored", bound=Snapshot | Saved)
 
-SHARD_BYTES = 640 * 2**20  # What a conversion to llama holds in memory.
-
 
 def save(
     model: nnx.Module,
     path: PathLike,
-    layout: str = "llama",
+    layout: str | Layout = "llama",
     *,
     dtype: DTypeLike | None = None,
     tokenizer: PathLike | None = None,
     force: bool = False,
 ) -> None:
-    """Write the model as "minillm" (a file), or as "pico", "llama" or "jax" (a folder).
+    """Write the model in a layout of ours or in a `Layout` of your own.
 
+    "minillm", "llama2c" and "gguf" are files; "jax", "llama", "pico", "meta" and "litgpt" folders.
     Only "jax" can hold another module than the stock decoder. A model that was loaded or
     trained here brings its tokenizer, but a copy such as `nnx.merge` makes does not. `tokenizer`
     names one.
     """
     is_own = layout == "jax" and what_differs(model)
     source = with_tokenizer(Saved.of(model) if is_own else Snapshot.of(model), tokenizer)
-    source = source.replace(weights=checked_weights(source.weights, dtype))
+    source = source.replace(weights=checked_weights(source.weights, _cast_for(layout, dtype)))
     if source.config and TOKENIZER not in source.companions:
         log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
     reads = [tokenizer] if tokenizer else []
     if isinstance(source, Snapshot):
-        write(source, path, layout, force, reads)
+        write(source, path, layout, force, reads, dtype)
         return
-    with staged(Destination(locate(path), MODEL, force, reads)) as target:
+    with staged(Destination(locate(path), model_output(), force, reads)) as target:
         RunFolder(locate(target)).write_saved(source)
 
 
 def convert(
     source: PathLike,
     path: PathLike,
-    layout: str,
+    layout: str | Layout,
     *,
     dtype: DTypeLike | None = None,
     with_optimizer: bool = False,
     tokenizer: PathLike | None = None,
     force: bool = False,
+    source_layout: str | Layout | None = None,
     **hints: Any,
 ) -> None:
     """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
@@ -100,19 +94,18 @@ def convert(
         )
     else:
         reads = [origin]
-    opened = open_checkpoint(source, Hints(**hints))
+    opened = open_checkpoint(source, Hints(layout=source_layout, **hints))  # type: ignore[arg-type]
     reads += opened.source.files if opened.source else []
     snapshot = (
         opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
     )
-    snapshot = with_tokenizer(checked_cast(snapshot, dtype), tokenizer)
-    write(snapshot, path, layout, force, reads + ([tokenizer] if tokenizer else []))
+    snapshot = with_tokenizer(checked_cast(snapshot, _cast_for(layout, dtype)), tokenizer)
+    write(snapshot, path, layout, force, reads + ([tokenizer] if tokenizer else []), dtype)
 
 
-def to_torch(model: Decoder, layout: str = "llama") -> "dict[str, torch.Tensor]":
+def to_torch(model: Decoder, layout: str | Layout = "llama") -> "dict[str, torch.Tensor]":
     """A copy of the weights, for the module's `load_state_dict(strict=True)`."""
-    snapshot = fitted(Snapshot.of(model), layout_named(layout))
-    return state_dict(snapshot, layout_named(layout))
+    return state_dict(*fitted(Snapshot.of(model), layout_named(layout)))
 
 
 def state_dict(snapshot: Snapshot, layout: Layout) -> "dict[str, torch.Tensor]":
@@ -122,118 +115,77 @@ def state_dict(snapshot: Snapshot, layout: Layout) -> "dict[str, torch.Tensor]":
     return state
 
 
-def fitted(snapshot: Snapshot, layout: Layout) -> Snapshot:
-    fit = layout.fit(snapshot)
-    if changes := " and ".join(changes_between(snapshot.config, fit.config)):
-        require(
-            snapshot.optimizer is None,
-            f"The {layout.name} layout {changes}. The model is the same, but its training is not; "
-            "leave out --with-optimizer, or convert to llama.",
-        )
-        log.warning("The %s layout %s. The model computes the same.", layout.name, changes)
-    if snapshot.optimizer and snapshot.config.dropout and layout.name != "minillm":
-        log.warning("The %s layout has no dropout, so training there goes on without.", layout.name)
-    return fit
-
-
 def write(
     snapshot: Snapshot,
     path: PathLike,
-    layout_name: str,
+    name: str | Layout,
     force: bool,
     reads: Sequence[PathLike] = (),
+    dtype: DTypeLike | None = None,
 ) -> None:
-    destination = locate(path)
-    layout = None if layout_name == "jax" else layout_named(layout_name)
+    destination, layout = locate(path), None
+    writer: Callable[[Snapshot, Path], None] = _write_run
+    output, is_file = model_output(), False
+    if name == "gguf":
+        from bridge._gguf.file import gguf_writer
+
+        snapshot, writer = gguf_writer(snapshot, dtype)
+        output, is_file = GGUF_FILE, True
+    elif name != "jax":
+        snapshot, layout = fitted(snapshot, layout_named(name, "--to", "jax, gguf, "))
+        name, output, is_file = layout.name, model_output(layout), not layout.files
+        writer = functools.partial(write_file if is_file else write_folder, layout)
     require(
-        layout_name != "minillm"
-        or not (kind_of(destination) == "folder" or destination.suffix == ".safetensors"),
-        f"The minillm layout is one torch.save file; name it like {destination.stem}/model.pt.",
+        not (
+            is_file and (kind_of(destination) == "folder" or destination.suffix == ".safetensors")
+        ),
+        f"The {name} layout is one {'torch.save file' if layout else 'file'}; name it like "
+        f"{destination.stem}/model.{'pt' if layout else name}.",
     )
-    snapshot = fitted(snapshot, layout) if layout else snapshot
     size = sum(weight.nbytes for weight in snapshot.weights.values())
     with (
-        staged(Destination(destination, MODEL, force, reads)) as target,
-        progress(f"Writing {layout_name}", size) as advance,
+        staged(Destination(destination, output, force, reads)) as target,
+        progress(f"Writing {name}", size) as advance,
     ):
-        snapshot = snapshot.replace(weights=_counted(snapshot.weights, advance))
-        if layout is None:
-            RunFolder(locate(target)).write_snapshot(snapshot)
-        elif layout.name == "minillm":
-            _write_file(snapshot, target, layout)
-        else:
-            _write_folder(snapshot, target, layout)
-    if layout_name == "minillm":  # What a replaced model left would be taken for this one's.
+        writer(snapshot.replace(weights=_counted(snapshot.weights, advance)), target)
+    if layout and is_file:  # What a replaced model left would be taken for this one's.
         prefix = f"{destination.stem}."
-        for name in read_companions(destination.parent, prefix).keys() - snapshot.companions.keys():
-            log.warning("%s is not this model's, but will be read with it.", prefix + name)
+        for one in read_companions(destination.parent, prefix).keys() - snapshot.companions.keys():
+            log.warning("%s is not this model's, but will be read with it.", prefix + one)
 
 
-def _write_file(snapshot: Snapshot, file: Path, layout: Layout) -> None:
-    content = {
-        "model": state_dict(snapshot, layout),
-        "config": layout.write_config(snapshot.config, snapshot.companions),
-    }
-    training = snapshot.optimizer and {
-        "optimizer": export_optimizer(snapshot, layout),
-        "step": snapshot.step,
-    }
-    write_pickle(file, content | (training or {}))
-    write_companions(file.parent, snapshot.companions, f"{file.stem}.")
+def _write_run(snapshot: Snapshot, folder: Path) -> None:
+    RunFolder(locate(folder)).write_snapshot(snapshot)
 
 
-def _write_folder(snapshot: Snapshot, folder: Path, layout: Layout) -> None:
-    folder.mkdir()
-    tensors, companions = (
-        Table(layout, snapshot.config).to_theirs(snapshot.weights),
-        dict(snapshot.companions),
-    )
-    special, dtype = _special_ids(companions), snapshot.weights["embed"].dtype.name
-    config = special | layout.write_config(snapshot.config, companions)
-    (folder / "config.json").write_bytes(to_json(config | {"dtype": dtype, "torch_dtype": dtype}))
-    if layout.name == "pico":  # pico-train reads one file, and transformers needs the model's code.
-        write_safetensors(
-            folder, {f"pico_decoder.{name}": t for name, t in tensors.items()}, sys.maxsize
-        )
-        for name in PICO_CODE:
-            (folder / name).write_bytes(
-                (importlib.resources.files("bridge") / "twins" / name).read_bytes()
-            )
-    else:
-        write_safetensors(folder, tensors, SHARD_BYTES)
-        companions.pop(SOURCE_CONFIG, None)
-    if snapshot.optimizer:
-        write_training(folder, snapshot, layout)
-    companions.setdefault(GENERATION_CONFIG, to_json({key: config[key] for key in special}))
-    write_companions(folder, _stopping_as_we_do(companions, snapshot))
+def is_quantised(dtype: DTypeLike | None) -> bool:
+    return isinstance(dtype, str) and dtype.lower() == "q8_0"
 
 
-def _stopping_as_we_do(companions: Companions, snapshot: Snapshot) -> Companions:
-    """transformers stops only at what the generation config lists, and not at the end of a turn."""
-    tokenizer = Tokenizer.of_model(snapshot.companions, None)
-    ours = [*tokenizer.eos_ids, *end_of_turn_ids(tokenizer)] if tokenizer else []
-    config = companion_json(companions, GENERATION_CONFIG)
-    stated = [id_ for id_ in np.ravel(config.get("eos_token_id", [])).tolist() if id_ is not None]
-    more = [
-        id_ for id_ in dict.fromkeys(ours) if id_ not in stated and id_ < snapshot.config.vocab_size
-    ]
-    if not more:
-        return companions
-    return companions | {GENERATION_CONFIG: to_json(config | {"eos_token_id": stated + more})}
+def _cast_for(layout: str | Layout, dtype: DTypeLike | None) -> DTypeLike | None:
+    """GGUF casts by itself, as it keeps the vectors wide."""
+    require(layout == "gguf" or not is_quantised(dtype), "Only the gguf layout has q8_0.")
+    return None if layout == "gguf" else dtype
 
 
-def _special_ids(companions: Companions) -> dict[str, int | None]:
-    """Left out, transformers would stop at Llama's ids, which here are ordinary tokens."""
-    tokenizer = Tokenizer.of_model(companions, None)
-    bos, eos = (tokenizer.bos_ids, tokenizer.eos_ids) if tokenizer else ([], [])
-    return {"bos_token_id": next(iter(bos), None), "eos_token_id": next(iter(eos), None)}
-
-
-def with_tokenizer(snapshot: Stored, source: PathLike | None) -> Stored:
+def with_tokenizer(stored: Stored, source: PathLike | None) -> Stored:
+    """In place of the model's own, it may bring another template, but no other ids."""
     if source is None:
-        return snapshot
-    kept = {name: file for name, file in snapshot.companions.items() if name == SOURCE_CONFIG}
-    return dataclasses.replace(snapshot, companions=Tokenizer.open(str(source)).files | kept)
+        return stored
+    named, had = Tokenizer.open(str(source)), stored.companions
+    require(
+        TOKENIZER not in had or Tokenizer(had).same_ids_as(named),
+        f"The tokenizer {source} is not the model's; leave out --tokenizer.",
+    )
+    if stored.config and named.vocab_size > stored.config.vocab_size:
+        log.warning(
+            "The tokenizer %s has %d tokens and the model only %d, so it may not be the model's.",
+            *(source, named.vocab_size, stored.config.vocab_size),
+        )
+    of_the_model = (SOURCE_CONFIG, SOURCE_TRAINER)
+    files = {name: file for name, file in named.files.items() if name not in of_the_model}
+    kept = {name: file for name, file in had.items() if name in of_the_model}
+    return dataclasses.replace(stored, companions=files | kept)
 
 
 def _counted(arrays: Lazy, advance: Advance) -> Lazy:

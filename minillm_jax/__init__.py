@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from minillm_jax._generate import generate
     from minillm_jax._inspection import activations, score
     from minillm_jax._model.config import ModelConfig
-    from minillm_jax._model.rope_scaling import RopeScaling
     from minillm_jax._model.decoder import Decoder
+    from minillm_jax._model.rope_scaling import RopeScaling
     from minillm_jax._train.cluster import join_hosts
     from minillm_jax._train.events import Event
     from minillm_jax._train.launch import train

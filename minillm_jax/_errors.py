@@ -87,11 +87,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from None
 
 
-def require_known(names: Iterable[str], known: Collection[str], where: object) -> None:
+def require_known(
+    names: Iterable[str], known: Collection[str], where: object, noun: str = "setting"
+) -> None:
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise InputError(f"{where}: there is no setting {name!r}. Did you mean {nearest!r}?")
+            raise InputError(f"{where}: there is no {noun} {name!r}. Did you mean {nearest!r}?")
 
 
 def validated(kind: type[T], values: Mapping[str, Any], where: object) -> T:

@@ -21,7 +21,7 @@ SHAPES = {
 
 
 def fields(layout, shape=None):
-    return LAYOUTS[layout].write_config(shape or SHAPES[layout], {})
+    return LAYOUTS[layout]._config(shape or SHAPES[layout], {})
 
 
 def original(layout, shape=None, seed=0):

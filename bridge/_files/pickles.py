@@ -79,14 +79,6 @@ def read_pickle(path: Path) -> Any:
         stand_ins[name] = container or type("StandIn", (_StandIn,), {"name": name})
 
 
-def write_pickle(path: Path, content: Any) -> None:
-    with path.open("wb") as file:
-        try:
-            import_torch(f"Writing {path.name}").save(content, file)
-        except RuntimeError as error:  # How PyTorch reports a full disk.
-            raise OSError(f"{path.name} could not be written ({error})") from None
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -98,6 +90,8 @@ def _plain(value: Any) -> Any:
         dtype, content = value.arguments
         if re.fullmatch("[biuf][0-9]+", dtype.arguments[0]):
             return np.frombuffer(content, dtype.state[1] + dtype.arguments[0]).item()
+    if value.state is None and len(value.arguments) == 1 and isinstance(value.arguments[0], str):
+        return value.arguments[0]  # A member of an enum.
     # An object with __slots__ keeps its fields in the second of two dicts.
     states = value.state if isinstance(value.state, tuple) else (value.state,)
     fields = {k: v for state in states if isinstance(state, dict) for k, v in state.items()}

@@ -1,12 +1,12 @@
-"""safetensors files, whole or in shards, read a tensor and written a shard at a time."""
+"""safetensors files, whole or in shards, read and written a tensor at a time."""
 
 import functools
+import json
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from minillm_jax._errors import InputError
 from minillm_jax._files import to_json
@@ -44,28 +44,41 @@ def usable_dtype(dtype: str, name: str, where: object) -> np.dtype:
     )
 
 
-def write_safetensors(folder: Path, tensors: Lazy, shard_bytes: int) -> None:
+def write_safetensors(path: Path, tensors: Lazy) -> None:
+    """The library would hold all of a file's tensors at once."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Aligned.
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    codes, end = {np.dtype(known): short for short, known in DTYPES.items()}, 0
+    for name in names:
+        tensor, span = tensors[name], [end, end := end + tensors[name].nbytes]
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(bytes_of(tensors[name]))
+
+
+def write_shards(folder: Path, tensors: Lazy, shard_bytes: int) -> None:
     shards = in_parts(tensors, shard_bytes)
+    if not shards[1:]:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
     shard_of: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if shards[1:]
-            else "model.safetensors"
-        )
-        # safetensors would write an array that is not contiguous in the order of its memory.
-        arrays = {name: np.ascontiguousarray(tensors[name].read()) for name in names}
-        try:
-            safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library leaves it private.
-        arrays.clear()
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / file, {name: tensors[name] for name in names})
         shard_of |= dict.fromkeys(names, file)
-    if shards[1:]:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        index = {"metadata": {"total_size": size}, "weight_map": shard_of}
-        (folder / "model.safetensors.index.json").write_bytes(to_json(index))
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": shard_of}
+    (folder / "model.safetensors.index.json").write_bytes(to_json(index))
+
+
+def bytes_of(tensor: LazyArray) -> memoryview:
+    array = np.asarray(tensor.read())
+    assert (array.shape, array.dtype) == (tuple(tensor.shape), tensor.dtype)
+    return array.ravel().view(np.uint8).data
 
 
 def _read(path: Path, name: str) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Finds the tensors, config, tokenizer and optimizer of a PyTorch checkpoint, wherever they lie."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bridge._files.configs import read_config_file
+from bridge._files.parallel import PART, joined, parts_with
 from bridge._files.pickles import is_tensor, lazy_tensor, read_pickle
 from bridge._files.safetensors import read_safetensors
 from bridge._files.training import (
@@ -15,9 +17,10 @@ from bridge._files.training import (
     refuse_deepspeed,
     training_reader,
 )
-from bridge._layouts.llama import refuse_unsupported
+from bridge._layouts import LAYOUTS, refuse_early
+from bridge._layouts.layout import Layout
 from minillm_jax._data.tokenizer import COMPANION_NAMES, HUB_PATTERNS, Companions, read_companions
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import read_json, refuse_lfs_pointer
 from minillm_jax._hub import fetch
 from minillm_jax._staging import folder_of_files_beside
@@ -26,7 +29,7 @@ from minillm_jax._storage.snapshot import Lazy
 STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
 # nanoGPT's `config` is that of the training, so it comes last.
 CONFIG_KEYS = ("model_args", "model_config", "cfg", "config", "hyper_parameters")
-STEP_KEYS = ("step", "iter_num", "_checkpoint_step", "global_step")
+STEP_KEYS = ("step", "step_count", "iter_num", "_checkpoint_step", "global_step")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -34,6 +37,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "fabric_state/checkpoint.pt",
 )
+ADAPTER = "adapter_config.json"
 ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt")
 
 
@@ -48,46 +52,73 @@ class Source:
     read_training: Callable[[], Training] | None = None
     files: Sequence[Path] = ()
     """Those that it is read from."""
+    marks: Collection[str] = ()
+    """The names of its config files, and of the entries in its pickle."""
 
 
-def download(hub_id: str, revision: str | None) -> Path:
-    folder = fetch(hub_id, revision, ["config.json", *HUB_PATTERNS])
-    if (folder / "config.json").exists():
-        refuse_unsupported(read_json(folder / "config.json"), hub_id)  # Before the large files.
-    folder = fetch(hub_id, revision, ["model*.safetensors", "model.safetensors.index.json"])
-    if not any(folder.glob("*.safetensors")):
-        folder = fetch(hub_id, revision, ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+def download(hub_id: str, revision: str | None, layout: Layout | None) -> Path:
+    own = layout.files if layout and layout.files else ()
+    folder = fetch(hub_id, revision, ["config.json", ADAPTER, *HUB_PATTERNS])
+    if (folder / "config.json").exists() and not layout:
+        refuse_early(read_json(folder / "config.json"), hub_id)  # Before the large files.
+    for patterns in (
+        *([[re.sub(r"\.00\.", ".*.", name) for name in own]] if own else []),
+        ["model*.safetensors", "model.safetensors.index.json"],
+        ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+        ["consolidated.*.pth", "params.json"],
+    ):
+        folder = fetch(hub_id, revision, patterns)
+        if any(folder.glob(patterns[0])):
+            break
     return folder
 
 
-def open_source(path: Path) -> Source:
-    file = _weight_file(_newest_step(path)) if path.is_dir() else path
-    if file.name == "config.json":
-        file = _weight_file(file.parent)
+def open_source(path: Path, layout: Layout | None = None) -> Source:
+    """`layout` is the one that the caller has named."""
+    pairs = [one.files for one in (layout, *LAYOUTS.values()) if one and one.files]
+    file = _weight_file(_newest_step(path), layout) if path.is_dir() else path
+    if file.name in dict(pairs).values():
+        file = _weight_file(file.parent, layout)
     folder = file.parent.parent if file.parent.name == "fabric_state" else file.parent
-    beside = [read_json(folder / "config.json")] if (folder / "config.json").exists() else []
-    if beside and file.name in WEIGHT_FILES:
-        refuse_unsupported(beside[0], folder)
-    tensors, extras = _read_shards(file) if file.suffix == ".json" else _read_file(file)
+    names = dict.fromkeys(config for _, config in sorted(pairs, key=lambda x: x[0] != file.name))
+    beside = {name: read_config_file(folder / name) for name in names if (folder / name).exists()}
+    if "config.json" in beside and file.name in WEIGHT_FILES and not layout:
+        refuse_early(beside["config.json"], folder)
+    _tell_of_an_adapter(file)
+    tensors, extras = _read_weights(file)
     inside = [extras[key] for key in CONFIG_KEYS if isinstance(extras.get(key), dict)]
     nested = [value for config in inside for value in config.values() if isinstance(value, dict)]
     beside_it = folder_of_files_beside(file) if folder == file.parent else folder
     shards = read_json(file)["weight_map"].values() if file.suffix == ".json" else ()
-    own = [folder / name for name in ("config.json", *BESIDE_WEIGHTS) if beside]
+    own = [folder / name for name in (*beside, *BESIDE_WEIGHTS) if beside]
     own += [folder / f"{file.stem}.{name}" for name in COMPANION_NAMES]
     return Source(
         file,
         tensors,
-        inside + nested + beside,
+        [*inside, *nested, *beside.values()],
         read_companions(beside_it, f"{file.stem}.") or read_companions(folder),
         _step(extras, folder),
         training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
         [
-            file,
+            *parts_with(file),
             *filter(Path.exists, own),
             *(file.parent / shard for shard in set(map(str, shards))),
         ],
+        [*beside, *extras],
     )
+
+
+def _tell_of_an_adapter(file: Path) -> None:
+    if (file.parent / ADAPTER).exists():
+        require(
+            not file.name.startswith("adapter_model."),
+            f"{file.parent} holds an adapter and no model; merge it with peft's merge_and_unload.",
+        )
+        log.warning(
+            "%s has an adapter, which transformers would apply. It is left out here, so this is the "
+            "base model; merge it first with peft's merge_and_unload.",
+            file.parent,
+        )
 
 
 def _newest_step(folder: Path) -> Path:
@@ -102,12 +133,13 @@ def _newest_step(folder: Path) -> Path:
 
 
 def _numbered(folder: Path) -> int | None:
-    match = re.fullmatch(r"(?:step_|checkpoint-)([0-9]+)", folder.resolve().name)
+    match = re.fullmatch(r"(?:step[_-]|checkpoint-)([0-9]+)", folder.resolve().name)
     return int(match[1]) if match else None
 
 
-def _weight_file(folder: Path) -> Path:
-    for name in WEIGHT_FILES:
+def _weight_file(folder: Path, layout: Layout | None) -> Path:
+    usual = [one.files[0] for one in LAYOUTS.values() if one.files]
+    for name in (*(layout.files[:1] if layout and layout.files else ()), *WEIGHT_FILES, *usual):
         if (folder / name).is_file():
             return folder / name
     refuse_deepspeed(folder)
@@ -117,8 +149,17 @@ def _weight_file(folder: Path) -> Path:
         not re.search(r"-\d+-of-\d+\.", found[0]),
         f"{folder} has shards, but no model.safetensors.index.json to list them; copy that too.",
     )
-    require(not found[1:], f"{folder} holds {', '.join(found[:5])}; name the file that you mean.")
+    require(
+        not found[1:] or all(map(PART.fullmatch, found)),
+        f"{folder} holds {', '.join(found[:5])}; name the file that you mean.",
+    )
     return folder / found[0]
+
+
+def _read_weights(file: Path) -> tuple[Lazy, dict[str, Any]]:
+    if PART.fullmatch(file.name):
+        return joined([_read_file(part)[0] for part in parts_with(file)], file.parent), {}
+    return _read_shards(file) if file.suffix == ".json" else _read_file(file)
 
 
 def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:

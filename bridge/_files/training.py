@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bridge._files.configs import read_config_file
 from bridge._files.pickles import read_pickle
 from minillm_jax._errors import require
+from minillm_jax._files import read_json
+from minillm_jax._train.recipe import PICO_RECIPE
 
 OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "_optimizer", "optimizer_states")
 SCHEDULER_KEYS = (
@@ -16,11 +19,20 @@ SCHEDULER_KEYS = (
     "_lr_scheduler",
     "lr_schedulers",
 )
-BESIDE_WEIGHTS = ("optimizer.pt", "scheduler.pt")
+OPTIMIZER, SCHEDULER, STATE = "optimizer.pt", "scheduler.pt", "trainer_state.json"
+THEIR_ARGUMENTS, OUR_ARGUMENTS = "training_args.bin", "training_args.json"
+BESIDE_WEIGHTS = (OPTIMIZER, SCHEDULER, STATE, OUR_ARGUMENTS)
 DEEPSPEED = re.compile(r".*(mp_rank_\d+.*|zero_pp_rank_.*)_states\.pt")
 
-Training = tuple[dict[str, Any], dict[str, Any]]
-"""The state dicts of an optimizer and of its scheduler, which may be empty."""
+
+class Training(NamedTuple):
+    optimizer: Any
+    scheduler: Any
+    """Its state dict, which may be empty."""
+    arguments: Mapping[str, Any] = {}
+    """What the files say of the schedule, under the names of transformers' Trainer."""
+    state: Mapping[str, Any] = {}
+    """That Trainer's own."""
 
 
 def refuse_deepspeed(path: Path) -> None:
@@ -40,18 +52,42 @@ def training_reader(
     extras: Mapping[str, Any], folder: Path, standard: bool
 ) -> Callable[[], Training] | None:
     def inside(content: Mapping[str, Any]) -> Training:
-        return first_of(content, OPTIMIZER_KEYS) or {}, first_of(content, SCHEDULER_KEYS) or {}
+        return Training(
+            *(first_of(content, keys) or {} for keys in (OPTIMIZER_KEYS, SCHEDULER_KEYS))
+        )
+
+    def read(name: str) -> Any:
+        path = folder / name
+        reader = read_json if path.suffix == ".json" else read_pickle
+        return reader(path) if path.exists() else {}
 
     def from_trainer() -> Training:
-        optimizer, scheduler = folder / "optimizer.pt", folder / "scheduler.pt"
-        return read_pickle(optimizer), read_pickle(scheduler) if scheduler.exists() else {}
+        arguments = read(THEIR_ARGUMENTS) or read(OUR_ARGUMENTS)
+        require(isinstance(arguments, dict), f"{folder / THEIR_ARGUMENTS} holds no arguments.")
+        return Training(read(OPTIMIZER), read(SCHEDULER), arguments, read(STATE))
 
     def from_pico_train() -> Training:
         refuse_deepspeed(folder / "fabric_state")
-        return inside(read_pickle(folder / "fabric_state/checkpoint.pt"))
+        content = extras if inside(extras)[0] else read("fabric_state/checkpoint.pt")
+        return inside(content)._replace(arguments=_picos_arguments(folder))
 
+    has_fabric_state = (folder / "fabric_state").exists()
     if inside(extras)[0]:
-        return lambda: inside(extras)
-    if (folder / "optimizer.pt").exists():
+        return from_pico_train if has_fabric_state else lambda: inside(extras)
+    if (folder / OPTIMIZER).exists():
         return from_trainer
-    return from_pico_train if standard and (folder / "fabric_state").exists() else None
+    return from_pico_train if standard and has_fabric_state else None
+
+
+def _picos_arguments(step: Path) -> dict[str, Any]:
+    file = step.resolve().parent.parent / "training_config.yaml"
+    training = read_config_file(file).get("training") if file.exists() else None
+    if not isinstance(training, dict):
+        return {}
+    how = training.get("optimization") or {}
+    kind = how.get("lr_scheduler", "linear_with_warmup")
+    return {
+        "lr_scheduler_type": "linear" if kind == "linear_with_warmup" else kind,
+        "warmup_steps": how.get("lr_warmup_steps", PICO_RECIPE.warmup_steps),
+        "max_steps": training.get("max_steps", PICO_RECIPE.schedule_steps),
+    }

@@ -1,6 +1,6 @@
 """Whether a layout can hold a model, found by writing its config and reading that back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bridge._hints import Hints
 from bridge._layouts.layout import Layout
@@ -73,11 +73,17 @@ def _fit(snapshot: Snapshot, layout: Layout) -> Fit:
     return Fit(fit, layout, changes_between(ours, fit.config), obstacles)
 
 
+def unsaid_by(layout: Layout, config: ModelConfig) -> dict[str, Any]:
+    """The hints that reading this model back from the layout will need."""
+    has_a_place = {*layout.keys, *layout.fixed, *layout.defaults}
+    return {
+        name: getattr(config, name) for name in ("n_heads", *SETTINGS) if name not in has_a_place
+    }
+
+
 def _read_back(snapshot: Snapshot, layout: Layout) -> ModelConfig:
     config, written = snapshot.config, layout._config(snapshot.config, snapshot.companions)
-    has_a_place = {*layout.keys, *layout.fixed, *layout.defaults}
-    unsaid = {name: getattr(config, name) for name in ("n_heads", *SETTINGS)}
-    hints = Hints(**{name: value for name, value in unsaid.items() if name not in has_a_place})
+    hints = Hints(**unsaid_by(layout, config))
     stated = Stated(f"the {layout.name} layout", written, hints, layout._usual())
     tied = layout.fixed.get("tie_embeddings", config.tie_embeddings)
     return read_config(stated, Tensors(layout, Table(layout, config).shapes), tied)

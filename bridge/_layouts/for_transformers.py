@@ -23,7 +23,13 @@ HARMLESS = (
     *("gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward", "is_decoder"),
     *("output_attentions", "output_hidden_states", "output_scores", "return_dict*", "torchscript"),
     *("id2label", "label2id", "problem_type", "finetuning_task", "task_specific_params", "prefix"),
-    *("use_bfloat16", "tf_legacy_loss", "_from_model_config", "transformers.js_config", "unsloth_*"),
+    *(
+        "use_bfloat16",
+        "tf_legacy_loss",
+        "_from_model_config",
+        "transformers.js_config",
+        "unsloth_*",
+    ),
     *OF_SAMPLING,
 )
 NEUTRAL = dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), False)

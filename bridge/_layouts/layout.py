@@ -11,6 +11,7 @@ from minillm_jax._data.tokenizer import Companions
 from minillm_jax._errors import require, require_known
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._train.recipe import Recipe
 
 Config = Mapping[str, Any]
 Fields = Mapping[str, Any]
@@ -80,6 +81,10 @@ class Layout:
     _head_is_first: ClassVar[bool] = False
     """In `parameters()`."""
     _is_sharded: ClassVar[bool] = False
+    _is_for_trainer: ClassVar[bool] = False
+    """Whether transformers' Trainer can take a run on from its folder."""
+    _own_recipe: ClassVar[Recipe | None] = None
+    """The schedule of its own trainer, whose files do not state it."""
 
     def __post_init__(self) -> None:
         where, ours = f"The layout {self.name}", [x for row in self._rows.values() for x in row]

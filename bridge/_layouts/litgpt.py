@@ -59,7 +59,9 @@ def _read_config(stated: Stated, sizes: Fields) -> Fields:
 
 def _read_positions(stated: Stated, sizes: Fields) -> dict[str, Any]:
     def layers(key: str) -> list[bool]:
-        return [bool(one) for one in stated.get(key) or [1] * sizes["n_layers"]][: sizes["n_layers"]]
+        return [bool(one) for one in stated.get(key) or [1] * sizes["n_layers"]][
+            : sizes["n_layers"]
+        ]
 
     window, slides = stated.number("sliding_window_size") or 0, layers("sliding_window_indices")
     local_theta, is_local = stated.number("rope_local_base_freq"), layers("rope_indices")

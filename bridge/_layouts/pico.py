@@ -9,12 +9,15 @@ from bridge._layouts.stated import Stated
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._train.recipe import PICO_RECIPE
 
 CODE = ("pico.py", "pico_hf.py")
 MODEL_TYPES = ("pico_decoder", "pico")
 
 
 class Pico(ForTransformers):
+    _own_recipe = PICO_RECIPE
+
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
     ) -> tuple[Lazy, dict[str, Any], Companions]:

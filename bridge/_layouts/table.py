@@ -26,7 +26,9 @@ class Table:
     def names(self) -> dict[str, tuple[str, ...]]:
         """Each of their parameters in order, and ours whose rows it stacks. A tied head is none."""
         layout = self.layout
-        names: dict[str, tuple[str, ...]] = {layout.head: ("head",)} if layout._head_is_first else {}
+        names: dict[str, tuple[str, ...]] = (
+            {layout.head: ("head",)} if layout._head_is_first else {}
+        )
         names |= {layout.embed: ("embed",)} | {
             f"{layout.layers}.{index}.{theirs}": tuple(f"layers.{index}.{name}" for name in ours)
             for index in range(self.config.n_layers)

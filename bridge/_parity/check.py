@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from bridge._layouts import layout_named
+from bridge._layouts.layout import Layout
 from bridge._match.match import Unmatched, find_mapping
 from bridge._parity import stock
 from bridge._parity.report import Report
@@ -35,6 +37,7 @@ def parity(
     gradients: bool = False,
     train_steps: int = 0,
     randomize: bool = False,
+    layout: str | Layout | None = None,
 ) -> Report:
     """Compare a JAX port with a PyTorch module, and say where they first part.
 
@@ -43,7 +46,8 @@ def parity(
     it the input is `text`, or else random ids that fill the context, up to 512.
 
     Tolerances are measured, unless `rtol` replaces them. `randomize` repeats a check that passes
-    with random weights on both sides, since fresh norms and biases hide faults.
+    with random weights on both sides, since fresh norms and biases hide faults. `layout` is the
+    module's, if it is not to be detected; the stock decoder is then compared by names.
     """
     require(rtol is None or 0 <= rtol < math.inf, f"rtol is {rtol}; give a number such as 1e-5.")
     require(train_steps >= 0 and seed >= 0, "train_steps and seed cannot be negative.")
@@ -58,9 +62,11 @@ def parity(
     random = np.random.default_rng(seed)
     inputs = _inputs(model, original, tokens, text, seq_len, random)
     options: dict[str, Any] = {"rtol": rtol, "gradients": gradients}
+    given = layout_named(layout) if layout else None
     by_names = stock.Check.of(
-        model, original, inputs, train_steps=train_steps, random=random, **options
+        model, original, inputs, given, train_steps=train_steps, random=random, **options
     )
+    require(by_names or not given, "layout is for the stock decoder and one array of ids.")
     report = by_names.run() if by_names else None
     if report is None:
         require(

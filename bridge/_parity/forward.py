@@ -12,16 +12,19 @@ import torch
 from jaxtyping import Array, Int
 from torch import Tensor
 
+from bridge._parity.exact import branch
 from bridge._parity.figures import by_positions
 from bridge._parity.findings import Row
 from bridge._parity.pytorch import Call
 from bridge._parity.tolerance import Judge, relative_l2
 from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.pure import Split
 from minillm_jax._model.rope import Rope
+from minillm_jax._model.rope_scaling import turning_point
 
 LEVELS = {"embed": "embedding", "attention": "attention", "ffn": "feed-forward", "head": "head"}
 SINGLE_TOKENS = 4
@@ -59,29 +62,47 @@ def flax_blocks(model: Decoder, run: Execution) -> Callable[[str, Tensor], Array
     return block
 
 
+def with_the_outer_steps(
+    calls: Mapping[str, Call], config: ModelConfig, blocks: Sequence[str], logits: Tensor
+) -> dict[str, Call]:
+    """Our embedding and head include their scale and cap, which PyTorch may apply outside them."""
+    whole = dict(calls)
+    if config.embedding_scale != 1 and calls.keys() >= set(blocks[:2]):
+        whole["embed"] = Call(calls["embed"].input, calls[blocks[1]].input)
+    if (config.logit_cap or config.logit_divisor != 1) and "head" in calls:
+        whole["head"] = Call(calls["head"].input, logits)
+    return whole
+
+
 def wiring_faults(
-    calls: Mapping[str, Call], paths: Mapping[str, str], logits: Tensor, judge: Judge
+    calls: Mapping[str, Call],
+    paths: Mapping[str, str],
+    logits: Tensor,
+    judge: Judge,
+    config: ModelConfig,
 ) -> Iterator[tuple[str, Row]]:
     """Where PyTorch does more between its blocks than pass outputs on and add the residual.
 
     Gives the block that follows the fault, and a row that names the module which holds it.
     """
-    blocks = list(paths)
+    blocks, branches = list(paths), [branch(config, name) for name in ("attention", "ffn")]
     for index, (before, block) in enumerate(zip(blocks, [*blocks[1:], "logits"], strict=True)):
-        is_branch = level_of(before) in ("attention", "feed-forward")
-        needed = [before, *[block] * (block != "logits"), *[blocks[index - 1]] * is_branch]
-        if not calls.keys() >= set(needed):
+        ends_a_branch = before.rpartition(".")[2] in (one[-1] for one in branches)
+        start = blocks[index + 1 - len(branches[0])] if ends_a_branch else before
+        if not calls.keys() >= {before, start, *[block] * (block != "logits")}:
             continue
         found = logits if block == "logits" else calls[block].input
         expected = calls[before].output
-        if is_branch:
-            expected = calls[blocks[index - 1]].input + expected
+        if ends_a_branch:
+            expected = calls[start].input + expected * config.residual_scale
         tolerance = judge.rtol or 2 * max(torch.finfo(x.dtype).eps for x in (found, expected))
         error = relative_l2(found, expected)
         if error > tolerance:
             owner = paths[before].rpartition(".")[0] if "." in before else paths[before]
-            what = "added to the residual stream" if is_branch else "passed on"
-            note = f"the output of {paths[before]} is not {what} as it is"
+            what = "added to the residual stream" if ends_a_branch else "passed on"
+            scaled = ends_a_branch and config.residual_scale != 1
+            how = f"times {config.residual_scale:g}" if scaled else "as it is"
+            note = f"the output of {paths[before]} is not {what} {how}"
             yield block, Row("wiring", owner, error, tolerance, note=note)
 
 
@@ -124,7 +145,9 @@ def cache_row(
     """A long chunk, and then one token at a time."""
     batch, time = tokens.shape
     cache, pieces = model.new_cache(batch, time, precision=run.precision), []
-    for chunk in np.split(tokens, range(max(time - SINGLE_TOKENS, 1), time), axis=1):
+    first, point = max(time - SINGLE_TOKENS, 1), turning_point(model.config.rope_scaling) or time
+    first = max(first, point + 1) if point < time else first  # No cache lasts past that point.
+    for chunk in np.split(tokens, range(first, time), axis=1):
         logits, cache = model.extend(chunk, cache, precision=run.precision)
         pieces.append(logits)
     error = relative_l2(np.concatenate(pieces, 1), uncached)

@@ -1,40 +1,49 @@
 """The PyTorch module that a checkpoint is compared through."""
 
-import contextlib
 import inspect
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from bridge import twins
 from bridge._files.pickles import to_tensor
-from bridge._layouts import LAYOUTS, detect
-from bridge._layouts.table import Layout
-from bridge._load import Opened
-from bridge._save import fitted, state_dict
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, companion_json
-from minillm_jax._errors import InputError, import_extra
+from bridge._layouts import LAYOUTS
+from bridge._layouts.detect import detect
+from bridge._layouts.fitting import best_fit, fitted
+from bridge._layouts.hugging_face.choice import HUGGING_FACE
+from bridge._layouts.layout import Layout
+from bridge._load import Opened, live_source
+from bridge._save import state_dict
+from minillm_jax._errors import log
+from minillm_jax._model.skeleton import check_shapes, shapes_of
 from minillm_jax._user_code import building, required_arguments
 
 
 def reference_module(opened: Opened) -> nn.Module:
-    """Our twin, or transformers' own class, in float32."""
-    layout = opened.layout or _closest_layout(opened)
-    config = _config_object(opened, layout)
-    if layout.name == "llama":
-        with torch.device("meta"):  # Drawing weights that are about to be replaced is slow.
-            module = _transformers().AutoModelForCausalLM.from_config(
-                config, trust_remote_code=False
-            )
-        module.model.rotary_emb = type(module.model.rotary_emb)(config)
-    else:
-        module = (twins.GPT if layout.name == "minillm" else twins.PicoDecoder)(config)
-    module.load_state_dict(_state(opened, layout), assign=layout.name == "llama")
-    if layout.name == "llama" and config.tie_word_embeddings:
-        module.lm_head.weight = module.model.embed_tokens.weight
+    """The layout's own: our twin, transformers' class or the user's. It is in float32."""
+    layout = opened.layout if opened.layout and opened.layout.module else _closest_layout(opened)
+    if opened.layout and layout is not opened.layout:
+        log.warning(
+            "The %s layout brings no PyTorch module, so the model is compared in the %s layout. To "
+            "check the names and the pairing too, give --torch-module.",
+            *(opened.layout.name, layout.name),
+        )
+    assert layout.module is not None
+    module, state = layout.module(_config_object(opened, layout)), _state(opened, layout)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    names = detect(parameters, "the module", given=layout).names
+    found = {name: parameters[key] for key, name in names.items()}
+    check_shapes(shapes_of(state), shapes_of({layout.head: state[layout.head]} | found), "the file")
+    for name, parameter in found.items():  # With no second copy, and a tied pair stays one.
+        parameter.data = state[name]
     return module
+
+
+def named_layout(opened: Opened, is_the_users: object = False) -> Layout | None:
+    """The module's, where detection could not find it."""
+    given = opened.given
+    is_own = given and given not in LAYOUTS.values() and (is_the_users or given.module)
+    return given if is_own else None
 
 
 def users_module(address: str, maker: Any, opened: Opened) -> nn.Module:
@@ -56,7 +65,8 @@ def _made(maker: Any, opened: Opened) -> nn.Module:
         else maker()
     )
     if takes_config or inspect.isclass(maker):
-        layout, bare = detect(module.state_dict(), "the module")
+        keys, configs = module.state_dict().keys(), live_source(module).configs
+        layout, bare, *_ = detect(keys, "the module", configs, given=named_layout(opened, True))
         state = _state(opened, layout)
         # What is missing or extra is for the check to report.
         module.load_state_dict(
@@ -66,39 +76,27 @@ def _made(maker: Any, opened: Opened) -> nn.Module:
 
 
 def _closest_layout(opened: Opened) -> Layout:
-    """For a model in our own layout: the first that holds it unchanged."""
-    order = ["pico", "minillm"] if opened.snapshot.config.init == "pico" else ["minillm", "pico"]
-    for name in order:
-        with contextlib.suppress(InputError):
-            if LAYOUTS[name].fit(opened.snapshot).config == opened.snapshot.config:
-                return LAYOUTS[name]
-    return LAYOUTS["llama"]
+    """The first with a module that holds the model unchanged, beginning with the one it is like."""
+    snapshot = opened.snapshot
+    order = sorted(LAYOUTS.values(), key=lambda layout: layout.name != snapshot.config.init)
+    fits = (best_fit(snapshot, layout) for layout in order if layout.module)
+    exact = next((fit.layout for fit in fits if not (fit.obstacles or fit.changes)), None)
+    return exact or fitted(snapshot.replace(optimizer=None), HUGGING_FACE)[1]
 
 
 def _config_object(opened: Opened, layout: Layout) -> Any:
-    snapshot = opened.snapshot
-    if layout.name != "llama":
-        config = snapshot.config
-        of_a_fork = {"rope_theta": config.rope_theta, "norm_eps": config.norm_eps}
-        return SimpleNamespace(**of_a_fork | layout.write_config(config, {}))
-    fields = layout.write_config(layout.fit(snapshot).config, snapshot.companions)
-    # transformers reads the file's own config where there is one, so a fault in our reading shows.
-    stated = companion_json(snapshot.companions, SOURCE_CONFIG) if opened.layout is layout else {}
-    tied = {"tie_word_embeddings": snapshot.config.tie_embeddings}
-    return _transformers().AutoConfig.for_model(
-        **((stated if "hidden_size" in stated else fields) | tied)
-    )
+    return layout._config_object(opened.snapshot, opened.stated if opened.layout is layout else {})
 
 
 def _state(opened: Opened, layout: Layout) -> dict[str, torch.Tensor]:
     """The file's own tensors where it has them, so that a fault in our table shows."""
-    if opened.layout is not layout or opened.tensors is None:
-        return state_dict(
-            fitted(opened.snapshot.replace(optimizer=None).astype("float32"), layout), layout
-        )
+    own = opened.layout
+    if opened.tensors is None or own is None or _spelling(own) != _spelling(layout):
+        snapshot = opened.snapshot.replace(optimizer=None).astype("float32")
+        return state_dict(*fitted(snapshot, layout))
     state = {name: to_tensor(tensor.astype("float32")) for name, tensor in opened.tensors.items()}
     return {layout.head: state[layout.embed]} | state
 
 
-def _transformers() -> Any:
-    return import_extra("transformers", "torch", "Checking a Hugging Face model")
+def _spelling(layout: Layout) -> tuple[Any, ...]:
+    return layout.embed, layout.layers, layout.layer, layout.interleaved, layout.qkv_by_group

@@ -10,9 +10,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from bridge._hints import Hints
-from bridge._layouts import detect
+from bridge._layouts.detect import detect
+from bridge._layouts.layout import Layout
 from bridge._layouts.table import Table
 from bridge._load import live_source, recognise
+from bridge._parity.exact import branch
 from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import ModelConfig
 
@@ -25,11 +27,11 @@ class Call(NamedTuple):
 
 
 class TorchSide:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, given: Layout | None = None) -> None:
+        self.module, self.given = module, given
         source = live_source(self.module)
-        self.layout, bare = detect(source.tensors, source.where)
-        self.tensors = {bare[key]: tensor for key, tensor in source.tensors.items()}
+        self.layout, bare, *_ = detect(source.tensors, source.where, source.configs, given=given)
+        self.tensors = {name: source.tensors[key] for key, name in bare.items()}
         self.keys = {name: key for key, name in bare.items()}
         """From the layout's name for a parameter to the module's own, wrappers included."""
         parameter = next(self.module.parameters())
@@ -38,7 +40,8 @@ class TorchSide:
     def stated(self) -> dict[str, float]:
         """What the module's own config says, where it has a readable one."""
         with contextlib.suppress(InputError):
-            config = recognise(live_source(self.module), Hints()).snapshot.config
+            hints = Hints(layout=self.given)  # type: ignore[arg-type]
+            config = recognise(live_source(self.module), hints, quietly=True).snapshot.config
             return {"rope_theta": config.rope_theta, "norm_eps": config.norm_eps}
         return {}
 
@@ -48,7 +51,7 @@ class TorchSide:
             name: key for key, names in Table(self.layout, config).names.items() for name in names
         }
         theirs["head"] = self.layout.head
-        order = ("attention_norm", "attention", "ffn_norm", "ffn")
+        order = [*branch(config, "attention"), *branch(config, "ffn")]
         inner = [f"layers.{index}.{part}" for index in range(config.n_layers) for part in order]
         paths = {}
         for block in ("embed", *inner, "norm", "head"):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bridge._files.pickles import to_tensor
+from bridge._layouts.layout import Layout
 from bridge._layouts.table import Table
 from bridge._parity import forward
 from bridge._parity.exact import Exact
@@ -31,8 +32,10 @@ from bridge._port.torch_side import Original, steady
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import InputError, require
 from minillm_jax._limits import require_on_host
+from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.execution import Execution
+from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.stock import what_differs
 from minillm_jax._model.tokens import check_length, checked_tokens
 from minillm_jax._storage.companions import companions_of
@@ -54,15 +57,19 @@ class Check:
     random: np.random.Generator
 
     @classmethod
-    def of(cls, model: Any, original: Original, inputs: Inputs, **options: Any) -> "Check | None":
+    def of(
+        cls, model: Any, original: Original, inputs: Inputs, layout: Layout | None, **options: Any
+    ) -> "Check | None":
         """None unless the names are known on both sides."""
         if not isinstance(model, Decoder) or what_differs(model):
             return None
         if inputs.kwargs or len(inputs.args) > 1:
             return None
         try:
-            side = TorchSide(original.module)
+            side = TorchSide(original.module, layout)
         except InputError:
+            if layout:
+                raise
             return None
         require(
             side.dtype != torch.float16,
@@ -97,10 +104,11 @@ class Check:
                 self._check_training(report, Trainers(model, side, exact, _run(judge), judge))
         if not _logits_row(report).ok:
             self._add_source_lines(report)
+        report.blind_spots += _out_of_reach(model.config, ids.shape[1])
         return report
 
     def with_the_modules_weights(self) -> "Check":
-        side = TorchSide(self.original.module)
+        side = TorchSide(self.original.module, self.side.given)
         config = their_config(self.model.config, side)
         if side.layout.head not in side.tensors or self.model.config.tie_embeddings:
             config = dataclasses.replace(config, tie_embeddings=self._head_is_tied())
@@ -173,6 +181,12 @@ def is_one_array(tokens: Any) -> bool:
     return not (several or isinstance(tokens, Mapping))
 
 
+def _out_of_reach(config: ModelConfig, time: int) -> list[str]:
+    point = turning_point(config.rope_scaling) or 0
+    notice = f"A sequence of {time} does not reach longrope's long factors, past {point} tokens."
+    return [f"{notice} Give a longer one."] * (time <= point < config.context_len)
+
+
 def _run(judge: Judge) -> Execution:
     return Execution(judge.precision)  # type: ignore[arg-type]
 
@@ -198,7 +212,8 @@ def _check_blocks(
         logits.shape == (*ids.shape, model.config.vocab_size),
         f"The module gave {tuple(logits.shape)}, not logits for each position of {ids.shape}.",
     )
-    miswired = dict(forward.wiring_faults(calls, paths, logits, judge))
+    calls = forward.with_the_outer_steps(calls, model.config, list(paths), logits)
+    miswired = dict(forward.wiring_faults(calls, paths, logits, judge, model.config))
     reweighted = {_owner(row.name, paths) for row in report.rows if not row.ok}
     in_flax = forward.flax_blocks(model, run)
     for block in [*paths, "logits"]:

@@ -83,6 +83,9 @@ def _rope_suspects(exact: Exact, block: str, stated: Mapping[str, float]) -> Ite
     for theta in (stated.get("rope_theta", THETAS[0]), *THETAS):
         cause = f"RoPE theta: {{side}} uses {theta:g}, not {config.rope_theta:g}"
         yield cause, _with_config(exact, rope_theta=theta)
+    if config.rope_dim or config.rope_layers:
+        whole = _with_config(exact, rope_dim=0, rope_layers=(), rope_scaling=None)
+        yield "RoPE: {side} turns all of every head", whole
     if config.rope_scaling:
         yield "RoPE scaling: {side} leaves it out", _with_config(exact, rope_scaling=None)
 
@@ -91,6 +94,11 @@ def _attention_suspects(exact: Exact, block: str) -> Iterator[Suspect]:
     config = exact.config
     heads, kv_heads, dim = config.n_heads, config.n_kv_heads, config.head_dim
     yield "a missing causal mask in {side}", dataclasses.replace(exact, causal=False)
+    if config.windows:
+        yield "the sliding window: {side} leaves it out", _with_config(exact, windows=())
+    if config.attention_cap:
+        cause = "the cap on the scores: {side} leaves it out, as transformers' sdpa kernel does"
+        yield cause, _with_config(exact, attention_cap=None)
     scales = {
         "1": 1.0,
         "1 / head_dim": 1 / dim,

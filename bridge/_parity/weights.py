@@ -1,13 +1,16 @@
 """The first level: are the parameters the same?"""
 
+import contextlib
 import dataclasses
 import math
 
+from bridge._layouts.reading import Tensors
 from bridge._layouts.reshape import widened
 from bridge._layouts.table import Table
 from bridge._parity.findings import Row
 from bridge._parity.pytorch import TorchSide
 from bridge._parity.tolerance import relative_l2
+from minillm_jax._errors import InputError
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._storage.snapshot import Lazy, Snapshot
 
@@ -17,14 +20,12 @@ def their_config(ours: ModelConfig, side: TorchSide) -> ModelConfig:
     untied = dataclasses.replace(
         ours, tie_embeddings=ours.tie_embeddings and side.layout.head not in side.tensors
     )
-    theirs = {
-        name: key for key, names in Table(side.layout, untied).names.items() for name in names
-    }
-    found = {
-        name: side.tensors.get(theirs[f"layers.0.{name}"]) for name in ("attention.k", "ffn.gate")
-    }
-    keys, gate = (tensor.shape[0] if tensor else 0 for tensor in found.values())
-    kv_heads = ours.n_heads if side.layout.name == "minillm" else keys // ours.head_dim
+    tensors = Tensors(side.layout, {name: tensor.shape for name, tensor in side.tensors.items()})
+    kv_heads = gate = 0
+    with contextlib.suppress(InputError):  # What is missing is reported later.
+        gate = tensors.columns("ffn.down")
+    with contextlib.suppress(InputError):
+        kv_heads = max(tensors.key_rows() // ours.head_dim, 0)
     return dataclasses.replace(
         untied,
         n_kv_heads=kv_heads if kv_heads and ours.n_heads % kv_heads == 0 else ours.n_kv_heads,

@@ -24,7 +24,7 @@ LISTS: tuple[str, ...] = (
     "stop",
     "freeze",
 )
-LISTS += ("compiler_options",)
+LISTS += ("compiler_options", "ignore_keys")
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:

@@ -1,19 +1,20 @@
-import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
+
+import tyro
 
 from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import CheckFailed, import_extra, log
+from minillm_jax._errors import CheckFailed, import_extra, log, require
 
 
 def command(
     source: str,
     dest: str,
     /,
-    to: Literal["jax", "minillm", "pico", "llama"],
+    to: Annotated[str, tyro.conf.arg(metavar="LAYOUT")],
     with_optimizer: bool = False,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0", "Q8_0"] | None = None,
     tokenizer: str | None = None,
     verify: bool = False,
     force: bool = False,
@@ -23,14 +24,17 @@ def command(
 
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
-        dest: Where to write: a file for minillm, a folder for the others.
-        to: The layout to write. jax is our own, and llama is Hugging Face's.
+        dest: Where to write: a file for minillm, llama2c and gguf, a folder for the others.
+        to: jax (our own), llama (Hugging Face's, in the model's family), gguf (llama.cpp's),
+            minillm, pico, meta, llama2c, litgpt, or FILE.py:NAME of a bridge.Layout.
         with_optimizer: Carry AdamW's moments, step count and settings too.
-        dtype: Cast the weights. By default they stay as stored.
+        dtype: Cast the weights. By default they stay as stored. q8_0 is for gguf.
         tokenizer: A tokenizer.json, its folder or a Hub id to send along, if the source has none.
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
         force: Replace what is at DEST.
     """
+    from bridge._layouts import layout_named
+    from bridge._layouts.fitting import unsaid_by
     from bridge._load import checked_cast, open_checkpoint
     from bridge._save import convert
 
@@ -42,21 +46,28 @@ def command(
         "tokenizer": tokenizer,
         "force": force,
     }
-    convert(source, dest, to, **options, **dataclasses.asdict(hints))  # type: ignore[arg-type]
+    require(not (verify and to == "gguf"), "--verify cannot run llama.cpp; leave it out for gguf.")
+    target = to if to in ("jax", "gguf") else layout_named(to, "--to", "jax, gguf, ")
+    given = {name: value for name, value in vars(hints).items() if name != "layout"}
+    convert(source, dest, target, source_layout=hints.layout, **options, **given)  # type: ignore[arg-type]
     log.info("Wrote %s.", dest)
     if not verify:
         return
     from bridge._parity.check import parity
-    from bridge._parity.modules import reference_module
+    from bridge._parity.modules import named_layout, reference_module
+    from bridge._port.blind_spots import DEFAULT_LENGTH
 
     use_compilation_cache()
-    original, written = open_checkpoint(source, hints), open_checkpoint(dest, Hints())
+    original = open_checkpoint(source, hints)
+    unsaid = {} if isinstance(target, str) else unsaid_by(target, original.snapshot.config)
+    written = open_checkpoint(dest, Hints(layout=target, **unsaid))  # type: ignore[arg-type]
     # What was written runs in the framework that it is for. A cast is the one change allowed.
     if to == "jax" and dtype is None:
-        report = parity(written.snapshot.astype("float32").to_model(), reference_module(original))
+        model, theirs = written.snapshot.astype("float32").to_model(), original
     else:
-        model = checked_cast(original.snapshot, dtype).astype("float32").to_model()
-        report = parity(model, reference_module(written))
+        model, theirs = checked_cast(original.snapshot, dtype).astype("float32").to_model(), written
+    length = min(written.snapshot.config.context_len, DEFAULT_LENGTH)
+    report = parity(model, reference_module(theirs), seq_len=length, layout=named_layout(theirs))
     if not report.ok:
         raise CheckFailed(report.finding)
     print(report.finding)

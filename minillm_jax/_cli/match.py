@@ -34,7 +34,7 @@ def command(
 
     import bridge
     from bridge._match.file import MAPPING
-    from bridge._outputs import MODEL
+    from bridge._outputs import model_output
     from bridge._port import stored
     from bridge._port.named import Named
     from minillm_jax._destination import Destination
@@ -53,7 +53,10 @@ def command(
         not (out and save_weights and holds(save_weights, out)),
         "--out must lie outside --save-weights.",
     )
-    for path, kind in ((out, MAPPING), (save_weights, stored.WEIGHTS if is_one_file else MODEL)):
+    for path, kind in (
+        (out, MAPPING),
+        (save_weights, stored.WEIGHTS if is_one_file else model_output()),
+    ):
         if path is not None:
             Destination(locate(path), kind, force, reads).require_free()
     module = named.module()

@@ -78,13 +78,14 @@ def command(
     require(seed >= 0, "--seed cannot be negative.")
     use_compilation_cache()
     named = Named(jax_module, torch_module, inputs, seed)
+    layout = None
     if jax_module and torch_module:
         require(not (against or tokenizer), "--against and --tokenizer are for a checkpoint alone.")
         module = named.module()
         port = _users_port(named, module, source, mapping, hints)
     else:
         assert source
-        port, module = _checkpoint(named, source, against, torch_module, tokenizer, hints)
+        port, module, layout = _checkpoint(named, source, against, torch_module, tokenizer, hints)
     result = parity(
         *(port.model, module, named.inputs()),
         params=port.params,
@@ -96,6 +97,7 @@ def command(
         rtol=rtol,
         gradients=gradients,
         train_steps=train_steps,
+        layout=layout,
     )
     if json:
         print(result.to_json())
@@ -113,26 +115,35 @@ def _checkpoint(
     torch_module: str | None,
     tokenizer: str | None,
     hints: Hints,
-) -> tuple["GivenPort", Any]:
-    """Both sides take their weights from a checkpoint of the stock decoder."""
+) -> tuple["GivenPort", Any, Any]:
+    """Both sides take their weights from a checkpoint. The third is the module's layout, if named."""
     from bridge._load import checked_cast, open_checkpoint
-    from bridge._parity.modules import reference_module, users_module
+    from bridge._parity.modules import named_layout, reference_module, users_module
     from bridge._port.named import GivenPort
     from bridge._save import with_tokenizer
     from minillm_jax._storage.saved import Saved
 
     opened = other = open_checkpoint(source, hints)
     if against is not None:
-        other = open_checkpoint(against, dataclasses.replace(hints, revision=None))
+        other = open_checkpoint(
+            against,
+            dataclasses.replace(
+                hints, revision=None, layout=None, ignore_keys=None, rope_factor=None
+            ),
+        )
     if torch_module:
         module = users_module(torch_module, named.objects["--torch-module"], other)
     else:
         module = reference_module(other)
     snapshot = checked_cast(with_tokenizer(opened.snapshot, tokenizer), "float32")
     if "--jax-module" not in named.objects:
-        return GivenPort(snapshot.to_model()), module
+        return GivenPort(snapshot.to_model()), module, named_layout(other, torch_module)
     saved = Saved.of_snapshot(snapshot)
-    return GivenPort(saved.fill(saved.home(named.port(snapshot.config).model, source))), module
+    return (
+        GivenPort(saved.fill(saved.home(named.port(snapshot.config).model, source))),
+        module,
+        None,
+    )
 
 
 def _users_port(

@@ -37,12 +37,14 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
 SOURCE_CONFIG = "source_config.json"  # A Hugging Face config, for the fields that we do not use.
+SOURCE_TRAINER = "source_trainer.json"  # Likewise, of the Trainer that a run came from.
 COMPANION_NAMES = (
     TOKENIZER,
     TOKENIZER_CONFIG,
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
     SOURCE_CONFIG,
+    SOURCE_TRAINER,
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.model",

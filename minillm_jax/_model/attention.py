@@ -42,7 +42,13 @@ def attention_weights(
 
 
 def plain_attention(
-    q: Queries, k: KeysByHead, v: KeysByHead, mask: Mask, dropout: Dropout, run: Execution, cap: float | None = None
+    q: Queries,
+    k: KeysByHead,
+    v: KeysByHead,
+    mask: Mask,
+    dropout: Dropout,
+    run: Execution,
+    cap: float | None = None,
 ) -> Queries:
     (batch, time, heads, _), (kv_heads, source) = q.shape, k.shape[1:3]
     weights = dropout(attention_weights(q, k, mask, run, cap)).reshape(batch, kv_heads, -1, source)

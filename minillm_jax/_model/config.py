@@ -128,7 +128,9 @@ class ModelConfig:
             self.rope_dim in range(0, self.head_dim + 1, 2),
             f"rope_dim is {self.rope_dim}; give an even number up to head_dim, {self.head_dim}.",
         )
-        require(self.qk_norm or not self.qk_norm_across_heads, "qk_norm_across_heads needs qk_norm.")
+        require(
+            self.qk_norm or not self.qk_norm_across_heads, "qk_norm_across_heads needs qk_norm."
+        )
         if self.rope_scaling:
             self.rope_scaling._require_fits((self.rope_dim or self.head_dim) // 2, self.rope_theta)
 
@@ -204,7 +206,9 @@ def differing_fields(one: ModelConfig, other: ModelConfig) -> dict[str, tuple[An
 def _function(config: ModelConfig) -> dict[str, Any]:
     """Its fields, in one spelling where several mean the same."""
     names = (field.name for field in dataclasses.fields(ModelConfig))
-    values = {name: getattr(config, name) for name in names if name not in (*FREE_TO_CHANGE, "init")}
+    values = {
+        name: getattr(config, name) for name in names if name not in (*FREE_TO_CHANGE, "init")
+    }
     windows = shortest_pattern(layer_windows(config), 0)
     same_rope = config.window_rope_theta == config.rope_theta and not config.rope_scaling
     scale = config.attention_scale and float(np.float32(config.attention_scale))

@@ -26,11 +26,11 @@ from minillm_jax._model.loss import Head, shares_of_mean
 from minillm_jax._model.protocol import summed_loss
 from minillm_jax._model.pure import Portable, Split, for_inference, portable, write_back
 from minillm_jax._model.rope import Rope
+from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
 from minillm_jax._model.visibility import capped
-from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax.layers import _AS_WRITTEN, Attention, Block, Hidden, Linear, RMSNorm, _times
 
 T = TypeVar("T")

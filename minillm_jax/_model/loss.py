@@ -137,7 +137,12 @@ def _sweep(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def chunked_cross_entropy(
-    run: Execution, cap: float | None, hidden: Hidden, head: Head, targets: Targets, shares: PerToken
+    run: Execution,
+    cap: float | None,
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
+    shares: PerToken,
 ) -> Float[Array, ""]:
     """The sum of each token's loss times its share. `cap` caps the logits."""
     return _sweep(run, cap, hidden, head, targets, shares, learns=None)[0]
@@ -145,7 +150,10 @@ def chunked_cross_entropy(
 
 @functools.partial(chunked_cross_entropy.defjvp, symbolic_zeros=True)
 def _slope(
-    run: Execution, cap: float | None, inputs: tuple[Hidden, Head, Targets, PerToken], tangents: tuple[Array, ...]
+    run: Execution,
+    cap: float | None,
+    inputs: tuple[Hidden, Head, Targets, PerToken],
+    tangents: tuple[Array, ...],
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """A forward rule serves both modes: transposed, it scales the gradients of the sweep."""
     moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]

@@ -60,7 +60,9 @@ class RopeScaling:
                 f"{self.kind} RoPE scaling has no {name}; leave it out.",
             )
             require(
-                name == "truncate" or value is None or np.all(np.isfinite(value) & np.less(0, value)),
+                name == "truncate"
+                or value is None
+                or np.all(np.isfinite(value) & np.less(0, value)),
                 f"RoPE scaling needs {name} > 0.",
             )
         require(

@@ -1,6 +1,7 @@
 """The numbers that decide how a model is optimised, and the learning-rate schedule."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
@@ -59,6 +60,19 @@ class Recipe:
         rising = self.lr * steps_done / max(self.warmup_steps, 1)
         later = self.lr if self.schedule == "constant" else falling
         return arrays.where(steps_done < self.warmup_steps, rising, later)
+
+
+def as_carried(known: Mapping[str, Any], *, gets_a_schedule: bool = False) -> dict[str, Any]:
+    """The settings of an optimizer from PyTorch, completed.
+
+    Where its schedule is unknown, `lr` is the peak and `final_lr_fraction` the share of it that was
+    reached. That rate is held until the run gets a schedule.
+    """
+    values = {"clip_norm": 0.0, "schedule": "constant", "warmup_steps": 0, **known}
+    if "schedule" not in known and "final_lr_fraction" in known:
+        reached = values.pop("final_lr_fraction")
+        values["lr"] *= 1 if gets_a_schedule else reached
+    return values
 
 
 PICO_RECIPE = Recipe(

@@ -11,7 +11,7 @@ from minillm_jax._sharding import MeshShape
 from minillm_jax._storage.run_folder import RunRecord
 from minillm_jax._train.cluster import Cluster
 from minillm_jax._train.optimizers import UNUSED_SETTINGS
-from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.recipe import Recipe, as_carried
 from minillm_jax._train.settings import TrainSettings, checked, names
 
 MODEL = [name for name in names(ModelConfig) if name in names(TrainSettings) and name != "init"]
@@ -102,13 +102,18 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
         "preset" not in given and "init" not in given,
         "This run already has its model; leave out --preset and --init to continue it.",
     )
-    require({"steps", "epochs"} & given.keys(), "Give --steps, the total to continue this run to.")
+    total = {} if "epochs" in given or "steps" not in carried else {"steps": carried["steps"]}
+    require(
+        total or {"steps", "epochs"} & given.keys(),
+        "Give --steps, the total to continue this run to.",
+    )
     if "schedule" not in carried and "schedule" not in given:
         log.warning("The optimizer came without a schedule, so the learning rate is held.")
     if "clip_norm" not in carried and "clip_norm" not in given:
         log.warning("The optimizer came without clipping, so there is none; see --clip-norm.")
-    for name in RECIPE:
-        if name in given and carried.get(name, given[name]) != given[name]:
-            log.warning("%s was carried as %s, and is now %s.", name, carried[name], given[name])
-    held = {"clip_norm": 0.0, "schedule": "constant", "warmup_steps": 0}
-    return held | {name: carried[name] for name in RECIPE if name in carried} | dict(given)
+    known = {name: carried[name] for name in RECIPE if name in carried}
+    values = as_carried(known, gets_a_schedule=given.get("schedule", "constant") != "constant")
+    for name in known.keys() & values.keys() & given.keys():
+        if values[name] != given[name]:
+            log.warning("%s was carried as %s, and is now %s.", name, values[name], given[name])
+    return values | total | dict(given)

@@ -45,9 +45,9 @@ def hugging_face(work: Work, compiled: bool) -> Lap:
     import torch
     import transformers
 
-    from bridge._layouts.llama import LLAMA
+    from bridge._layouts.hugging_face.families import LLAMA
 
-    fields = LLAMA.write_config(ModelConfig.preset(work.preset), {}) | {"eos_token_id": None}
+    fields = LLAMA._config(ModelConfig.preset(work.preset), {}) | {"eos_token_id": None}
     config, device = transformers.AutoConfig.for_model(**fields), peers.device()
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=work.dtype)
     module, prompts = module.to(device).eval(), torch.tensor(work.prompts(), device=device)

@@ -12,7 +12,7 @@ def module(preset: str, folder: Path | None, seq_len: int = 0) -> Any:
     from minillm_jax import ModelConfig
 
     config = ModelConfig.preset(preset, **{"context_len": seq_len} if seq_len else {})
-    fields = LAYOUTS[config.init].write_config(config, {})
+    fields = LAYOUTS[config.init]._config(config, {})
     if folder:
         return originals.build(config.init, fields, folder)
     return (twins.PicoDecoder if config.init == "pico" else twins.GPT)(fields)

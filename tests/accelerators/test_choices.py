@@ -160,7 +160,7 @@ def test_the_softmax_of_one_pass_takes_any_logits_and_ignored_targets(scale):
     targets[0, :3] = -100
 
     def both(run):
-        loss = jax.value_and_grad(chunked_cross_entropy, argnums=(1, 2))
-        return jax.tree.leaves(loss(run, scale * hidden, head, targets, shares))
+        loss = jax.value_and_grad(chunked_cross_entropy, argnums=(2, 3))
+        return jax.tree.leaves(loss(run, None, scale * hidden, head, targets, shares))
 
     assert max(map(error, both(OnGpu(shortcuts=True)), both(Execution()))) < 1e-5

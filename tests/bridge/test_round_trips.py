@@ -76,7 +76,7 @@ def test_every_width_survives_minillms_ffn_mult():
 
     for width in range(12, 600, 12):
         for ffn_dim in range(64, 2048, 64):
-            stated = MINILLM.write_config(config(d_model=width, ffn_dim=ffn_dim), {})
+            stated = MINILLM._config(config(d_model=width, ffn_dim=ffn_dim), {})
             assert minillm_ffn_dim(width, stated["ffn_mult"]) == ffn_dim
 
 

@@ -101,7 +101,7 @@ def test_nan_is_reported_and_overflow_refused(minillm):
 
 def test_a_transposed_array_is_written_by_its_values(tmp_path):
     array = np.arange(6, dtype=np.float32).reshape(2, 3).T
-    write_safetensors(tmp_path, {"x": LazyArray.of(array)}, 1000)
+    write_safetensors(tmp_path / "model.safetensors", {"x": LazyArray.of(array)})
     np.testing.assert_array_equal(load_file("model.safetensors")["x"], array)
 
 

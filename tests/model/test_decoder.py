@@ -111,7 +111,7 @@ def test_the_chunked_loss_is_the_plain_one_and_never_holds_all_logits(monkeypatc
     targets = random_tokens(2, 37)
 
     def chunked(hidden, head):
-        return loss_module.chunked_cross_entropy(Execution(), hidden, head, targets, shares)
+        return loss_module.chunked_cross_entropy(Execution(), None, hidden, head, targets, shares)
 
     def plain(hidden, head):
         losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, targets)

@@ -44,12 +44,12 @@ def test_two_checkpoints_in_different_layouts(minillm):
 
 
 def test_verify_catches_a_bad_conversion(minillm, monkeypatch):
-    from bridge import _save
+    from bridge import _writing
 
-    write = _save.write_safetensors
+    write = _writing.write_shards
     monkeypatch.setattr(
-        _save,
-        "write_safetensors",
+        _writing,
+        "write_shards",
         lambda folder, tensors, size: write(
             folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, size
         ),

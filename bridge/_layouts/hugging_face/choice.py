@@ -96,7 +96,9 @@ class HuggingFace(Family):
 def _family_of(config: Config) -> Family | None:
     kind, classes = config.get("model_type"), config.get("architectures")
     if kind is None:
-        return next((x for x in FAMILIES.values() if classes == [f"{x.class_name}ForCausalLM"]), None)
+        return next(
+            (x for x in FAMILIES.values() if classes == [f"{x.class_name}ForCausalLM"]), None
+        )
     family = FAMILIES.get(str(kind))
     # As transformers' AutoConfig decides.
     by_layer = family is MISTRAL and "layer_types" in config and not isinstance(config, Built)
@@ -119,4 +121,6 @@ def _read_nameless(stated: Stated, sizes: Fields) -> Fields:
     return {}
 
 
-HUGGING_FACE = HuggingFace(model_type="llama", class_name="Llama", layer=LLAMA.layer, parts=LLAMA.parts)
+HUGGING_FACE = HuggingFace(
+    model_type="llama", class_name="Llama", layer=LLAMA.layer, parts=LLAMA.parts
+)

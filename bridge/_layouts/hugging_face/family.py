@@ -61,7 +61,7 @@ class Family(ForTransformers):
     interleaved: bool = False
     files: tuple[str, str] = ("model.safetensors", "config.json")
 
-    _is_sharded = True
+    _is_sharded = _is_for_trainer = True
 
     def __post_init__(self) -> None:
         plain = {"qkv_bias": False, "qk_norm": False, "norm_place": "before"}

@@ -71,7 +71,9 @@ def _scaling(
     scaling = None
     if kind != "default":
         if missing := [key for key in NEEDED[kind] if key not in rope]:
-            raise InputError(f"The {kind} RoPE scaling of {stated.where} lacks {', '.join(missing)}.")
+            raise InputError(
+                f"The {kind} RoPE scaling of {stated.where} lacks {', '.join(missing)}."
+            )
         context = stated.get("max_position_embeddings")
         if kind in ("llama3", "yarn") and original and inner not in (None, original):
             stated.notices.append(
@@ -102,7 +104,9 @@ def _without_ignored(stated: Stated, rope: dict[str, Any]) -> dict[str, Any]:
 def _spelt(scaling: RopeScaling | None) -> dict[str, Any] | None:
     if scaling is None:
         return None
-    values = {THEIR_NAMES.get(name, name): getattr(scaling, name) for name in FIELDS_OF[scaling.kind]}
+    values = {
+        THEIR_NAMES.get(name, name): getattr(scaling, name) for name in FIELDS_OF[scaling.kind]
+    }
     if scaling.kind == "longrope":  # transformers 4 would derive it from the context.
         values["attention_factor"] = amplitude(scaling)
     return {"rope_type": scaling.kind, "factor": scaling.factor} | {
@@ -153,7 +157,9 @@ def _write_partial(config: ModelConfig) -> Config:
     keys[PARTIAL] = (config.rope_dim or config.head_dim) / config.head_dim
     keys.setdefault(ORIGINAL, config.context_len)  # Phi-3 rebuilds its cache there.
     if ours and ours.kind == "longrope" and not ours.attention_factor:
-        short = {"type": "longrope"} | {key: keys["rope_scaling"][key] for key in NEEDED["longrope"]}
+        short = {"type": "longrope"} | {
+            key: keys["rope_scaling"][key] for key in NEEDED["longrope"]
+        }
         if ours.factor == config.context_len / ours.original_context_len:
             keys["rope_scaling"] = short  # transformers 4 takes these three keys and no other.
     theirs = _parameters(keys["rope_scaling"], config.rope_theta)

@@ -1,0 +1,14 @@
+"""Texts on which two ways of running one tokenizer part, if they part at all."""
+
+PROBES = (
+    "In 2024 there were 100 rooms, and 3.14159  7   86400.",
+    " Hello world! It's I'LL we've (don't) --- a_b x=1;",
+    "  two\n\n\tlines \r\n   and trailing space  ",
+    "def f(x):\n    return x**2  # 0x1F\n\n\n",
+    "café cafe\u0301 \ufb01ne \uff21\uff11 Ünï 你好 привет ١٢٣ 🙂\u00a0\u2003end",
+    "1",
+)
+QWENS_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
