@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from bridge._files.pickles import to_tensor
+from bridge._gguf.file import gguf_writer, is_quantised
 from bridge._hints import Hints
 from bridge._layouts import layout_named
 from bridge._layouts.fitting import fitted
@@ -127,8 +128,6 @@ def write(
     writer: Callable[[Snapshot, Path], None] = _write_run
     output, is_file = model_output(), False
     if name == "gguf":
-        from bridge._gguf.file import gguf_writer
-
         snapshot, writer = gguf_writer(snapshot, dtype)
         output, is_file = GGUF_FILE, True
     elif name != "jax":
@@ -156,10 +155,6 @@ def write(
 
 def _write_run(snapshot: Snapshot, folder: Path) -> None:
     RunFolder(locate(folder)).write_snapshot(snapshot)
-
-
-def is_quantised(dtype: DTypeLike | None) -> bool:
-    return isinstance(dtype, str) and dtype.lower() == "q8_0"
 
 
 def _cast_for(layout: str | Layout, dtype: DTypeLike | None) -> DTypeLike | None:

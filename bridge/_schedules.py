@@ -32,8 +32,8 @@ def carried_schedule(
         if math.isclose(recipe.learning_rate(step), rate, rel_tol=1e-9, abs_tol=1e-12 * peak):
             if is_lambda and not training.arguments:
                 log.warning(
-                    "The files do not state the schedule. Its trainer's default gives the rate that "
-                    "the optimizer has, and is taken; --schedule-steps changes its end."
+                    "The files do not state the schedule. Its trainer's default gives the rate "
+                    "that the optimizer has, and is taken; --schedule-steps changes its end."
                 )
             return settings | {name: getattr(recipe, name) for name in ("lr", *SCHEDULE)}, left
     if rate < peak and "max_lr" not in group:  # OneCycleLR starts below its peak.

@@ -13,7 +13,7 @@ from minillm_jax._files import to_json
 from minillm_jax._storage.snapshot import Snapshot
 from minillm_jax._train.recipe import Recipe
 
-SCHEDULES = {
+SCHEDULES: dict[str, tuple[str, dict[str, Any]]] = {
     "linear": ("linear", {}),
     "polynomial": ("linear", {"power": 1, "lr_end": 1e-7}),
     "cosine": ("cosine", {"num_cycles": 0.5}),
@@ -82,7 +82,7 @@ def write_trainer_files(folder: Path, snapshot: Snapshot, recipe: Recipe) -> Non
     state = {"save_steps": settings.get("save_every"), "eval_steps": settings.get("eval_every")}
     state = {key: steps for key, steps in state.items() if steps}
     state |= companion_json(snapshot.companions, SOURCE_TRAINER)
-    control = {"TrainerControl": {"args": {}, "attributes": {}}}
+    control: dict[str, Any] = {"TrainerControl": {"args": {}, "attributes": {}}}
     state["stateful_callbacks"] = dict(state.get("stateful_callbacks") or {}) | control
     state |= {"global_step": step, "max_steps": arguments.get("max_steps", 0)}
     (folder / STATE).write_bytes(to_json(state))

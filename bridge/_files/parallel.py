@@ -44,7 +44,7 @@ def joined(parts: Sequence[Lazy], folder: Path) -> Lazy:
     query = whole.get("layers.0.attention.wq.weight")
     require(
         not query or query.shape[0] >= query.shape[-1],
-        f"{folder} lacks consolidated.{len(parts):02}.pth, as its matrices are short; copy that too.",
+        f"{folder} lacks consolidated.{len(parts):02}.pth, as its matrices are short; copy it.",
     )
     return whole
 

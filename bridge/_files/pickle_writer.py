@@ -35,7 +35,7 @@ class _Pickler(pickle.Pickler):
         self.arrays.append(value)
         shape, storage = tuple(map(int, value.shape)), _Storage(len(self.arrays) - 1)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        arguments = (storage, 0, shape, strides, False, collections.OrderedDict())
+        arguments: Any = (storage, 0, shape, strides, False, collections.OrderedDict())
         return self._torch._utils._rebuild_tensor_v2, arguments
 
     def persistent_id(self, value: Any) -> Any:

@@ -115,8 +115,8 @@ def _tell_of_an_adapter(file: Path) -> None:
             f"{file.parent} holds an adapter and no model; merge it with peft's merge_and_unload.",
         )
         log.warning(
-            "%s has an adapter, which transformers would apply. It is left out here, so this is the "
-            "base model; merge it first with peft's merge_and_unload.",
+            "%s has an adapter, which transformers would apply. It is left out here, so this is "
+            "the base model; merge it first with peft's merge_and_unload.",
             file.parent,
         )
 

@@ -52,7 +52,7 @@ def detect(
                 f"the {given.name} layout, which has {given.layers}.0.{next(iter(given.layer))}."
                 if given
                 else "mini-llm, Pico or a Llama-style causal language model in a known layout "
-                f"({', '.join(LAYOUTS)}). If only the names differ, describe them in a bridge.Layout."
+                f"({', '.join(LAYOUTS)}). If only the names differ, see bridge.Layout."
             )
         )
     doubt = None

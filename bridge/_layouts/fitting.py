@@ -13,6 +13,8 @@ from minillm_jax._model.config import ModelConfig, differing_fields
 from minillm_jax._storage.snapshot import Snapshot
 
 SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim")
+PLAIN = (*SIZES, *SETTINGS, "tie_embeddings")
+"""The fields of a Llama with no options."""
 
 
 class Fit(NamedTuple):
@@ -96,7 +98,7 @@ def _why_not(fit: Fit, layout: Layout) -> str:
             f"The {layout.name} layout would compute another function: {'; '.join(fit.obstacles)}. "
             "Convert to llama instead."
         )
-    plain = {name: getattr(config, name) for name in (*SIZES, *SETTINGS, "tie_embeddings")}
+    plain = {name: getattr(config, name) for name in PLAIN}
     options = differing_fields(config, ModelConfig(**plain))
     return (
         f"No family in the {layout.name} layout has this model's {' and '.join(options)} together. "

@@ -46,7 +46,7 @@ class ForTransformers(Layout):
         files |= snapshot.companions
         if tokenizer:
             files |= _stopping_as_we_do(files, tokenizer, snapshot.config.vocab_size)
-            files |= as_we_tokenize(tokenizer, config["model_type"])
+            files |= as_we_tokenize(tokenizer, str(config["model_type"]))
         return tensors, config | {"dtype": dtype, "torch_dtype": dtype}, files
 
 

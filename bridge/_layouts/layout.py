@@ -56,7 +56,7 @@ class Layout:
     """Patterns, such as "*.mask", for stored tensors that are no weights."""
 
     keys: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
-    """From a field of `ModelConfig` to its key in their config. Of several, the first is written."""
+    """From a field of `ModelConfig` to its key in their config, or keys. The first is written."""
     fixed: Fields = field(default_factory=dict)
     """Fields that their code sets. A `head_dim` or `n_kv_heads` of 0 follows the heads."""
     defaults: Fields = field(default_factory=dict)
@@ -102,7 +102,7 @@ class Layout:
             require(
                 re.fullmatch(r"[^/]+\.(safetensors|pt|pth|bin|ckpt)", weights)
                 and re.fullmatch(r"[^/]+\.(json|yaml)", config),
-                f'{where} has the files {self.files}; give two such as ("model.pt", "config.json").',
+                f'{where} has the files {self.files}; give two, like ("model.pt", "config.json").',
             )
 
     @property

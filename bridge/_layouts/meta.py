@@ -1,6 +1,5 @@
 """Meta's own Llama checkpoints, and llama2.c's, which have the same names."""
 
-import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -101,15 +100,12 @@ def _write_llama2cs(config: ModelConfig) -> Config:
 
 
 LLAMA2C = Llama2C(
-    **{one.name: getattr(META, one.name) for one in dataclasses.fields(META)}
-    | {
-        "name": "llama2c",
-        "keys": SIZES
-        | {"vocab_size": "vocab_size", "context_len": "max_seq_len", "dropout": "dropout"},
-        "fixed": {"tie_embeddings": True, "head_dim": 0, "rope_theta": 10_000.0, "norm_eps": 1e-5},
-        "defaults": {},
-        "read_config": _read_llama2cs,
-        "write_config": _write_llama2cs,
-        "files": None,
-    }
+    name="llama2c",
+    **{name: getattr(META, name) for name in ("embed", "layers", "layer", "norm", "head")},
+    interleaved=True,
+    buffers=META.buffers,
+    keys=SIZES | {"vocab_size": "vocab_size", "context_len": "max_seq_len", "dropout": "dropout"},
+    fixed={"tie_embeddings": True, "head_dim": 0, "rope_theta": 10_000.0, "norm_eps": 1e-5},
+    read_config=_read_llama2cs,
+    write_config=_write_llama2cs,
 )

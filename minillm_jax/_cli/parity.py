@@ -116,7 +116,7 @@ def _checkpoint(
     tokenizer: str | None,
     hints: Hints,
 ) -> tuple["GivenPort", Any, Any]:
-    """Both sides take their weights from a checkpoint. The third is the module's layout, if named."""
+    """Both sides take their weights from a checkpoint. The third is a named layout."""
     from bridge._load import checked_cast, open_checkpoint
     from bridge._parity.modules import named_layout, reference_module, users_module
     from bridge._port.named import GivenPort

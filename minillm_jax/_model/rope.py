@@ -37,7 +37,7 @@ def frequencies(rope: Rope, dtype: type = np.float32, is_long: bool = False) -> 
     """Radians per position. Rounded where PyTorch rounds, since position multiplies any error."""
     dim = rope.head_dim - rope.still
     exponents = np.arange(0, dim, 2, dtype=dtype) / dim
-    periods = (rope.theta ** exponents.astype(np.float64)).astype(dtype)
+    periods: Rates = (rope.theta ** exponents.astype(np.float64)).astype(dtype)
     return slowed(rope.scaling, periods, rope.theta, is_long) if rope.scaling else 1 / periods
 
 

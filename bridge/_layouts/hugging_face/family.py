@@ -114,7 +114,7 @@ class Family(ForTransformers):
         return {"pad_token_id": None} | kept | super()._config(config, companions)
 
     def _config_object(self, snapshot: Snapshot, stated: Config) -> Any:
-        """transformers reads the file's own config where it can, so a fault in our reading shows."""
+        """transformers reads the file's own config if it can, so a fault in our reading shows."""
         config, is_whole = snapshot.config, "hidden_size" in stated
         fields = dict(stated) if is_whole else self._config(config, snapshot.companions)
         fields |= {"model_type": self.model_type, "tie_word_embeddings": config.tie_embeddings}

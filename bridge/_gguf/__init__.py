@@ -1,0 +1,1 @@
+"""The file that llama.cpp runs. It is written, and never read."""
