@@ -3,7 +3,6 @@
 `run` starts it in a process that has transformers 4.57 first on its path.
 """
 
-import fcntl
 import json
 import os
 import resource
@@ -15,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-ROOT = Path(__file__).parent.parent
-REQUIREMENTS = ROOT / "requirements/flax-twins.txt"
+from scripts.outside import ROOT, packages
 
 
 class Twin(NamedTuple):
@@ -43,22 +41,9 @@ TWINS = {
 
 def run(name: str, real: bool) -> dict[str, Any]:
     command = [sys.executable, "-m", "scripts.flax_twins", name, *["--real"] * real]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([_installed(), str(ROOT)])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([packages("flax-twins"), str(ROOT)])}
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
-
-
-def _installed() -> str:
-    folder = ROOT / "build/flax-twins"
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "installed.txt").open("a+") as record:
-        fcntl.flock(record, fcntl.LOCK_EX)
-        if Path(record.name).read_text() != REQUIREMENTS.read_text():
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-            subprocess.run([*pip, "--target", folder, "-r", REQUIREMENTS], check=True)
-            record.truncate(0)
-            record.write(REQUIREMENTS.read_text())
-    return str(folder)
 
 
 def _inputs(name: str, config: Any) -> dict[str, np.ndarray]:

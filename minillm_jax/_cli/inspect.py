@@ -73,6 +73,7 @@ def command(
 def _inspect_checkpoint(source: str, scan: bool, json: bool, hints: Hints) -> None:
     from bridge._load import checked_weights, open_checkpoint, open_saved, own_modules_run
     from minillm_jax._data.tokenizer import TOKENIZER
+    from minillm_jax._model.config import ModelConfig
     from minillm_jax._storage.saved import Saved
 
     if run := own_modules_run(source):
@@ -98,7 +99,10 @@ def _inspect_checkpoint(source: str, scan: bool, json: bool, hints: Hints) -> No
         "optimizer": has_optimizer,
         "tokenizer": TOKENIZER in saved.companions,
     }
-    show(facts | ({"config": config} if json else config), json)
+    options = dataclasses.fields(ModelConfig)[list(ModelConfig.__annotations__).index("windows") :]
+    unused = {one.name for one in options if config.get(one.name) == one.default}
+    in_use = {name: value for name, value in config.items() if name not in unused}
+    show(facts | ({"config": config} if json else in_use), json)
 
 
 def main(arguments: Sequence[str]) -> None:

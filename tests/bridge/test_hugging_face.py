@@ -4,60 +4,21 @@ from pathlib import Path
 import pytest
 
 import bridge
+from bridge._hints import Hints
+from bridge._load import open_checkpoint
 from minillm_jax import InputError, generate
+from tests.bridge.families import LLAMA3, edit_config, member
 from tests.pytorch import assert_same_tensors, hugging_face, logits_of, torch
 from tests.support import TEXT, error, random_tokens
 
 transformers = pytest.importorskip("transformers")
 
 TOKENS = random_tokens(2, 290)
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MODELS = {
-    "llama": ("llama", {}),
-    "tied": ("llama", {"tie_word_embeddings": True}),
-    "head_dim": ("llama", {"head_dim": 16}),
-    "linear": (
-        "llama",
-        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
-    ),
-    "llama3": ("llama", {"head_dim": 32, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {"sliding_window": 16, "use_sliding_window": False}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
-}
-
-
-def edit_config(folder, drop=(), **changes):
-    path = Path(folder, "config.json")
-    stated = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: stated[key] for key in stated if key not in drop}))
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_each_family_matches_transformers_and_comes_back(name):
-    module = hugging_face(MODELS[name][0], **MODELS[name][1])
-    module.save_pretrained("theirs", max_shard_size="50KB")
-    assert Path("theirs/model.safetensors.index.json").exists()
-    expected = logits_of(module, TOKENS)
-    assert error(bridge.load("theirs")(TOKENS), expected) < 1e-5
-    assert bridge.from_torch(module).config == bridge.load("theirs").config
-    bridge.convert("theirs", "ours", "jax")
-    bridge.convert("ours", "back", "llama")
-    back = transformers.AutoModelForCausalLM.from_pretrained("back")
-    assert type(back) is type(module)
-    assert_same_tensors(back.state_dict(), module.state_dict())
-    assert error(logits_of(back, TOKENS), expected) < 1e-6
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 def test_transformers_4_spellings_are_read_and_written(key):
-    module = hugging_face(**MODELS["llama3"][1])
+    module = member("llama3")
     module.save_pretrained("old")
     scaling = {key if name == "rope_type" else name: value for name, value in LLAMA3.items()}
     edit_config("old", ["rope_parameters", "dtype"], rope_theta=5e5, rope_scaling=scaling)
@@ -73,7 +34,7 @@ def test_transformers_4_spellings_are_read_and_written(key):
     ("changes", "named"),
     [
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"model_type": "gemma"}, "gemma"),
@@ -92,24 +53,22 @@ def test_what_cannot_be_computed_exactly_is_refused_by_name(changes, named):
         bridge.load("model")
 
 
-def test_a_sliding_window_caps_the_context_and_survives_a_round_trip(caplog):
+def test_a_layout_with_no_window_caps_the_context(caplog):
+    module = hugging_face("mistral", sliding_window=40)
+    bridge.save(bridge.from_torch(module), "capped", "pico")
+    model = bridge.load("capped")
+    assert model.config.context_len == 40 and "caps the context at 40" in caplog.text
+    assert error(model(TOKENS[:, :40]), logits_of(module, TOKENS[:, :40])) < 1e-5
+
+
+def test_a_model_from_when_a_window_capped_the_context_goes_back_with_its_window():
     module = hugging_face("mistral", sliding_window=40)
     module.save_pretrained("model")
-    model = bridge.load("model")
-    assert model.config.context_len == 40 and "sliding window of 40" in caplog.text
-    assert error(model(TOKENS[:, :40]), logits_of(module, TOKENS[:, :40])) < 1e-5
-    bridge.save(model, "back")
+    snapshot = open_checkpoint("model", Hints()).snapshot
+    capped = snapshot.config.replace(windows=(), context_len=40)
+    bridge.save(snapshot.replace(config=capped).to_model(), "back")
     back = transformers.AutoModelForCausalLM.from_pretrained("back")
     assert error(logits_of(back, TOKENS), logits_of(module, TOKENS)) < 1e-6
-
-
-def test_a_context_past_the_window_is_exported_without_the_window():
-    sliding = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
-    hugging_face("qwen2", **sliding).save_pretrained("model")
-    bridge.convert("model", "ours", "jax")
-    bridge.convert("ours", "back", "llama", context_len=32)
-    back, tokens = transformers.AutoModelForCausalLM.from_pretrained("back"), TOKENS[:, :32]
-    assert error(bridge.load("ours", context_len=32)(tokens), logits_of(back, tokens)) < 1e-5
 
 
 def test_an_old_repository_with_a_pickle_and_rope_tables():
@@ -142,3 +101,10 @@ def test_smollm2_matches_transformers_and_comes_back():
     assert_same_tensors(load_file("back/model.safetensors"), load_file(source))
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert Path("back", file).read_bytes() == (source.parent / file).read_bytes()
+
+
+def test_an_adapter_beside_the_weights_is_named(caplog):
+    hugging_face().save_pretrained("model")
+    Path("model/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    bridge.load("model")
+    assert "has an adapter" in caplog.text

@@ -100,7 +100,7 @@ def test_pico_folders_and_runs(prefix):
         save_file(
             prefixed(prefix, twin("pico", seed=seed).state_dict()), folder / "model.safetensors"
         )
-        stated = fields("pico") | {"model_type": "pico", "a_forks_key": 1}
+        stated = fields("pico") | {"model_type": "pico", "a_forks_key": None}
         (folder / "config.json").write_text(json.dumps(stated))
         (folder / "pico_hf.py").write_text("raise SystemExit('imported')")
     assert_loads("run", "pico")

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import bridge
-from bridge import _save
+from bridge import _writing
 from bridge._files.safetensors import write_safetensors
 from minillm_jax import Decoder
 from minillm_jax._storage.snapshot import LazyArray
@@ -23,7 +23,7 @@ INDEX = Path("model/model.safetensors.index.json")
 
 @pytest.fixture
 def shard(monkeypatch):
-    monkeypatch.setattr(_save, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(_writing, "SHARD_BYTES", 50_000)
     bridge.save(MODEL, "model")
     return sorted(Path("model").glob("*.safetensors"))[1]
 
@@ -83,7 +83,7 @@ def test_an_interrupted_conversion_leaves_the_old_result_alone(shard, minillm, m
         raise KeyboardInterrupt
 
     bridge.save(sharp_model(seed=1), "out")
-    monkeypatch.setattr(_save, "write_companions", interrupt)
+    monkeypatch.setattr(_writing, "write_companions", interrupt)
     minillm("convert model out --to llama --force", code=130)
     assert sorted(path.name for path in Path().iterdir()) == ["model", "out"]
     assert_same_bits(bridge.load("out").weights(), sharp_model(seed=1).weights())
@@ -126,8 +126,8 @@ def test_force_spares_the_checkpoints_inside_the_source(minillm):
 def test_sigterm_leaves_no_unfinished_files():
     bridge.save(sharp_model(), "model")
     program = (
-        "import signal; from bridge import _save; from minillm_jax._cli.main import main;"
-        "_save.write_companions = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
+        "import signal; from bridge import _writing; from minillm_jax._cli.main import main;"
+        "_writing.write_companions = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
     )
     command = [sys.executable, "-c", program, "convert", "model", "new/out", "--to", "llama"]
     assert subprocess.run(command, check=False).returncode == 143

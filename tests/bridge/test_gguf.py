@@ -1,0 +1,168 @@
+import json
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from tokenizers import normalizers, pre_tokenizers
+
+import bridge
+from bridge._gguf.vocabulary import LLAMA3S_SPLIT
+from bridge._probe_texts import PROBES, QWENS_SPLIT
+from minillm_jax import InputError, RopeScaling, generate
+from minillm_jax._data.tokenizer import Tokenizer
+from scripts import outside
+from tests.bridge.vocabularies import byte_level, sentencepiece, split_by
+from tests.support import TEXT, TINY, config, error, sharp_model
+
+SIZES = {"vocab_size": 512, "d_model": 64, "n_heads": 4, "context_len": 256}
+GEMMA = {"norm_place": "both", "norm_offset": True, "activation": "gelu_tanh"}
+GEMMA |= {"embedding_scale": 8.0, "logit_cap": 3.0}
+FACTORS = {"short_factors": (1.0, 1.5) * 4, "long_factors": (2.0, 9.0) * 4}
+SHAPES = {
+    "llama": {"tie_embeddings": False, "head_dim": 32, "rope_theta": 500},
+    "llama linear": {"rope_scaling": RopeScaling(kind="linear", factor=4)},
+    "llama llama3": {"rope_scaling": RopeScaling(kind="llama3", factor=8, original_context_len=64)},
+    "llama longrope": {
+        "rope_scaling": RopeScaling(kind="longrope", factor=4, original_context_len=32, **FACTORS)
+    },
+    "qwen2": {
+        "qkv_bias": True,
+        "rope_scaling": RopeScaling(kind="yarn", factor=4, original_context_len=64),
+    },
+    "qwen3": {"qk_norm": True},
+    "smollm3": {"n_layers": 4, "rope_layers": (True, True, True, False)},
+    "olmo2": {"norm_place": "after", "qk_norm": True, "qk_norm_across_heads": True},
+    "granite": {"attention_scale": 0.1, "embedding_scale": 12, "residual_scale": 0.3}
+    | {"logit_divisor": 8},
+    "gemma2": GEMMA | {"windows": (16, 0), "attention_cap": 2.0},
+    "gemma3": GEMMA
+    | {"n_layers": 6, "windows": (16,) * 5 + (0,), "qk_norm": True, "window_rope_theta": 100.0}
+    | {"rope_scaling": RopeScaling(kind="linear", factor=8)},
+}
+EXACTLY = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "256"]
+
+
+@pytest.fixture
+def llama_cpp():
+    folder = outside.llama_cpp() or pytest.skip("It needs LLAMA_CPP, or micromamba to get it.")
+
+    def run(program, text, *arguments):
+        command = [folder / f"llama-{program}", "-m", "model.gguf", "--no-escape", "-p", text]
+        done = subprocess.run([*command, *arguments], capture_output=True, input=b"", check=False)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        return done.stdout.decode(errors="replace")
+
+    return run
+
+
+def assert_same_ids(llama_cpp, tokenizer):
+    special = "".join(token.content + "a " for token in list(tokenizer.added.values())[:20])
+    for text in (TEXT, " ".join(PROBES) + special):
+        found = json.loads(llama_cpp("tokenize", text, "--ids", "--log-disable"))
+        assert found == tokenizer.backend.encode(text).ids
+
+
+def last_logits(llama_cpp, text):
+    llama_cpp("debug", text, "--save-logits", *EXACTLY)
+    return np.fromfile("data/llamacpp-model.bin", np.float32)
+
+
+def assert_same_greedy_text(llama_cpp, source, prompt, count):
+    tokenizer = Tokenizer.open(source)
+    ours = generate(bridge.load(source), [tokenizer.encode(prompt)], count, top_k=1)[0]
+    options = ["-n", str(count), "--temp", "0", "-no-cnv", "--no-display-prompt", "--ignore-eos"]
+    found = llama_cpp("completion", prompt, *options, *EXACTLY)
+    assert found.removesuffix("\n\n") == tokenizer.decode(ours)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", SHAPES)
+def test_llama_cpp_gives_our_logits(name, llama_cpp):
+    model, tokenizer = sharp_model(config(**SIZES | SHAPES[name])), byte_level("words")
+    bridge.save(model, "model.gguf", "gguf", tokenizer="words")
+    assert gguf.GGUFReader("model.gguf").fields["general.architecture"].contents() in name
+    expected = model([tokenizer.encode(TEXT[:300])])[0, -1]
+    # llama.cpp looks its GELU up in a table of float16.
+    assert error(last_logits(llama_cpp, TEXT[:300]), expected) < (2e-3 if "gemma" in name else 2e-5)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("dtype", "kind", "limit"),
+    [("float16", "F16", 3e-3), ("bfloat16", "BF16", 2e-2), ("q8_0", "Q8_0", 5e-2)],
+)
+def test_each_dtype_is_stored_and_runs(dtype, kind, limit, llama_cpp, minillm):
+    model, tokenizer = sharp_model(config(**SIZES)), byte_level("words")
+    bridge.save(model, "ours", "jax", tokenizer="words")
+    minillm(f"convert ours model.gguf --to gguf --dtype {dtype}")
+    kinds = {(len(x.shape), x.tensor_type.name) for x in gguf.GGUFReader("model.gguf").tensors}
+    assert kinds == {(1, "F32"), (2, kind)}
+    expected = model([tokenizer.encode(TEXT[:300])])[0, -1]
+    assert error(last_logits(llama_cpp, TEXT[:300]), expected) < limit
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda to: byte_level(to, pre_tokenizers.Digits(individual_digits=True)),
+        lambda to: byte_level(to, split_by(LLAMA3S_SPLIT), ignore_merges=True),
+        lambda to: byte_level(to, split_by(LLAMA3S_SPLIT)),
+        lambda to: byte_level(to, split_by(QWENS_SPLIT)),
+        sentencepiece,
+        lambda to: sentencepiece(to, prefix=False),
+    ],
+)
+def test_llama_cpp_gives_our_ids(make, llama_cpp):
+    tokenizer = make("words")
+    bridge.save(sharp_model(config(**SIZES)), "model.gguf", "gguf", tokenizer="words")
+    assert_same_ids(llama_cpp, tokenizer)
+
+
+@pytest.mark.peer
+def test_a_model_trained_here_writes_the_same_text_there(llama_cpp, minillm, corpus):
+    minillm(f"train {TINY} --data {corpus} --out run --steps 60")
+    minillm("convert run model.gguf --to gguf")
+    assert_same_ids(llama_cpp, Tokenizer.open("run"))
+    assert_same_greedy_text(llama_cpp, "run", "The value", 20)
+
+
+@pytest.mark.hub
+@pytest.mark.peer
+def test_smollm2_writes_the_same_text_there(llama_cpp):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    bridge.convert(name, "model.gguf", "gguf", dtype="float32")
+    assert_same_ids(llama_cpp, Tokenizer.open(name))
+    assert_same_greedy_text(llama_cpp, name, "In 1969, the first", 48)
+
+
+def test_the_template_and_the_end_of_its_turns_go_along(minillm):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<think>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    tokenizer = byte_level("words", chat_template=template)
+    bridge.save(sharp_model(config(vocab_size=512)), "ours", "jax", tokenizer="words")
+    assert "with 48 stay" in minillm("convert ours model.gguf --to gguf --dtype Q8_0").err
+    minillm("convert ours model.gguf --to gguf --force")
+    stored = {key: x.contents() for key, x in gguf.GGUFReader("model.gguf").fields.items()}
+    assert stored["tokenizer.chat_template"] == template
+    assert [stored["tokenizer.ggml.eot_token_id"]] == tokenizer.encode("<think>")
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "shape", "named"),
+    [
+        ({"normalizer": normalizers.Lowercase()}, {}, "Lowercase"),
+        ({"spaced": True}, {}, "a space before"),
+        ({"ignore_merges": True}, {}, "a split that it lacks"),
+        ({}, {"rope_dim": 4}, "rope_dim 0, not 4"),
+        ({}, {"vocab_size": 400}, "outside the model's vocabulary"),
+        (None, {}, "name one with --tokenizer"),
+    ],
+)
+def test_what_llama_cpp_would_do_otherwise_is_refused(tokenizer, shape, named):
+    words = None if tokenizer is None else byte_level("words", **tokenizer) and "words"
+    with pytest.raises(InputError, match=named):
+        bridge.save(sharp_model(config(**SIZES | shape)), "model.gguf", "gguf", tokenizer=words)
+    assert not Path("model.gguf").exists()
