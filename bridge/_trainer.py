@@ -25,7 +25,11 @@ SCHEDULES: dict[str, tuple[str, dict[str, Any]]] = {
 ENDS = ("lr_end", "min_lr", "min_lr_rate")
 CHANGE_THE_LOSS = ("label_smoothing_factor", "neftune_noise_alpha")
 # On a resume, the Trainer takes these from its state and not from its arguments.
-KEPT = ("logging_steps", "eval_steps", "save_steps", "stateful_callbacks", "log_history")
+KEPT = (
+    *("logging_steps", "eval_steps", "save_steps", "train_batch_size"),
+    *("stateful_callbacks", "log_history"),
+)
+USUAL_BATCH = 8  # It fails on a state that has none.
 
 
 def stated_settings(training: Training) -> tuple[dict[str, Any], list[str]]:
@@ -80,6 +84,7 @@ def write_trainer_files(folder: Path, snapshot: Snapshot, recipe: Recipe) -> Non
     rates = {"base_lrs": [recipe.lr] * groups, "_last_lr": [recipe.learning_rate(step)] * groups}
     write_pickle(folder / SCHEDULER, scheduler | rates)
     state = {"save_steps": settings.get("save_every"), "eval_steps": settings.get("eval_every")}
+    state["train_batch_size"] = settings.get("batch_size", USUAL_BATCH)
     state = {key: steps for key, steps in state.items() if steps}
     state |= companion_json(snapshot.companions, SOURCE_TRAINER)
     control: dict[str, Any] = {"TrainerControl": {"args": {}, "attributes": {}}}

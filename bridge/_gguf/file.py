@@ -90,8 +90,10 @@ def _sizes(config: ModelConfig) -> dict[str, Any]:
 
 def _rope(config: ModelConfig) -> dict[str, Any]:
     keys: dict[str, Any] = {"dimension_count": config.head_dim, "freq_base": config.rope_theta}
-    if (scaling := config.rope_scaling) and scaling.kind in BY_KEYS:
-        keys |= {"scaling.type": scaling.kind, "scaling.factor": scaling.factor}
+    if (scaling := config.rope_scaling) and scaling.kind != "llama3":
+        keys["scaling.type"] = scaling.kind
+    if scaling and scaling.kind in BY_KEYS:
+        keys["scaling.factor"] = scaling.factor
     if scaling and scaling.kind in ("yarn", "longrope"):
         keys["scaling.original_context_length"] = scaling.original_context_len
     if scaling and scaling.kind == "longrope":

@@ -15,7 +15,8 @@ from minillm_jax._errors import log
 from minillm_jax._files import to_json
 
 AS_IT_IS = "PreTrainedTokenizerFast"
-FORCED_IN_5 = {"qwen2": "Qwen2Tokenizer", "phi3": AS_IT_IS, "granite": AS_IT_IS, "olmo2": AS_IT_IS}
+FORCED_IN_5 = {"qwen2": "Qwen2Tokenizer"}
+FORCED_IN_5 |= dict.fromkeys(("mistral", "ministral", "phi3", "granite", "olmo2"), AS_IT_IS)
 """For these model types, whatever class the tokenizer's config names."""
 ADDS_BOS_IN_4 = {"LlamaTokenizer": True, "GemmaTokenizer": True, "GPTNeoXTokenizer": False}
 

@@ -45,8 +45,8 @@ def test_the_cache_decodes_what_transformers_does_without_one(name):
     module, tokens = member(name), torch.as_tensor(TOKENS[:, :30]).long()
     for _ in range(30):  # Past every window, and past longrope's turning point.
         tokens = torch.cat([tokens, logits_of(module, tokens)[:, -1:].argmax(-1)], 1)
-    found = generate(bridge.from_torch(module), TOKENS[:, :30], 30, top_k=1)
-    assert [row.tolist() for row in found] == tokens[:, 30:].tolist()
+    found = generate(bridge.from_torch(module), TOKENS[:, :30], 30, top_k=1)[0]
+    assert found.tolist() == tokens[:, 30:].tolist()
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

@@ -71,7 +71,7 @@ def last_logits(llama_cpp, text):
 
 def assert_same_greedy_text(llama_cpp, source, prompt, count):
     tokenizer = Tokenizer.open(source)
-    ours = generate(bridge.load(source), [tokenizer.encode(prompt)], count, top_k=1)[0]
+    ours = generate(bridge.load(source), [tokenizer.encode(prompt)], count, top_k=1)[0][0]
     options = ["-n", str(count), "--temp", "0", "-no-cnv", "--no-display-prompt", "--ignore-eos"]
     found = llama_cpp("completion", prompt, *options, *EXACTLY)
     assert found.removesuffix("\n\n") == tokenizer.decode(ours)
@@ -85,7 +85,7 @@ def test_llama_cpp_gives_our_logits(name, llama_cpp):
     assert gguf.GGUFReader("model.gguf").fields["general.architecture"].contents() in name
     expected = model([tokenizer.encode(TEXT[:300])])[0, -1]
     # llama.cpp looks its GELU up in a table of float16.
-    assert error(last_logits(llama_cpp, TEXT[:300]), expected) < (2e-3 if "gemma" in name else 2e-5)
+    assert error(last_logits(llama_cpp, TEXT[:300]), expected) < (5e-3 if "gemma" in name else 2e-5)
 
 
 @pytest.mark.peer

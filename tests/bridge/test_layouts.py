@@ -113,7 +113,8 @@ def litgpt(monkeypatch):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     sys.modules["litgpt"].__path__ = [f"{packages('litgpt')}/litgpt"]
     sys.modules["litgpt.scripts.convert_hf_checkpoint"].qkv_reassemble = None
-    return importlib.import_module("litgpt.model")
+    yield importlib.import_module("litgpt.model")
+    del sys.modules["litgpt.model"], sys.modules["litgpt.config"]
 
 
 @pytest.mark.peer
