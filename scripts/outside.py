@@ -26,7 +26,9 @@ def llama_cpp() -> Path | None:
     if not shutil.which("micromamba"):
         return None
     folder, wanted = ROOT / "build/llama-cpp", "llama.cpp=*=cpu*"
-    _once(folder.name, wanted, ["micromamba", "create", "-qyp", folder, "-c", "conda-forge", wanted])
+    _once(
+        folder.name, wanted, ["micromamba", "create", "-qyp", folder, "-c", "conda-forge", wanted]
+    )
     return folder / "bin"
 
 

@@ -33,6 +33,16 @@ def tiny(kind):
     return None
 
 
+def saved_with_weights(blank, folder):
+    if blank is not None and blank.num_parameters() < 2e7:
+        with contextlib.suppress(Exception):  # Some classes refuse to save their own tiny config.
+            module = transformers.AutoModelForCausalLM.from_config(blank.config)
+            sharpen(module, 0)
+            module.save_pretrained(folder)
+            return True
+    return False
+
+
 def matches_or_is_refused(folder):
     try:
         model = bridge.load(folder)
@@ -52,14 +62,10 @@ def test_every_causal_class_matches_or_is_refused(part):
             blank = tiny(kind)
         except Exception:  # It has no default config, so only its name can be tried.
             blank = None
-        if blank is None or blank.num_parameters() > 2e7:
+        if not saved_with_weights(blank, kind):
             member("llama").save_pretrained(kind)
             stated = blank.config.to_dict() if blank else {"model_type": kind}
             Path(kind, "config.json").write_text(json.dumps(stated, default=str))
-        else:
-            module = transformers.AutoModelForCausalLM.from_config(blank.config)
-            sharpen(module, 0)
-            module.save_pretrained(kind)
         if matches_or_is_refused(kind):
             loaded.add(kind)
     assert loaded == FAMILIES.keys() & set(KINDS[part::4])
@@ -85,14 +91,19 @@ def test_with_any_key_changed_a_family_matches_or_is_refused(name):
     for edit in edits:
         file.write_text(json.dumps(edit))
         try:
-            module = transformers.AutoModelForCausalLM.from_pretrained(
-                "model", attn_implementation="eager"
+            module, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                "model", attn_implementation="eager", output_loading_info=True
             )
+            assert not loading["missing_keys"]  # It would make those weights up.
             expected = logits_of(module, TOKENS)
         except Exception:  # Then it has no function to differ from.
             continue
         with contextlib.suppress(InputError):
-            difference = {key: edit.get(key, "left out") for key, _ in stated.items() if edit.get(key, ...) != _}
+            difference = {
+                key: edit.get(key, "left out")
+                for key, _ in stated.items()
+                if edit.get(key, ...) != _
+            }
             assert error(bridge.load("model")(TOKENS), expected) < 1e-5, difference
             outcomes.add(str(difference))
     assert len(outcomes) > 10
