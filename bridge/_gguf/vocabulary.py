@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's keys. llama.cpp has a few fixed ways of splitting, so others are refused."""
+"""A tokenizer as GGUF's keys. llama.cpp splits in a few fixed ways, so others are refused."""
 
 import json
 import re
@@ -113,7 +113,7 @@ def _sentencepiece(
     normalizers: list[Step],
     splits: list[Step],
 ) -> dict[str, Any]:
-    """llama.cpp has no merges here. It joins any two pieces that spell a token, best score first."""
+    """llama.cpp has no merges here. It joins two pieces that spell a token, best score first."""
     has_prefix = normalizers == [MARK_START, MARK_SPACES]
     _require_same(
         (has_prefix or normalizers == [MARK_SPACES])

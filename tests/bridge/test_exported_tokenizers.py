@@ -21,7 +21,8 @@ TEXTS = [TEXT[:2000], "In 1998, 37 cafe\u0301s  closed.", " a</s>b <|endoftext|>
 ENCODE = """
 import json, sys, transformers
 folders, texts = json.load(sys.stdin)
-print(json.dumps({x: transformers.AutoTokenizer.from_pretrained(x)(texts).input_ids for x in folders}))
+load = transformers.AutoTokenizer.from_pretrained
+print(json.dumps({folder: load(folder)(texts).input_ids for folder in folders}))
 """
 
 
