@@ -10,9 +10,10 @@ EXAMPLES = {
     "own_model": ("recurrent", "lr", "The value "),
     "probe": ("probe", "attention_entropy/3", "step 60  loss"),
 }
+TRAINING = {file.stem for file in ROOT.glob("examples/*.py")} - {"own_layout"}
 
 
-@pytest.mark.parametrize("name", [file.stem for file in sorted(ROOT.glob("examples/*.py"))])
+@pytest.mark.parametrize("name", sorted(TRAINING))
 def test_each_example_learns(name, capsys):
     run, metric, words = EXAMPLES[name]
     runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")

@@ -49,17 +49,23 @@ def minillm(*arguments: object) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024, output)
 
 
+TARGETS = ("llama", "minillm", "pico")
+
+
 def convert() -> None:
     rows = []
-    for layers in (1, 12, 24):  # The last has 2.0 billion parameters.
+    for layers in (1, 24):  # The last has 2.0 billion parameters.
         with tempfile.TemporaryDirectory() as folder:
             parameters = alone(_write_model, f"{folder}/source", layers)
             idle = minillm("inspect", f"{folder}/source").peak_bytes
             there = minillm("convert", f"{folder}/source", f"{folder}/ours", "--to", "jax")
-            back = minillm("convert", f"{folder}/ours", f"{folder}/back", "--to", "llama")
-        costs = (f"{(x.peak_bytes - idle) / 1e9:.2f} GB, {x.seconds:.0f} s" for x in (there, back))
-        rows.append([str(layers), f"{parameters / 1e9:.2f} billion", *costs])
-    header = ["layers", "parameters", "llama to jax", "jax to llama"]
+            costs = [there]
+            for layout in TARGETS:
+                with tempfile.TemporaryDirectory() as out:
+                    costs += [minillm("convert", f"{folder}/ours", f"{out}/x", "--to", layout)]
+        cells = (f"{(x.peak_bytes - idle) / 1e9:.2f} GB, {x.seconds:.0f} s" for x in costs)
+        rows.append([str(layers), f"{parameters / 1e9:.2f} billion", *cells])
+    header = ["layers", "parameters", "llama to jax", *(f"jax to {name}" for name in TARGETS)]
     table(f"Converting bfloat16: memory above the idle {idle / 1e9:.2f} GB, and time", header, rows)
 
 
@@ -72,7 +78,8 @@ def _write_model(folder: str, layers: int) -> int:
     from minillm_jax._storage.snapshot import LazyArray, Snapshot
 
     sizes = {"vocab_size": 49152, "d_model": 2048, "ffn_dim": 10240, "n_layers": layers}
-    config = ModelConfig.preset("llama3-8b", **sizes, n_heads=16, n_kv_heads=8)
+    heads = {"n_heads": 16, "n_kv_heads": 8}
+    config = ModelConfig.preset("llama3-8b", **sizes, **heads, rope_theta=1e4, norm_eps=1e-6)
     row = np.random.default_rng(0).standard_normal(10240).astype(ml_dtypes.bfloat16)
     weights = {
         name: LazyArray.of(np.broadcast_to(row[: shape[-1]], shape))

@@ -59,6 +59,25 @@ def test_each_kernel_is_plain_attention_gradients_included(
     assert max(map(error, found, expected)) < 1e-5
 
 
+@pytest.mark.parametrize(("kernel", "time"), KERNELS)
+def test_each_kernel_caps_the_scores(kernel, time):
+    *qkv, weights = inputs(time)
+    run, visible = Float32("mixed", kernel=kernel, shortcuts=True), Visibility(window=130, cap=1.5)
+
+    def plain(q, k, v):
+        scores = jnp.einsum("bthd,bshd->bhts", q, k.repeat(3, 2)) * 8**-0.5
+        scores = jnp.where(visible.mask(time)[:, None], 1.5 * jnp.tanh(scores / 1.5), -jnp.inf)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v.repeat(3, 2))
+
+    @jax.jit(static_argnums=0)
+    def with_gradients(attend):
+        out, backward = jax.vjp(attend, *qkv)
+        return out, *backward(weights)
+
+    found = with_gradients(lambda *qkv: attention(*qkv, visible, Dropout(), run))
+    assert max(map(error, found, with_gradients(plain))) < 1e-5
+
+
 @pytest.mark.parametrize("shortcuts", [False, True])
 def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
     q, k, v, weights = inputs(640)
