@@ -21,6 +21,10 @@ class Hints:
     """Keys of the source's config to read it without, if they do not change the function."""
     revision: str | None = None
     """The branch, tag or commit of a Hub id. OWNER/NAME@REVISION works too."""
+    step: int | None = None
+    """Which checkpoint of a run to take, if not the newest."""
+    base: str | None = None
+    """The model that a peft adapter is for, in place of the one that it names."""
 
     def __post_init__(self) -> None:
         if isinstance(self.ignore_keys, str):

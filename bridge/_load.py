@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax.numpy as jnp
@@ -14,33 +15,46 @@ from jax.typing import DTypeLike
 
 from bridge._files.pickles import lazy_tensor
 from bridge._files.safetensors import usable_dtype
-from bridge._files.sources import Source, download, open_source
+from bridge._files.sources import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    Source,
+    download,
+    has_weights,
+    open_source,
+    step_in,
+)
 from bridge._hints import Hints
 from bridge._layouts import layout_named
 from bridge._layouts.detect import detect
-from bridge._layouts.hugging_face.choice import Built
+from bridge._layouts.fitting import fitted
+from bridge._layouts.hugging_face.choice import HUGGING_FACE, Built
 from bridge._layouts.layout import Config, Layout
 from bridge._layouts.reading import Tensors, read_config, refuse_unknown_keys
 from bridge._layouts.stated import Stated
 from bridge._layouts.table import Table
 from bridge._optimizer import import_optimizer
+from bridge._peft.read import named_base, read_adapter_config, read_factors
 from bridge._trainer import kept_for_the_way_back
 from minillm_jax._copies import local_copy
-from minillm_jax._data.tokenizer import read_companions
+from minillm_jax._data.tokenizer import GENERATION_CONFIG, SOURCE_CONFIG, TOKENIZER, read_companions
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import PathLike, exists, is_local, kind_of, locate
 from minillm_jax._hub import is_hub_id
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.skeleton import check_shapes, first_few
+from minillm_jax._storage.adapter import merged
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.saved import Saved
-from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
+from minillm_jax._storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
 
 M = TypeVar("M", bound=nnx.Module)
+OF_THE_MODEL = (SOURCE_CONFIG, GENERATION_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Opened:
     given: Layout | None = None
     """The layout, if it was named and not detected."""
     why_no_optimizer: str = "The source has no optimizer state"
+    also_reads: Sequence[PathLike] = ()
 
     @property
     def has_optimizer(self) -> bool:
@@ -96,7 +111,9 @@ def load(
 
     What a file does not say comes from `n_heads`, `context_len`, `rope_theta`, `norm_eps` and
     `rope_factor`. `layout` is a name or a `Layout`, in place of the detected one. `ignore_keys` are
-    keys of the config to do without. `revision` picks a Hub repository's branch, tag or commit.
+    keys of the config to do without. `revision` picks a Hub repository's branch, tag or commit, and
+    `step` a run's checkpoint. A LoRA run or a peft adapter comes merged into its base, which `base`
+    can name.
     """
     saved = open_saved(source, Hints(**hints), dtype)
     return saved.fill(saved.home(into, source))
@@ -109,22 +126,34 @@ def from_torch(
     **hints: Any,
 ) -> Decoder:
     """A copy of a live GPT, PicoDecoder or Hugging Face model, or of a state dict."""
+    for name in ("step", "base"):
+        require(hints.get(name) is None, f"A live module has no {name}; leave that out.")
     return checked_cast(recognise(live_source(module), Hints(**hints)).snapshot, dtype).to_model()
 
 
 def open_saved(name: PathLike, hints: Hints, dtype: DTypeLike | None) -> Saved:
     """The arrays of the stock decoder or of any other module."""
-    if own_modules_run(name) and (found := find_run(locate(name))):
+    if own_modules_run(name) and (found := _run_at(name, hints)):
         saved = found[0].saved(found[1])
         if saved.config:
             saved = saved.replace(config=_with_hints(saved.config, hints, name))
         else:
-            unused = [key for key, x in vars(hints).items() if x and key != "context_len"]
+            unused = [
+                key for key, x in vars(hints).items() if x and key not in ("context_len", "step")
+            ]
             require(not unused, f"{name} has no config, so {', '.join(unused)} cannot apply to it.")
         saved = saved.replace(seq_len=hints.context_len or saved.seq_len)
     else:
         saved = Saved.of_snapshot(open_checkpoint(name, hints).snapshot)
     return saved.replace(weights=checked_weights(saved.weights, dtype))
+
+
+def _run_at(name: PathLike, hints: Hints) -> tuple[RunFolder, str] | None:
+    found = find_run(locate(name))
+    if found is None or hints.step is None:
+        return found
+    require(found[0].path == locate(name), f"{name} is one checkpoint; leave out --step.")
+    return found[0], str(hints.step)
 
 
 def own_modules_run(name: PathLike) -> RunFolder | None:
@@ -134,7 +163,7 @@ def own_modules_run(name: PathLike) -> RunFolder | None:
 
 
 def _with_hints(config: ModelConfig, hints: Hints, where: object) -> ModelConfig:
-    unused = [name for name in ("rope_factor", "ignore_keys") if getattr(hints, name)]
+    unused = [name for name in ("rope_factor", "ignore_keys", "base") if getattr(hints, name)]
     unused += ["layout"] * (hints.layout not in (None, "jax"))
     require(not unused, f"{where} is in the jax layout, so {', '.join(unused)} cannot apply to it.")
     stated = Stated(where, {}, hints)
@@ -148,25 +177,64 @@ def _with_hints(config: ModelConfig, hints: Hints, where: object) -> ModelConfig
 def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
     """The stock decoder. Headers are read and checked, but no weight until it is wanted."""
     path = locate(name)
-    if run := find_run(path):
+    if run := _run_at(name, hints):
         snapshot, record = run[0].snapshot(run[1]), run[0].record()
         opened = Opened(snapshot.replace(config=_with_hints(snapshot.config, hints, name)))
         if record.settings is None:
             return opened
         cause = "trains with its own optimizer=" if record.optimizer else "has frozen weights"
-        why = f"Only AdamW's state for every weight can be carried, and this run {cause}"
+        why = f"Only AdamW's or Muon's state for every weight is carried, and this run {cause}"
         return dataclasses.replace(opened, why_no_optimizer=why)
     layout = layout_named(hints.layout) if hints.layout else None
     hints = dataclasses.replace(hints, layout=layout)  # type: ignore[arg-type]
     if exists(path):
         require(not hints.revision, f"{name} is a path here, so it has no --revision.")
-        source = open_source(local_copy(path), layout)
-        if not is_local(path) and kind_of(path) == "file":  # Its copy has nothing beside it.
-            beside = read_companions(path.parent, f"{path.stem}.") or read_companions(path.parent)
-            source = dataclasses.replace(source, companions=beside)
-        return recognise(source, hints)
-    require(is_hub_id(os.fspath(name)), f"There is no checkpoint at {name}; check the path.")
-    return recognise(open_source(download(os.fspath(name), hints.revision, layout), layout), hints)
+        local = local_copy(path)
+    else:
+        require(is_hub_id(os.fspath(name)), f"There is no checkpoint at {name}; check the path.")
+        require(hints.step is None, "A Hub repository has no --step; see --revision.")
+        local = download(os.fspath(name), hints.revision, layout)
+    local = local.parent if local.name in (ADAPTER, *ADAPTER_WEIGHTS) else local
+    local = step_in(local, hints.step) if local.is_dir() or hints.step is not None else local
+    if (local / ADAPTER).exists():
+        return _with_its_adapter(local, dataclasses.replace(hints, revision=None, step=None))
+    require(not hints.base, f"{name} is no adapter, so it has no --base.")
+    source = open_source(local, layout)
+    if not is_local(path) and kind_of(path) == "file":  # Its copy has nothing beside it.
+        beside = read_companions(path.parent, f"{path.stem}.") or read_companions(path.parent)
+        source = dataclasses.replace(source, companions=beside)
+    return recognise(source, hints)
+
+
+def _with_its_adapter(folder: Path, hints: Hints) -> Opened:
+    config = read_adapter_config(folder, hints.ignore_keys or ())
+    ignored = tuple(key for key in hints.ignore_keys or () if key not in config) or None
+    name, hints = hints.base, dataclasses.replace(hints, base=None, ignore_keys=ignored)
+    if has_weights(folder) and not name:
+        base = recognise(open_source(folder, hints.layout), hints)  # type: ignore[arg-type]
+    else:
+        name = name or named_base(config, folder)
+        require(
+            (exists(locate(name)) or is_hub_id(name)) and not exists(locate(name) / ADAPTER),
+            f"The adapter in {folder} is for {name}, where there is no plain model; give --base.",
+        )
+        base = open_checkpoint(name, hints)
+    layout = base.layout or fitted(base.snapshot.replace(optimizer=None), HUGGING_FACE)[1]
+    table = Table(layout, base.snapshot.config)
+    factors = read_factors(folder, config, layout, table.shapes)
+    tensors = merged(table.to_theirs(base.snapshot.weights), factors)
+    companions, own = base.snapshot.companions, read_companions(folder)
+    if TOKENIZER in own:
+        companions = {x: file for x, file in companions.items() if x in OF_THE_MODEL} | own
+    log.info("The adapter in %s is merged into %s, in float32.", folder, name or "its model")
+    return dataclasses.replace(
+        base,
+        snapshot=Snapshot(table.config, table.to_ours(tensors), companions),
+        source=base.source and dataclasses.replace(base.source, read_training=None),
+        tensors=base.tensors and tensors,
+        why_no_optimizer="An adapter's optimizer cannot be carried",
+        also_reads=[locate(name)] if name else [],
+    )
 
 
 def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Source:

@@ -10,29 +10,34 @@ from bridge._files.training import Training
 from bridge._layouts.detect import bare_names
 from bridge._layouts.layout import Layout
 from bridge._layouts.table import Table
+from bridge._muon import apart, export_muon, import_muon, tables
 from bridge._schedules import carried_schedule
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import check_shapes
-from minillm_jax._storage.snapshot import Lazy, LazyArray, Optimizer, Snapshot
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._storage.snapshot import Optimizer, Snapshot
 from minillm_jax._train.recipe import SCHEDULE, Recipe, as_carried
 from minillm_jax._train.settings import names
+
+STATES = ("AdamW's moments", "Muon's momentum and AdamW's moments")
 
 
 def import_optimizer(
     training: Training, layout: Layout, config: ModelConfig, where: object
 ) -> tuple[Optimizer, int]:
     """The state, and the steps that it has taken."""
-    state_dict = training.optimizer
+    (state_dict, muons), table = apart(training.optimizer), Table(layout, config)
+    table, muons_table = tables(table) if muons else (table, table)
     where = f"the optimizer of {where}"
     require(
         isinstance(state_dict, dict) and state_dict.get("param_groups") and "state" in state_dict,
         f"There is no state dict in {where}; save optimizer.state_dict().",
     )
-    shapes = Table(layout, config).shapes
+    shapes = table.shapes
     groups = [group for group in state_dict["param_groups"] if group["params"]]
-    members = _members(groups, layout, config, where)
+    members = _members(groups, table, where)
     settings = _hyperparameters(groups, members, shapes, where)
     states = {
         name: state_dict["state"].get(position, {})
@@ -59,34 +64,40 @@ def import_optimizer(
         )
         return found
 
-    mu, nu = (Table(layout, config).to_ours(moment(key)) for key in ("exp_avg", "exp_avg_sq"))
+    mu, nu = (table.to_ours(moment(key)) for key in ("exp_avg", "exp_avg_sq"))
+    momentum, more = import_muon(muons, muons_table, groups[0], step, where) if muons else ({}, {})
     carried, left = carried_schedule(training, groups[0], step, layout._own_recipe)
-    settings |= carried
+    settings |= carried | more
     left += ["clipping"] * ("clip_norm" not in settings)
     log.warning(
-        "Carried: AdamW's moments at step %d, %s. Not carried: %s; `train` takes %s as flags.",
-        step,
+        "Carried: %s at step %d, %s. Not carried: %s; `train` takes %s as flags.",
+        *(STATES[bool(muons)], step),
         ", ".join(f"{name} {value}" for name, value in settings.items()),
         ", ".join([*left, "batch size and the position in the data"]),
         "them" if "schedule" not in settings or "clip_norm" not in settings else "the batch size",
     )
-    return Optimizer(mu, nu, settings), step
+    return Optimizer(mu, nu, settings, momentum), step
 
 
 def recipe_of(optimizer: Optimizer) -> Recipe:
-    known = {name: optimizer.settings[name] for name in names(Recipe) if name in optimizer.settings}
+    known = {n: x for n, x in optimizer.settings.items() if n in names(Recipe) and x is not None}
     return validated(Recipe, as_carried(known), "The run's recipe")
 
 
 def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
-    """What `torch.optim.AdamW.load_state_dict` takes, once `write_pickle` has written it."""
+    """What `torch.optim.AdamW.load_state_dict` takes, once `write_pickle` has written it.
+
+    With Muon it is that and Muon's, under "adamw" and "muon".
+    """
     optimizer, config, step = snapshot.optimizer, snapshot.config, snapshot.step or 0
     assert optimizer is not None
     recipe, known = recipe_of(optimizer), optimizer.settings
-    mu, nu = map(Table(layout, config).to_theirs, (optimizer.mu, optimizer.nu))
+    table = Table(layout, config)
+    table, muons_table = tables(table) if optimizer.momentum else (table, table)
+    mu, nu = map(table.to_theirs, (optimizer.mu, optimizer.nu))
     state: dict[int, Any] = {}
     groups = []
-    for index, members in enumerate(_grouped(Table(layout, config).shapes, recipe.decay)):
+    for index, members in enumerate(_grouped(table.shapes, recipe.decay)):
         positions = list(range(len(state), len(state) + len(members)))
         for position, name in zip(positions, members, strict=True):
             state[position] = {
@@ -107,16 +118,25 @@ def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
                 "params": positions,
             }
         )
-    stays = (*SCHEDULE, "clip_norm") if "schedule" in known else ("clip_norm",)
-    left = {name: known[name] for name in stays if name in known and not layout._is_for_trainer}
+    stays = [*SCHEDULE, "clip_norm"] if "schedule" in known else ["clip_norm"]
+    stays = [] if layout._is_for_trainer and not optimizer.momentum else stays
+    left = {name: known[name] for name in stays if name in known}
+    if not left.get("cooldown_steps"):
+        left.pop("cooldown_steps", None)
     log.warning(
-        "Carried: AdamW's moments at step %d, its settings and its learning rate of %g, in %s. "
+        "Carried: %s at step %d, its settings and its learning rate of %g, in %s. "
         "Not carried: %sthe position in the data.",
-        *(step, groups[0]["lr"]),
+        *(STATES[bool(optimizer.momentum)], step, groups[0]["lr"]),
         "one group" if recipe.decay == "all" else "two groups (matrices, then the rest)",
         "".join(f"{name} {value}, " for name, value in left.items()),
     )
-    return {"state": state, "param_groups": groups}
+    adamws = {"state": state, "param_groups": groups}
+    if not optimizer.momentum:
+        return adamws
+    return {
+        "muon": export_muon(optimizer.momentum, muons_table, recipe, groups[0]),
+        "adamw": adamws,
+    }
 
 
 def _grouped(shapes: Mapping[str, Shape], decay: str) -> list[list[str]]:
@@ -125,11 +145,9 @@ def _grouped(shapes: Mapping[str, Shape], decay: str) -> list[list[str]]:
     return [[name for name in shapes if len(shapes[name]) == rank] for rank in (2, 1)]
 
 
-def _members(
-    groups: list[dict[str, Any]], layout: Layout, config: ModelConfig, where: str
-) -> list[list[str]]:
+def _members(groups: list[dict[str, Any]], table: Table, where: str) -> list[list[str]]:
     """The tensors of each group. PyTorch only numbers them, so a wrong guess would be silent."""
-    shapes = Table(layout, config).shapes
+    shapes, layout, config = table.shapes, table.layout, table.config
     if all("param_names" in group for group in groups):
         bare = bare_names(
             layout, [name for group in groups for name in group["param_names"]], where
@@ -155,7 +173,10 @@ def _hyperparameters(
 ) -> dict[str, Any]:
     for group in groups:
         is_adam = {"betas", "eps", "amsgrad"} <= group.keys()
-        require(is_adam, f"Only AdamW's state can be carried, and {where} is something else.")
+        require(
+            is_adam,
+            f"Only AdamW's state is carried, or that and Muon's, and {where} is something else.",
+        )
         for option in ("amsgrad", "maximize"):
             require(not group.get(option), f"{option} is set in {where}, and ours has none.")
         require(

@@ -7,9 +7,9 @@ from pathlib import Path
 from etils import epath
 
 from bridge._files.safetensors import read_safetensors
-from bridge._files.sources import open_source
+from bridge._files.sources import ADAPTER, ADAPTER_WEIGHTS, open_source
 from bridge._files.training import BESIDE_WEIGHTS
-from bridge._layouts import LAYOUTS, pico
+from bridge._layouts import LAYOUTS, pico, pico_analysis
 from bridge._layouts.detect import detect
 from bridge._layouts.hugging_face.families import FAMILIES
 from bridge._layouts.layout import Layout
@@ -67,7 +67,7 @@ def _are_a_models(layouts: list[Layout], tensors: list[str]) -> bool:
 
 
 def _could_write(layouts: list[Layout], folder: epath.Path, name: str) -> bool:
-    if name in pico.CODE:  # Those of another pico folder are its owner's code.
+    if name in pico.CODE or pico_analysis.FILES.fullmatch(name):  # Or else they are its owner's.
         return not exists(folder / "config.json") or "pico_hf." in str(
             read_json(folder / "config.json").get("auto_map")
         )
@@ -87,3 +87,8 @@ def _is_gguf(path: epath.Path) -> bool:
 
 
 GGUF_FILE = Output(noun="GGUF file", is_one=_is_gguf, could_write=lambda *_: False)
+PEFT_FOLDER = Output(
+    noun="LoRA adapter",
+    is_one=lambda path: exists(path / ADAPTER) and exists(path / ADAPTER_WEIGHTS[0]),
+    could_write=lambda _, name: name in (ADAPTER, ADAPTER_WEIGHTS[0], *COMPANION_NAMES),
+)

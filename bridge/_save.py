@@ -18,7 +18,8 @@ from bridge._layouts.fitting import fitted
 from bridge._layouts.layout import Layout
 from bridge._layouts.table import Table
 from bridge._load import checked_cast, checked_weights, open_checkpoint
-from bridge._outputs import GGUF_FILE, model_output
+from bridge._outputs import GGUF_FILE, PEFT_FOLDER, model_output
+from bridge._peft.write import peft_writer
 from bridge._writing import write_file, write_folder
 from minillm_jax._data.tokenizer import (
     SOURCE_CONFIG,
@@ -34,9 +35,10 @@ from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.stock import what_differs
 from minillm_jax._progress import Advance, progress
 from minillm_jax._staging import staged
+from minillm_jax._storage.lazy_array import Lazy
 from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.saved import Saved
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
@@ -96,7 +98,7 @@ def convert(
     else:
         reads = [origin]
     opened = open_checkpoint(source, Hints(layout=source_layout, **hints))  # type: ignore[arg-type]
-    reads += opened.source.files if opened.source else []
+    reads += [*opened.also_reads, *(opened.source.files if opened.source else ())]
     snapshot = (
         opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
     )
@@ -130,8 +132,10 @@ def write(
     if name == "gguf":
         snapshot, writer = gguf_writer(snapshot, dtype)
         output, is_file = GGUF_FILE, True
+    elif name == "peft":
+        writer, output = peft_writer(snapshot, dtype), PEFT_FOLDER
     elif name != "jax":
-        snapshot, layout = fitted(snapshot, layout_named(name, "--to", "jax, gguf, "))
+        snapshot, layout = fitted(snapshot, layout_named(name, "--to", "jax, gguf, peft, "))
         name, output, is_file = layout.name, model_output(layout), not layout.files
         writer = functools.partial(write_file if is_file else write_folder, layout)
     require(

@@ -35,7 +35,8 @@ def carried_schedule(
                     "The files do not state the schedule. Its trainer's default gives the rate "
                     "that the optimizer has, and is taken; --schedule-steps changes its end."
                 )
-            return settings | {name: getattr(recipe, name) for name in ("lr", *SCHEDULE)}, left
+            names = [x for x in SCHEDULE if x != "cooldown_steps" or recipe.schedule == "wsd"]
+            return settings | {name: getattr(recipe, name) for name in ("lr", *names)}, left
     if rate < peak and "max_lr" not in group:  # OneCycleLR starts below its peak.
         settings |= {"lr": peak, "final_lr_fraction": rate / peak}
     kind = training.arguments.get("lr_scheduler_type")

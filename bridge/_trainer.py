@@ -8,7 +8,7 @@ from typing import Any
 from bridge._files.pickle_writer import write_pickle
 from bridge._files.training import OUR_ARGUMENTS, SCHEDULER, STATE, Training
 from minillm_jax._data.tokenizer import SOURCE_TRAINER, Companions, companion_json
-from minillm_jax._errors import log, validated
+from minillm_jax._errors import log, require, validated
 from minillm_jax._files import to_json
 from minillm_jax._storage.snapshot import Snapshot
 from minillm_jax._train.recipe import Recipe
@@ -18,11 +18,16 @@ SCHEDULES: dict[str, tuple[str, dict[str, Any]]] = {
     "polynomial": ("linear", {"power": 1, "lr_end": 1e-7}),
     "cosine": ("cosine", {"num_cycles": 0.5}),
     "cosine_with_min_lr": ("cosine", {"num_cycles": 0.5, "min_lr": None, "min_lr_rate": None}),
+    "warmup_stable_decay": (
+        "wsd",
+        {"num_decay_steps": None, "min_lr_ratio": None, "num_cycles": 0.5}
+        | dict.fromkeys(("warmup_type", "decay_type"), "linear"),
+    ),
     "constant": ("constant", {}),
     "constant_with_warmup": ("constant", {}),
 }
 """Ours for each of theirs, and its options with their defaults."""
-ENDS = ("lr_end", "min_lr", "min_lr_rate")
+ENDS = ("lr_end", "min_lr", "min_lr_rate", "min_lr_ratio", "num_decay_steps")
 CHANGE_THE_LOSS = ("label_smoothing_factor", "neftune_noise_alpha")
 # On a resume, the Trainer takes these from its state and not from its arguments.
 KEPT = (
@@ -51,8 +56,11 @@ def stated_schedule(training: Training, peak: float) -> Recipe | None:
     ours, usual = SCHEDULES[kind]
     if any(value != usual.get(key) for key, value in given.items() if key not in ENDS):
         return None
+    if ours == "wsd" and not (given.get("decay_type") and given.get("num_decay_steps")):
+        return None  # By default it falls along a cosine.
     options = usual | {key: value for key, value in given.items() if key in usual}
     end = options.get("min_lr_rate") or (options.get("min_lr") or options.get("lr_end") or 0) / peak
+    end = options.get("min_lr_ratio") or end
     warmup = arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0
     if end > 1 or not (total or (ours == "constant" and not 0 < warmup < 1)):
         return None
@@ -60,6 +68,7 @@ def stated_schedule(training: Training, peak: float) -> Recipe | None:
         warmup = math.ceil(total * warmup)
     values = {"lr": peak, "schedule": ours, "schedule_steps": total, "final_lr_fraction": end}
     values["warmup_steps"] = 0 if kind == "constant" else int(warmup)
+    values["cooldown_steps"] = options.get("num_decay_steps", 0)
     return validated(Recipe, values, "The Trainer's arguments")
 
 
@@ -105,10 +114,19 @@ def write_trainer_files(folder: Path, snapshot: Snapshot, recipe: Recipe) -> Non
 
 def _arguments(recipe: Recipe, settings: Any, step: int) -> dict[str, Any]:
     kind: str = recipe.schedule
-    total, options, end = recipe.schedule_steps, {}, recipe.final_lr_fraction
+    options: dict[str, Any] = {}
+    total, end = recipe.schedule_steps, recipe.final_lr_fraction
     if kind == "constant" or end == 1:
         kind, total = "constant_with_warmup", settings.get("steps", 0)
         total *= total > step
+    elif kind == "wsd":
+        require(
+            not end or step >= recipe.warmup_steps,
+            "The Trainer's wsd would warm up from its final rate; convert a later step.",
+        )
+        cooldown = max(min(recipe.cooldown_steps, total - recipe.warmup_steps), 1)
+        kind, options = "warmup_stable_decay", {"num_decay_steps": cooldown, "min_lr_ratio": end}
+        options |= {"decay_type": "linear"}
     elif end and kind == "cosine":
         kind, options = "cosine_with_min_lr", {"min_lr_rate": end}
     elif end:

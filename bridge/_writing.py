@@ -13,7 +13,8 @@ from bridge._optimizer import export_optimizer, recipe_of
 from bridge._trainer import write_trainer_files
 from minillm_jax._data.tokenizer import SOURCE_TRAINER, write_companions
 from minillm_jax._errors import log
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 SHARD_BYTES = 640 * 2**20
 
@@ -42,9 +43,10 @@ def write_folder(layout: Layout, snapshot: Snapshot, folder: Path) -> None:
     else:
         write_pickle(weights_file, _with_its_head(layout, tensors))
     write_companions(folder, {name: x for name, x in others.items() if name != SOURCE_TRAINER})
+    layout._add_records(folder, snapshot)
     if snapshot.optimizer:
         write_pickle(folder / OPTIMIZER, export_optimizer(snapshot, layout))
-        if layout._is_for_trainer:
+        if layout._is_for_trainer and not snapshot.optimizer.momentum:  # It has no Muon.
             write_trainer_files(folder, snapshot, recipe_of(snapshot.optimizer))
     _tell_what_is_lost(layout, snapshot)
 

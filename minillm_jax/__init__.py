@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from minillm_jax._model.decoder import Decoder
     from minillm_jax._model.rope_scaling import RopeScaling
     from minillm_jax._train.cluster import join_hosts
-    from minillm_jax._train.events import Event
+    from minillm_jax._train.events import Callback, Event
     from minillm_jax._train.launch import train
 
 __all__ = [
+    "Callback",
     "CheckFailed",
     "Decoder",
     "Event",
@@ -45,7 +46,7 @@ __getattr__, __dir__ = lazy_exports(
         "_model.rope_scaling": ["RopeScaling"],
         "_model.decoder": ["Decoder"],
         "_train.cluster": ["join_hosts"],
-        "_train.events": ["Event"],
+        "_train.events": ["Callback", "Event"],
         "_train.launch": ["train"],
     },
     ("layers", "losses"),

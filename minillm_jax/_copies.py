@@ -41,7 +41,7 @@ def require_complete(path: epath.Path) -> None:
     )
 
 
-def upload(file: Path, target: epath.Path) -> None:
+def upload(file: Path | epath.Path, target: epath.Path) -> None:
     # gcsfs's `put_file` sends a small file in a form that can lose a last byte of "\r".
     with file.open("rb") as source, target.open("wb") as copy:
         shutil.copyfileobj(source, copy)

@@ -24,7 +24,7 @@ from minillm_jax._files import (
 )
 
 RUN_RECORD = "run.json"
-PARTS_OF_A_RUN = ("checkpoints", "damaged", "tokens", "sets")
+PARTS_OF_A_RUN = ("checkpoints", "damaged", "tokens", "sets", "learning_dynamics")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,12 @@ class Destination:
 
 def _is_part_of_a_run(path: epath.Path) -> bool:
     real = epath.Path(os.path.realpath(path)) if is_local(path) else path
-    parts = (part for part in (real, *real.parents) if part.name in PARTS_OF_A_RUN)
+    parts = (
+        part
+        for part in (real, *real.parents)
+        # A folder called base may be the user's own.
+        if part.name in PARTS_OF_A_RUN or (part.name == "base" and exists(part / "checkpoint.json"))
+    )
     return any(str(part.parent) != "gs://" and _is_run(part.parent) for part in parts)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minillm_jax._data.batches import Batch, on_devices
 from minillm_jax._data.loading import batches_of
-from minillm_jax._data.mixture import Pick, picker
+from minillm_jax._data.mixture import Pick, Picker, in_groups, picker
 from minillm_jax._data.sequences import Sequences
 from minillm_jax._errors import require
 from minillm_jax._model.skeleton import Arrays
@@ -36,6 +36,22 @@ class Score(NamedTuple):
         return self.loss * self.tokens / math.log(2) / n_bytes
 
 
+def evenly_spread(
+    sources: Sequence[Sequences], most: int, may_repeat: bool = False
+) -> tuple[Picker, int]:
+    """Picks some of the sequences and then padding, and says how many. Pairs stay whole."""
+    group = sources[0].group if sources else 1
+    counts = [len(source) // group for source in sources]
+    total, in_order, count = sum(counts), picker(counts), math.ceil(most / group)
+    count = count if may_repeat else min(count, total)
+
+    def spread(places: Sequence[int]) -> list[Pick]:
+        picks = in_order([place * total // count for place in places if place < count])
+        return picks + [(0, counts[0])] * (len(places) - len(picks))
+
+    return in_groups(spread, group), count * group
+
+
 class Scorer:
     def __init__(self, objective: Objective, batch_size: int) -> None:
         self._objective, self._batch_size = objective, batch_size
@@ -51,15 +67,11 @@ class Scorer:
         """Scores all the sequences, or `most` of them that are evenly spread."""
         size, mesh, results = self._batch_size, self._objective.run.mesh, []
         assert mesh is not None
-        total, in_order = sum(map(len, sources)), picker(list(map(len, sources)))
+        total = sum(map(len, sources))
         count = min(total, most or total)
         if self._objective.mean.counts_rows:  # Such a loss would count a row of padding too.
             count = max(count // size, 1) * size
-
-        def spread(places: Sequence[int]) -> list[Pick]:
-            picks = in_order([place * total // count for place in places if place < count])
-            return picks + [(0, len(sources[0]))] * (len(places) - len(picks))
-
+        spread, count = evenly_spread(sources, count, may_repeat=True)
         steps = math.ceil(count / size) if total else 0
         batches = batches_of(sources, spread, size, steps)
         for step in range(steps):

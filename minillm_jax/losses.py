@@ -21,9 +21,9 @@ from jaxtyping import Array, Float
 from minillm_jax._data.batches import Batch
 from minillm_jax._errors import require
 from minillm_jax._model.loss import log_probs, shares_of_mean
-from minillm_jax._model.protocol import summed_loss
+from minillm_jax._model.protocol import summed_loss, target_log_probs
 
-__all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over"]
+__all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over", "target_log_probs"]
 
 Scalar = Float[Array, ""]
 LossFn = Callable[[Any, Batch], Any]

@@ -16,7 +16,7 @@ import numpy as np
 
 from bridge._files.safetensors import usable_dtype
 from minillm_jax._errors import InputError, import_extra, require
-from minillm_jax._storage.snapshot import LazyArray
+from minillm_jax._storage.lazy_array import LazyArray
 
 if TYPE_CHECKING:
     import torch

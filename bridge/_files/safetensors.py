@@ -11,7 +11,7 @@ import safetensors
 from minillm_jax._errors import InputError
 from minillm_jax._files import to_json
 from minillm_jax._storage.checkpoint_writer import in_parts
-from minillm_jax._storage.snapshot import Lazy, LazyArray
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 

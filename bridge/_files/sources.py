@@ -24,7 +24,7 @@ from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import read_json, refuse_lfs_pointer
 from minillm_jax._hub import fetch
 from minillm_jax._staging import folder_of_files_beside
-from minillm_jax._storage.snapshot import Lazy
+from minillm_jax._storage.lazy_array import Lazy
 
 STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
 # nanoGPT's `config` is that of the training, so it comes last.
@@ -38,6 +38,7 @@ WEIGHT_FILES = (
     "fabric_state/checkpoint.pt",
 )
 ADAPTER = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt")
 
 
@@ -61,6 +62,9 @@ def download(hub_id: str, revision: str | None, layout: Layout | None) -> Path:
     folder = fetch(hub_id, revision, ["config.json", ADAPTER, *HUB_PATTERNS])
     if (folder / "config.json").exists() and not layout:
         refuse_early(read_json(folder / "config.json"), hub_id)  # Before the large files.
+    for name in ADAPTER_WEIGHTS if (folder / ADAPTER).exists() else ():
+        if (fetch(hub_id, revision, [name]) / name).exists():
+            break
     for patterns in (
         *([[re.sub(r"\.00\.", ".*.", name) for name in own]] if own else []),
         ["model*.safetensors", "model.safetensors.index.json"],
@@ -76,7 +80,7 @@ def download(hub_id: str, revision: str | None, layout: Layout | None) -> Path:
 def open_source(path: Path, layout: Layout | None = None) -> Source:
     """`layout` is the one that the caller has named."""
     pairs = [one.files for one in (layout, *LAYOUTS.values()) if one and one.files]
-    file = _weight_file(_newest_step(path), layout) if path.is_dir() else path
+    file = _weight_file(step_in(path), layout) if path.is_dir() else path
     if file.name in dict(pairs).values():
         file = _weight_file(file.parent, layout)
     folder = file.parent.parent if file.parent.name == "fabric_state" else file.parent
@@ -84,7 +88,8 @@ def open_source(path: Path, layout: Layout | None = None) -> Source:
     beside = {name: read_config_file(folder / name) for name in names if (folder / name).exists()}
     if "config.json" in beside and file.name in WEIGHT_FILES and not layout:
         refuse_early(beside["config.json"], folder)
-    _tell_of_an_adapter(file)
+    if file == path:
+        _tell_of_an_adapter(file)
     tensors, extras = _read_weights(file)
     inside = [extras[key] for key in CONFIG_KEYS if isinstance(extras.get(key), dict)]
     nested = [value for config in inside for value in config.values() if isinstance(value, dict)]
@@ -110,26 +115,26 @@ def open_source(path: Path, layout: Layout | None = None) -> Source:
 
 def _tell_of_an_adapter(file: Path) -> None:
     if (file.parent / ADAPTER).exists():
-        require(
-            not file.name.startswith("adapter_model."),
-            f"{file.parent} holds an adapter and no model; merge it with peft's merge_and_unload.",
-        )
-        log.warning(
-            "%s has an adapter, which transformers would apply. It is left out here, so this is "
-            "the base model; merge it first with peft's merge_and_unload.",
-            file.parent,
-        )
+        log.warning("%s is read without the adapter beside it; name the folder to have both.", file)
 
 
-def _newest_step(folder: Path) -> Path:
-    """In a pico-train or Trainer run, the newest checkpoint. Otherwise the folder itself."""
-    if any((folder / name).exists() for name in WEIGHT_FILES):
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in WEIGHT_FILES)
+
+
+def step_in(folder: Path, step: int | None = None) -> Path:
+    """In a pico-train or Trainer run, that checkpoint or the newest. Else the folder itself."""
+    if step is None and (has_weights(folder) or (folder / ADAPTER).exists()):
         return folder
     parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-    if (parent / "latest").is_dir():
+    if step is None and (parent / "latest").is_dir():
         return parent / "latest"
-    steps = [path for path in parent.iterdir() if _numbered(path) is not None and path.is_dir()]
-    return max(steps, key=lambda path: _numbered(path) or 0, default=folder)
+    inside = [path for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
+    steps = {number: path for path in inside if (number := _numbered(path)) is not None}
+    if step is None:
+        return steps[max(steps)] if steps else folder
+    require(step in steps, f"{folder} has no checkpoint {step}; it has {sorted(steps) or 'none'}.")
+    return steps[step]
 
 
 def _numbered(folder: Path) -> int | None:
@@ -154,6 +159,10 @@ def _weight_file(folder: Path, layout: Layout | None) -> Path:
         f"{folder} holds {', '.join(found[:5])}; name the file that you mean.",
     )
     return folder / found[0]
+
+
+def read_tensors(file: Path) -> Lazy:
+    return _read_file(file)[0]
 
 
 def _read_weights(file: Path) -> tuple[Lazy, dict[str, Any]]:

@@ -11,7 +11,13 @@ from minillm_jax._errors import require
 from minillm_jax._files import read_json
 from minillm_jax._train.recipe import PICO_RECIPE
 
-OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "_optimizer", "optimizer_states")
+OPTIMIZER_KEYS: tuple[str, ...] = (
+    "optimizer",
+    "optimizer_state_dict",
+    "_optimizer",
+    "optimizer_states",
+)
+OPTIMIZER_KEYS += ("optimizers",)
 SCHEDULER_KEYS = (
     "scheduler",
     "lr_scheduler",

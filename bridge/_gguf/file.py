@@ -19,7 +19,8 @@ from minillm_jax._errors import log, require
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.rope import Rope, frequencies
 from minillm_jax._model.rope_scaling import amplitude
-from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._storage.snapshot import Snapshot
 
 Kind = gguf.GGMLQuantizationType
 KINDS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16}

@@ -9,7 +9,8 @@ from bridge._layouts.tokenizer_class import as_we_tokenize
 from minillm_jax._data.answers import end_of_turn_ids
 from minillm_jax._data.tokenizer import GENERATION_CONFIG, Companions, Tokenizer, companion_json
 from minillm_jax._files import to_json
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 OF_SAMPLING = (
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beam*", "temperature"),

@@ -4,13 +4,15 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._errors import require, require_known
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 from minillm_jax._train.recipe import Recipe
 
 Config = Mapping[str, Any]
@@ -168,6 +170,9 @@ class Layout:
     ) -> tuple[Lazy, dict[str, Any], Companions]:
         """The tensors under their stored names, the config, and the other files."""
         return tensors, self._config(snapshot.config, snapshot.companions), snapshot.companions
+
+    def _add_records(self, folder: Path, snapshot: Snapshot) -> None:
+        """Those of the snapshot's run that the layout's own tools read."""
 
 
 def _several(names: str | Sequence[str]) -> tuple[str, ...]:

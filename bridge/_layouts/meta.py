@@ -7,7 +7,8 @@ from typing import Any
 from bridge._layouts.layout import Config, Fields, Layout
 from bridge._layouts.stated import Stated
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 ROPE_FACTOR = 8.0  # Written into Meta's code.
 SIZES = {"d_model": "dim"} | {name: name for name in ("n_layers", "n_heads", "n_kv_heads")}

@@ -1,14 +1,17 @@
 """Pico Decoder."""
 
 import importlib.resources
+from pathlib import Path
 from typing import Any
 
 from bridge._layouts.for_transformers import HARMLESS, NEUTRAL, ForTransformers
 from bridge._layouts.layout import Config, Fields
+from bridge._layouts.pico_analysis import write_for_analysis
 from bridge._layouts.stated import Stated
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 from minillm_jax._train.recipe import PICO_RECIPE
 
 CODE = ("pico.py", "pico_hf.py")
@@ -26,6 +29,10 @@ class Pico(ForTransformers):
         twins = importlib.resources.files("bridge") / "twins"
         code = {name: (twins / name).read_bytes() for name in CODE}
         return {f"pico_decoder.{name}": x for name, x in tensors.items()}, config, files | code
+
+    def _add_records(self, folder: Path, snapshot: Snapshot) -> None:
+        if snapshot.run:
+            write_for_analysis(folder, snapshot.run, self._config(snapshot.config, {}))
 
 
 def _read_config(stated: Stated, _: Fields) -> Fields:

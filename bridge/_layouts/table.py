@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,10 @@ from bridge._layouts.layout import Layout
 from minillm_jax._errors import require
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
+from minillm_jax._model.rope import paired_rows
 from minillm_jax._model.skeleton import first_few
 from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.snapshot import Lazy, LazyArray
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 
 ROTATED = re.compile(r"layers\.\d+\.attention\.[qk](_bias|_norm)?")
 
@@ -21,6 +23,11 @@ ROTATED = re.compile(r"layers\.\d+\.attention\.[qk](_bias|_norm)?")
 class Table:
     layout: Layout
     config: ModelConfig
+    part: frozenset[str] | None = None
+    """Of our weights, if it is not for all."""
+
+    def only(self, ours: Iterable[str]) -> "Table":
+        return Table(self.layout, self.config, frozenset(ours))
 
     @functools.cached_property
     def names(self) -> dict[str, tuple[str, ...]]:
@@ -35,8 +42,8 @@ class Table:
             for theirs, ours in layout._rows.items()
         }
         names |= {layout.norm: ("norm",), layout.head: ("head",)}
-        present = weight_shapes(self.config)
-        return {theirs: ours for theirs, ours in names.items() if present.keys() >= set(ours)}
+        present = self.part or set(weight_shapes(self.config))
+        return {theirs: ours for theirs, ours in names.items() if present >= set(ours)}
 
     @functools.cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -65,7 +72,7 @@ class Table:
                 rows = slice(start, start := start + shapes[name][0])
                 part = whole.map(functools.partial(_rows, rows), shapes[name])
                 converted[name] = self._paired(name, part, to_halves=True)
-        return {name: converted[name] for name in shapes}
+        return {name: converted[name] for name in shapes if name in converted}
 
     def _paired(self, name: str, array: LazyArray, to_halves: bool) -> LazyArray:
         if not (self.layout.interleaved and ROTATED.fullmatch(name)):
@@ -82,17 +89,7 @@ class Table:
 
 
 def paired(array: LazyArray, config: ModelConfig, to_halves: bool) -> LazyArray:
-    """The rows of queries or keys in RoPE's other pairing. Those that do not turn stay."""
-    turning = config.rope_dim or config.head_dim
-    order = np.arange(array.shape[0]).reshape(-1, config.head_dim)
-    order[:, :turning] = order[:, pairing_order(turning, turning, to_halves)]
-    return array.map(functools.partial(_rows, order.ravel()))
-
-
-def pairing_order(rows: int, head_dim: int, to_halves: bool) -> np.ndarray:
-    """Within each head: the evens and then the odds, or the reverse of that."""
-    pairs = (head_dim // 2, 2) if to_halves else (2, head_dim // 2)
-    return np.arange(rows).reshape(-1, *pairs).swapaxes(1, 2).ravel()
+    return array.map(functools.partial(_rows, paired_rows(array.shape[0], config, to_halves)))
 
 
 def _rows(rows: slice | np.ndarray, array: np.ndarray) -> np.ndarray:

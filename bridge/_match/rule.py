@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from bridge._layouts.table import pairing_order
 from minillm_jax._errors import require
 from minillm_jax._model.initial import Shape
+from minillm_jax._model.rope import pairing_order
 
 Interleaving = Literal["block", "head", "row"]
 Sizes = Mapping[str, int]

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._layouts.table import ROTATED, pairing_order
+from bridge._layouts.table import ROTATED
 from bridge._parity.exact import Exact
 from bridge._parity.tolerance import relative_l2
+from minillm_jax._model.rope import pairing_order
 
 THETAS = (100, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 2.5e4, 5e4, 1e5, 1.3e5, 2e5, 2.5e5, 5e5, 1e6, 5e6, 1e7)
 EPSILONS = (0, *(10.0**-power for power in range(1, 9)))

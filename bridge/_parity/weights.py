@@ -12,7 +12,8 @@ from bridge._parity.pytorch import TorchSide
 from bridge._parity.tolerance import relative_l2
 from minillm_jax._errors import InputError
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 
 def their_config(ours: ModelConfig, side: TorchSide) -> ModelConfig:

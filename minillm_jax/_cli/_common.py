@@ -24,7 +24,8 @@ LISTS: tuple[str, ...] = (
     "stop",
     "freeze",
 )
-LISTS += ("compiler_options", "ignore_keys")
+LISTS += ("compiler_options", "ignore_keys", "save_at", "lora_targets", "dynamics_layers")
+LISTS += ("sample_prompts",)
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:

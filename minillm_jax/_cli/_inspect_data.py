@@ -42,8 +42,9 @@ def _show(store: Store, how: Preparation, seq_len: int, count: int, as_json: boo
     facts |= sequences.losses | {"vocab_size": tokenizer and tokenizer.vocab_size}
     if store.train.kind == "text" and not len(sequences):  # It is too short to train on.
         sequences = Sequences(store.train, seq_len, whole=True)
-    count = min(count, len(sequences))
-    chosen = {at: sequences[at] for at in (x * len(sequences) // count for x in range(count))}
+    size, groups = sequences.group, len(sequences) // sequences.group
+    starts = (x * groups // min(count, groups) * size for x in range(min(count, groups)))
+    chosen = {at: [x for row in range(at, at + size) for x in sequences[row]] for at in starts}
     if as_json:
         facts |= {"skipped_files": store.header.report.skipped} if store.header else {}
         facts["shown"] = [

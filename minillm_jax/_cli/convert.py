@@ -7,6 +7,8 @@ from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
 from minillm_jax._errors import CheckFailed, import_extra, log, require
 
+RUN_BY = {"gguf": "llama.cpp", "peft": "peft"}
+
 
 def command(
     source: str,
@@ -26,8 +28,9 @@ def command(
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
         dest: Where to write: a file for minillm, llama2c and gguf, a folder for the others.
         to: jax (our own), llama (Hugging Face's, in the model's family), gguf (llama.cpp's),
-            minillm, pico, meta, llama2c, litgpt, or FILE.py:NAME of a bridge.Layout.
-        with_optimizer: Carry AdamW's moments, step count and settings too.
+            peft (a LoRA run's adapter), minillm, pico, meta, llama2c, litgpt, or FILE.py:NAME of
+            a bridge.Layout.
+        with_optimizer: Carry the optimizer's state, step count and settings too.
         dtype: Cast the weights. By default they stay as stored. q8_0 is for gguf.
         tokenizer: A tokenizer.json, its folder or a Hub id to send along, if the source has none.
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
@@ -46,8 +49,8 @@ def command(
         "tokenizer": tokenizer,
         "force": force,
     }
-    require(not (verify and to == "gguf"), "--verify cannot run llama.cpp; leave it out for gguf.")
-    target = to if to in ("jax", "gguf") else layout_named(to, "--to", "jax, gguf, ")
+    require(not (verify and to in RUN_BY), f"--verify cannot run {RUN_BY.get(to)}; leave it out.")
+    target = to if to in ("jax", *RUN_BY) else layout_named(to, "--to", "jax, gguf, peft, ")
     given = {name: value for name, value in vars(hints).items() if name != "layout"}
     convert(source, dest, target, source_layout=hints.layout, **options, **given)  # type: ignore[arg-type]
     log.info("Wrote %s.", dest)

@@ -1,14 +1,11 @@
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tyro
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._model.config import Precision
-
-if TYPE_CHECKING:
-    from minillm_jax._data.tokenizer import Tokenizer
 
 DEFAULTS = {"max_new_tokens": 64, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
@@ -58,8 +55,8 @@ def command(
     """
     from bridge._load import open_saved
     from minillm_jax._cli._generation_config import read_generation_config
-    from minillm_jax._data.answers import end_of_turn_ids
     from minillm_jax._data.oddities import announce_oddities
+    from minillm_jax._data.prompts import prompt_ids, stop_ids
     from minillm_jax._data.streaming import Continuation
     from minillm_jax._data.tokenizer import Tokenizer
     from minillm_jax._generate import stream
@@ -85,10 +82,10 @@ def command(
     model = saved.fill(home)
     # A module that states no context reads no further back than it learnt to.
     context = None if decoder_config(model) else saved.seq_len
-    rows = [_ids_of(text, words, chat, system) for text in prompt]
+    rows = [prompt_ids(text, words, chat, system) for text in prompt]
     embedded = vocab_size(model, min(max(map(len, rows)), context or context_len(model) or 2**31))
     words.require_embedded((id_ for row in rows for id_ in row), embedded, "The prompt")
-    own_stops = words.eos_ids + (end_of_turn_ids(words) if chat else [])
+    own_stops = stop_ids(words, chat)
     if not eos_id and (outside := [id_ for id_ in own_stops if id_ >= embedded]):
         log.warning(
             "The model cannot stop at %r, since that is token %d and it has only %d; resize its "
@@ -116,19 +113,6 @@ def command(
         if all(output.has_stopped for output in outputs):
             break
     print("\n---\n".join(output.take(is_last=True) for output in outputs))
-
-
-def _ids_of(text: str, words: "Tokenizer", chat: bool, system: str | None) -> list[int]:
-    from minillm_jax._data.chat import ChatTemplate
-    from minillm_jax._data.coverage import encode_prompt
-
-    if not chat:  # An empty prompt starts a new document.
-        return words.with_bos(encode_prompt(words, text)) or words.eos_ids[:1]
-    opening = [{"role": "system", "content": system}] if system else []
-    rendered = ChatTemplate(words).render([*opening, {"role": "user", "content": text}], {}, True)
-    if system and system.strip() not in rendered:
-        log.warning("The chat template leaves out the system message.")
-    return encode_prompt(words, rendered)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 MOST_FAILED_ROWS = 6
 
 
+OF_THE_SOURCE = ("revision", "layout", "ignore_keys", "rope_factor", "step", "base")
+
+
 def command(
     source: str | None = None,
     /,
@@ -127,9 +130,7 @@ def _checkpoint(
     if against is not None:
         other = open_checkpoint(
             against,
-            dataclasses.replace(
-                hints, revision=None, layout=None, ignore_keys=None, rope_factor=None
-            ),
+            dataclasses.replace(hints, **dict.fromkeys(OF_THE_SOURCE)),
         )
     if torch_module:
         module = users_module(torch_module, named.objects["--torch-module"], other)

@@ -19,7 +19,7 @@ class Plan(ShapeSettings):
     topology: str
     """A slice, such as v5e-8 or v6e-32, or a card and a number, such as h100-1 or a100-8."""
     config: str | None = None
-    """A TOML file of `train` settings."""
+    """A TOML file of `train` settings, or a YAML file of pico-train's."""
     steps: int | None = None
     """The run's total of optimizer steps, for the estimate of its time."""
     packed: bool = False

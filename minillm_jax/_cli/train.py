@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from bridge._hints import Hints
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
 from minillm_jax._errors import CheckFailed, HostFault, InputError, explained
-from minillm_jax._train.settings import TrainSettings, names, read_toml
+from minillm_jax._train.settings import TrainSettings, names, read_toml, with_words_apart
 
 if TYPE_CHECKING:
     from minillm_jax._storage.saved import Saved
@@ -22,11 +22,20 @@ class Train(TrainSettings):
     """
 
     config: str | None = None
-    """A TOML file whose keys are these flags."""
+    """A TOML file whose keys are these flags, or a YAML file of pico-train's."""
 
 
 def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
-    from_file = read_toml(flags.pop("config")) if "config" in flags else {}
+    flags = with_words_apart(flags, "The flags")
+    if "config" not in flags:
+        return flags
+    path = flags.pop("config")
+    is_picos = path.lower().endswith((".yaml", ".yml"))
+    if is_picos:
+        from minillm_jax._cli._pico_config import read_pico_config
+    from_file = read_pico_config(path, flags) if is_picos else read_toml(path)
+    if flags.get("scale_schedule") and "warmup_steps" in flags:  # That one is meant as typed.
+        from_file.pop("schedule_steps", None)
     for either in ({"init", "preset"}, {"steps", "epochs"}):  # A flag replaces the file's choice.
         if either & flags.keys():
             from_file = {name: value for name, value in from_file.items() if name not in either}
@@ -39,7 +48,7 @@ def open_init(given: Mapping[str, Any]) -> "Saved | None":
     if "init" not in given:
         return None
     hints = Hints(**{name: given[name] for name in names(Hints) if name in given})
-    return open_saved(given["init"], hints, "float32")
+    return open_saved(given["init"], hints, None)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -25,17 +25,25 @@ class Conversations:
         self._takes_parts: dict[tuple[bool, str], bool] = {}
 
     def __call__(self, record: Conversation, where: str, report: Report) -> tuple[str, list[Span]]:
-        with_tools = record.variables.get("tools") is not None
-        if with_tools not in self._finders:
-            self._finders[with_tools] = AnswerFinder(ChatTemplate(self._tokenizer, with_tools))
-        finder = self._finders[with_tools]
-        turns = self._with_content_it_takes(record, with_tools)
-        turns = _with_arguments_it_takes(turns, record.variables, finder.template)
+        finder, turns = self._prepared(record)
         text, spans = finder(turns, record.variables)
         for part in _left_out(turns, record.variables, finder.template, text, spans):
             report.note(f"The chat template leaves out {part}.", where)
         learnt = [at for at in spans if record.learnt[at]]
         return text, [x for at in learnt for x in own_parts(finder, turns, at, text, spans[at])]
+
+    def prompt(self, record: Conversation, length: int) -> str:
+        """Its first turns, up to where the assistant speaks."""
+        finder, turns = self._prepared(record)
+        return finder.template.render(turns[:length], record.variables, prompt=True)
+
+    def _prepared(self, record: Conversation) -> tuple[AnswerFinder, list[Turn]]:
+        with_tools = record.variables.get("tools") is not None
+        if with_tools not in self._finders:
+            self._finders[with_tools] = AnswerFinder(ChatTemplate(self._tokenizer, with_tools))
+        finder = self._finders[with_tools]
+        turns = self._with_content_it_takes(record, with_tools)
+        return finder, _with_arguments_it_takes(turns, record.variables, finder.template)
 
     def _with_content_it_takes(self, record: Conversation, with_tools: bool) -> list[Turn]:
         """Parts are joined for a template that would print the list."""

@@ -13,6 +13,7 @@ from minillm_jax._data.answers import Span, end_of_turn_ids
 from minillm_jax._data.conversations import Conversations
 from minillm_jax._data.coverage import Coverage
 from minillm_jax._data.fields import Columns
+from minillm_jax._data.pairs import joined_pair
 from minillm_jax._data.pieces import OVERLAP, Piece, cut
 from minillm_jax._data.records import (
     DESCRIPTIONS,
@@ -20,6 +21,7 @@ from minillm_jax._data.records import (
     Conversation,
     Ids,
     Kind,
+    Pair,
     kind_of,
     record_in,
 )
@@ -107,12 +109,40 @@ class Encoder:
                 if piece.is_first and piece.is_last and not piece.text.strip():
                     return report.count("skipped (empty)")
                 yield piece
+        elif isinstance(record, Pair):
+            yield from self._pair(record, unit.where, report)
         elif not isinstance(record, Ids):
             yield self._rendered(record, unit.where, report)
         elif len(record.ids) > 1:
             yield Entry(*record)
         else:
             report.count("skipped (under two tokens)")
+
+    def _pair(self, pair: Pair, where: str, report: Report) -> Iterator[Entry]:
+        chosen, rejected = (self._rendered(x, where, report) for x in (pair.chosen, pair.rejected))
+        texts, first = [chosen.text, rejected.text], pair.chosen
+        if isinstance(first, Conversation) and not chosen.is_chat:
+            first = _without_a_template(first)
+        is_text = isinstance(first, Completion)
+        try:
+            if isinstance(first, Completion):
+                prompt = first.prompt
+            else:
+                prompt = self._conversations.prompt(first, pair.prompt_turns)
+            asked, *whole = map(self._words.encode, [prompt, *texts])
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        for text, ids in zip(texts, whole, strict=True):
+            report.lose(self._coverage.lost(text, ids))
+            ids += self._eos_after(text) if is_text else []
+        if is_text:
+            asked, *whole = map(self._words.with_bos, [asked, *whole])
+        if texts[0] == texts[1]:
+            report.note("A chosen answer equals its rejected one, and so teaches nothing.", where)
+        if joined := joined_pair(asked, *whole):
+            yield Entry(*joined)
+        else:
+            report.count("skipped (an answer has no token)")
 
     def _rendered(self, record: Completion | Conversation, where: str, report: Report) -> _Example:
         if isinstance(record, Conversation) and record.is_alpaca and not self._words.chat_templates:

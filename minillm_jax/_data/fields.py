@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import json
 import math
 import re
@@ -16,7 +17,7 @@ MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "l
 FIELDS = (
     *("text", "input_ids", "attention_mask", "labels", *MASKS, "prompt", "completion"),
     *("messages", "conversations", "instruction", "input", "output", "history", "system"),
-    *("tools", "documents", "chat_template_kwargs"),
+    *("tools", "documents", "chat_template_kwargs", "chosen", "rejected"),
 )
 OF_A_TURN = ("role", "content", "weight")
 
@@ -46,6 +47,8 @@ class Columns:
     """Pairs of our name and the data's."""
     text_only: str | None = None
     """Every record is the document in this column, whatever else it has."""
+    prefers_pairs: bool = dataclasses.field(default=False, compare=False)
+    """A record that has chosen and rejected is a pair, whatever else it has."""
 
     @classmethod
     def parse(cls, pairs: Sequence[str], text_column: str | None) -> "Columns":

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from minillm_jax._data.draft import Draft
 from minillm_jax._data.files import digest
 from minillm_jax._data.integrity import block_checksums
-from minillm_jax._data.records import Kind
+from minillm_jax._data.records import MASKED, Kind
 from minillm_jax._data.store import (
     ANSWERS,
     CHECKED,
@@ -43,12 +43,12 @@ def finish(
     done, index = draft.progress, np.memmap(draft.folder / INDEX, "(2,)<i8", "r")
     counts = [done.part_entries.get(part, 0) for part in range(len(fractions))]
     train, held_out = _divided(index[:, 0], counts, fractions)
-    kind = "examples" if done.masks_a_target else kind
+    kind = "examples" if done.masks_a_target and kind == "rows" else kind
     widths = {TOKENS: np.dtype(facts["dtype"]).itemsize, MASK: 1, ANSWERS: 4}
     stretches = [stretch for stretch in train + held_out if stretch[0] < stretch[1]]
     for name in CHECKED:
         source, target = draft.folder / name, folder / name
-        if name in (MASK, ANSWERS) and kind != "examples":
+        if name in (MASK, ANSWERS) and kind not in MASKED:
             target.touch()
         elif stretches == sorted(stretches):
             _link(source, target)

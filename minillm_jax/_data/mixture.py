@@ -47,6 +47,16 @@ def picker(
     return pick
 
 
+def in_groups(pick: Picker, size: int) -> Picker:
+    """From one that picks groups of neighbouring sequences, such as pairs."""
+
+    def rows(places: Sequence[int]) -> list[Pick]:
+        groups = zip(places, pick([place // size for place in places]), strict=True)
+        return [(source, size * group + place % size) for place, (source, group) in groups]
+
+    return rows
+
+
 def _turn(place: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     """The source at a place, and how often it has come before.
 

@@ -1,6 +1,8 @@
-"""What a row holds: a text, token ids, or an example with answers to learn."""
+"""What a row holds: a text, token ids, an example with answers to learn, or a pair of those."""
 
+import itertools
 import json
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -17,15 +19,19 @@ from minillm_jax._data.fields import (
     structured,
     without_nulls,
 )
+from minillm_jax._data.pairs import shared_prompt
 from minillm_jax._data.report import Report
 from minillm_jax._data.tables import Row
 from minillm_jax._data.turns import REASONING, Turn, read_tools, read_turns, text_of
 from minillm_jax._errors import InputError, require
 
-Kind = Literal["text", "rows", "examples"]
+Kind = Literal["text", "rows", "examples", "pairs"]
+MASKED = ("examples", "pairs")
 
 IGNORED_LABEL = -100
 DESCRIPTIONS = {"text": "text", "rows": "input_ids", "examples": "a prompt or messages"}
+DESCRIPTIONS["pairs"] = "chosen and rejected answers"
+ANSWERS, PROMPTS = ("chosen", "rejected"), ("prompt", "conversations", "messages", "instruction")
 
 
 class Ids(NamedTuple):
@@ -46,12 +52,20 @@ class Conversation(NamedTuple):
     is_alpaca: bool = False
 
 
-Record = str | Ids | Completion | Conversation
+class Pair(NamedTuple):
+    chosen: Completion | Conversation
+    rejected: Completion | Conversation
+    prompt_turns: int = 0
+
+
+Record = str | Ids | Completion | Conversation | Pair
 
 
 def kind_of(record: Record) -> Kind:
     if isinstance(record, str):
         return "text"
+    if isinstance(record, Pair):
+        return "pairs"
     return "rows" if isinstance(record, Ids) else "examples"
 
 
@@ -59,6 +73,8 @@ def texts_of(record: Record) -> Iterator[str]:
     """Every part of it that may be rendered."""
     if isinstance(record, str | Completion):
         yield from [record] if isinstance(record, str) else record
+    elif isinstance(record, Pair):
+        yield from dict.fromkeys([*texts_of(record.chosen), *texts_of(record.rejected)])
     elif isinstance(record, Conversation):
         for turn in record.turns:
             yield text_of(turn)
@@ -86,7 +102,7 @@ class _Reading:
 
     def record(self) -> Record | None:
         record = self._form()()
-        is_example = isinstance(record, Completion | Conversation)
+        is_example = isinstance(record, Completion | Conversation | Pair)
         texts = texts_of(record) if record and is_example else None
         account_for(self._left, self._row.where, self._report, texts)
         return record
@@ -99,6 +115,7 @@ class _Reading:
             ("text",): self._text,
             ("conversations",): lambda: self._conversation(*self._turns("conversations")),
             ("instruction", "output"): self._alpaca,
+            ANSWERS: self._pair,
         }
         column = self._columns.text_only
         if column in self._left:
@@ -106,16 +123,26 @@ class _Reading:
         there = [x for x in forms if not column and all(self._left.get(n) is not None for n in x)]
         chosen = [names for names in there if self._mapped.intersection(names)]
         filled = [names for names in there if any(self._left[name] != "" for name in names)]
+        if ANSWERS in there and self._columns.prefers_pairs:
+            return self._pair
         if there:
-            return forms[(chosen or filled or there)[0]]
+            form = (chosen or filled or there)[0]
+            if ANSWERS in there and form != ANSWERS and not chosen:
+                self._report.note(
+                    f"The record is learnt from its {form[-1]}. To train on chosen and rejected "
+                    "with DPO, give train --dpo-beta, or prepare --columns chosen=chosen.",
+                    self._row.where,
+                )
+            return forms[form]
         if "text" in self._left and not column and not self._left.keys() & set(FIELDS[1:]):
             return self._text
         null = [name for name, value in self._left.items() if value is None]
         raise InputError(
             f"there is no {column or 'text'!r} among the fields {list(self._left)!r:.300}"
             + (f", of which {null!r:.100} are null" if null else "")
-            + ". A record has text, input_ids, messages, conversations, prompt and completion, or "
-            "instruction and output. Map other names with --columns prompt=question "
+            + ". A record has text, input_ids, messages, conversations, prompt and completion, "
+            "instruction and output, or chosen and rejected. Map other names with --columns "
+            "prompt=question "
             "completion=answer, or for the chat template instruction=question output=answer; or "
             "name a text with --text-column."
         )
@@ -141,6 +168,58 @@ class _Reading:
         )
         (asked, _), (answers, learnt) = self._turns("prompt"), self._turns("completion")
         return self._conversation(asked + answers, [False] * len(asked) + learnt)
+
+    def _pair(self) -> Pair:
+        field = next((x for x in PROMPTS if not is_empty(self._left.get(x))), None)
+        if field == "instruction":
+            answers = [self._left.pop(name) for name in ANSWERS]
+            shared, both = self._left, []
+            for answer in answers:
+                self._left = shared | {"output": answer}
+                both.append(self._alpaca())
+            return Pair(both[0], both[1], len(both[0].turns) - 1)
+        if any(_are_messages(self._left.get(name)) for name in (*ANSWERS, *PROMPTS)):
+            return self._pair_of_conversations(field)
+        texts = [as_text(self._left.pop(name), name) for name in ANSWERS]
+        prompt = as_text(self._left.pop(field), field) if field else shared_prompt(*texts)
+        start = 0 if field else len(prompt)
+        return Pair(Completion(prompt, texts[0][start:]), Completion(prompt, texts[1][start:]))
+
+    def _pair_of_conversations(self, field: str | None) -> Pair:
+        chosen, rejected = (self._as_turns(name, "assistant") for name in ANSWERS)
+        is_stated = field == "prompt" and _are_messages(self._left[field])
+        if field and (
+            chosen[0]["role"] == "assistant" or (is_stated and self._peek(field)[0] != chosen[0])
+        ):
+            asked = self._as_turns(field, "user")
+        else:  # Each is the whole conversation.
+            same = itertools.takewhile(bool, map(operator.eq, chosen[:-1], rejected[:-1]))
+            asked = chosen[: len(list(same))]
+            require(asked, "chosen and rejected begin differently, and there is no prompt.")
+            for name in [x for x in PROMPTS if _are_messages(self._left.get(x))]:
+                if self._peek(name) in (asked, chosen):  # It only repeats them.
+                    del self._left[name]
+            chosen, rejected = chosen[len(asked) :], rejected[len(asked) :]
+        start = self._conversation(asked, [False] * len(asked))
+        first, second = (
+            Conversation(start.turns + x, start.learnt + [True] * len(x), start.variables)
+            for x in (chosen, rejected)
+        )
+        return Pair(first, second, len(start.turns))
+
+    def _as_turns(self, field: str, role: str) -> list[Turn]:
+        """A text is one turn of that role."""
+        value = self._left[field]
+        if not _are_messages(value):
+            value = {"role": role, "content": as_text(value, field)}
+        self._left[field] = [value] if isinstance(value, dict) else value
+        return self._turns(field)[0]
+
+    def _peek(self, field: str) -> list[Turn]:
+        value = self._left[field]
+        turns = self._as_turns(field, "user")
+        self._left[field] = value
+        return turns
 
     def _alpaca(self) -> Conversation:
         asked = [as_text(self._take(name) or "", name) for name in ("instruction", "input")]
@@ -237,6 +316,10 @@ class _Reading:
         values = self._numbers(name, length)
         require(((values == 0) | (values == 1)).all(), f"{name} must be a list of 0 and 1.")
         return values == 1
+
+
+def _are_messages(value: Any) -> bool:
+    return (isinstance(value, list | dict) and bool(value)) or _spells_messages(value)
 
 
 def _spells_messages(value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from minillm_jax._data.pairs import halves
 from minillm_jax._data.store import Split
 from minillm_jax._errors import log
 
@@ -43,6 +44,8 @@ class Sequences:
     ) -> None:
         self.split, self.seq_len = split, seq_len
         self.packed = pack and split.kind == "examples"
+        self.group = 2 if split.kind == "pairs" else 1
+        """How many neighbouring sequences belong together."""
         self.losses: dict[str, int] = {}
         """What training does not see, where that has been counted."""
         self._rows: Sequence[Sequence[Span]] | np.ndarray | None = None
@@ -62,7 +65,8 @@ class Sequences:
                     "Rows have up to %d tokens, and are truncated to %d.", split.longest, seq_len
                 )
         else:
-            spans = _windows(split.bounds[:], seq_len) if whole else self._truncated()
+            in_windows = whole and self.group == 1
+            spans = _windows(split.bounds[:], seq_len) if in_windows else self._truncated()
             packer = _pack_in_order if in_order else _pack
             self._rows = packer(spans.tolist(), seq_len) if self.packed else spans[:, None]
             self._count = len(self._rows)
@@ -92,10 +96,10 @@ class Sequences:
         return [(start, min(start + most, end))]
 
     def _truncated(self) -> Int[np.ndarray, "spans 2"]:
-        split, bounds = self.split, self.split.bounds[:]
+        split, bounds = self.split, bounds_of(self.split)
         starts, ends = bounds[:-1], bounds[1:]
         spans = np.stack([starts, np.minimum(ends, starts + self.seq_len + 1)], axis=1)
-        firsts = first_answers(split)
+        firsts = first_answers(split).repeat(self.group)
         useful = (firsts > 0) & (firsts < spans[:, 1] - starts)
         truncated, useless = int((spans[:, 1] < ends).sum()), int((~useful).sum())
         self.losses = {"truncated": truncated, "tokens cut off": int((ends - spans[:, 1]).sum())}
@@ -103,9 +107,19 @@ class Sequences:
         if truncated or useless:
             log.warning(
                 "Of %d %s, %d were truncated to %d tokens, and %d had nothing to train on.",
-                *(len(spans), split.kind, truncated, self.seq_len, useless),
+                *(
+                    len(spans),
+                    "answers" if self.group > 1 else split.kind,
+                    truncated,
+                    self.seq_len,
+                    useless,
+                ),
             )
         return spans[useful]
+
+
+def bounds_of(split: Split) -> Int[np.ndarray, " sequences+1"]:
+    return halves(split.mask[:]) if split.mask and split.kind == "pairs" else split.bounds[:]
 
 
 def first_answers(split: Split) -> Int[np.ndarray, " entries"]:

@@ -16,7 +16,7 @@ from minillm_jax._data import integrity
 from minillm_jax._data.column import Column, joined
 from minillm_jax._data.files import digest
 from minillm_jax._data.integrity import CheckedFile, blocks_in, changed, found_once, read_exactly
-from minillm_jax._data.records import Kind
+from minillm_jax._data.records import MASKED, Kind
 from minillm_jax._data.report import Report
 from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer, read_companions
 from minillm_jax._errors import HostFault, InputError, log, require, validated
@@ -62,7 +62,7 @@ class Header:
 
     def sizes(self, version: int) -> dict[str, int]:
         """Of the files, in bytes."""
-        masked = self.kind == "examples"
+        masked = self.kind in MASKED
         sizes = {TOKENS: self.tokens * np.dtype(self.dtype).itemsize, MASK: masked * self.tokens}
         sizes |= {INDEX: 16 * (self.entries + 1)}
         sizes |= {ANSWERS: masked * 4 * self.entries} if version > 2 else {}
@@ -119,14 +119,14 @@ def joined_splits(splits: Sequence[Split]) -> Split | None:
         "n_bytes": sum(x.n_bytes for x in splits),
         "is_remote": splits[0].is_remote,
     }
-    if splits[0].kind == "text":
+    if (kind := splits[0].kind) == "text":
         return Split.of_text(tokens, mask, **shared)
     ends = [
         x.bounds.part(1, len(x.bounds)).map(functools.partial(np.add, before))
         for x, before in zip(splits, np.cumsum([0, *sizes]), strict=False)
     ]
     return Split(
-        *("rows" if mask is None else "examples", tokens, mask),
+        *("examples" if mask is not None and kind == "rows" else kind, tokens, mask),
         bounds=joined([Column.of(np.zeros(1, np.int64)), *ends]),
         first_answers=all_of([x.first_answers for x in splits], list(map(len, ends))),
         shortest=min(x.shortest for x in splits),
@@ -151,7 +151,7 @@ class Store:
         self, vocab_size: int, tokenizer: Tokenizer | None, chat_template: str | None
     ) -> None:
         """`chat_template` is the file that the flag names."""
-        if self.tokenizer and self.train.kind == "examples":
+        if self.tokenizer and self.train.kind in MASKED:
             require(
                 self.tokenizer.with_chat_template(chat_template).chat_templates
                 == self.tokenizer.chat_templates,

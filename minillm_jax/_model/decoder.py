@@ -91,6 +91,8 @@ class Decoder(Bindable):
             x = self.embed(tokens)
         else:  # An id that no check could see gives NaN, never another token's row.
             x = self.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        if self.config.embedding_scale != 1:  # A narrow table must not round a wider stream.
+            x = x.astype(jnp.promote_types(x.dtype, self._execution().residual_dtype))
         return _times(x, self.config.embedding_scale)
 
     def hidden_states(self, tokens: Tokens, **options: Unpack[Options]) -> Hidden:

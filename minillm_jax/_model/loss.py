@@ -6,6 +6,7 @@ head's matmul is not repeated in the backward pass.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -163,3 +164,25 @@ def _slope(
         if moving[index]:
             slope += (gradient.astype(jnp.float32) * tangents[index].astype(jnp.float32)).sum()
     return loss, slope
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def chunked_log_probs(
+    run: Execution, cap: float | None, hidden: Hidden, head: Head, targets: Targets
+) -> PerToken:
+    """Each token's share is not known until the backward pass, which sweeps a second time."""
+    return -_sweep(run, cap, hidden, head, targets, jnp.ones(targets.shape), learns=None)[1][2]
+
+
+def _keeping_inputs(run: Execution, cap: float | None, *inputs: Array) -> tuple[PerToken, Any]:
+    return chunked_log_probs(run, cap, *inputs), inputs
+
+
+def _second_sweep(
+    run: Execution, cap: float | None, inputs: tuple[Hidden, Head, Targets], d_each: PerToken
+) -> tuple[Hidden, Head, None]:
+    d_hidden, d_head, _ = _sweep(run, cap, *inputs, -d_each, learns=False)[1]
+    return d_hidden, d_head, None
+
+
+chunked_log_probs.defvjp(_keeping_inputs, _second_sweep)

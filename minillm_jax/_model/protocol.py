@@ -7,7 +7,14 @@ from jaxtyping import Array, Float
 
 from minillm_jax._errors import require
 from minillm_jax._model.execution import Execution
-from minillm_jax._model.loss import PerToken, chunked_cross_entropy, log_probs
+from minillm_jax._model.loss import (
+    Head,
+    Hidden,
+    PerToken,
+    chunked_cross_entropy,
+    chunked_log_probs,
+    log_probs,
+)
 from minillm_jax._model.tokens import Tokens
 
 LAST_STEPS = ("__call__", "unembed")
@@ -28,16 +35,29 @@ def logits_of(model: Any, tokens: Tokens) -> Float[Array, "batch time vocab"]:
 
 def summed_loss(model: Any, tokens: Tokens, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
     """The sum of each token's cross-entropy times its share."""
+    if factors := _factors(model, tokens):
+        return chunked_cross_entropy(*factors, targets, shares)
+    return -(log_probs(logits_of(model, tokens), jnp.asarray(targets)) * shares).sum()
+
+
+def target_log_probs(model: Any, tokens: Tokens, targets: Tokens) -> PerToken:
+    """`log_probs(model(tokens), targets)`, holding only a chunk of the logits where it can."""
+    if factors := _factors(model, tokens):
+        return chunked_log_probs(*factors, jnp.asarray(targets))
+    return log_probs(logits_of(model, tokens), jnp.asarray(targets))
+
+
+def _factors(model: Any, tokens: Tokens) -> tuple[Execution, float | None, Hidden, Head] | None:
     factors, cap = None, None
     if _vouches_for_its_logits(model, "_under_the_cap", "hidden_and_head"):
         factors, cap = model._under_the_cap(tokens), model.config.logit_cap
     elif _vouches_for_its_logits(model, "hidden_and_head"):
         factors = model.hidden_and_head(tokens)
-    if factors:
-        binding = getattr(model, "_binding", None)
-        run = binding.run if binding else Execution.natural_for(factors[1].dtype)
-        return chunked_cross_entropy(run, cap, *factors, targets, shares)
-    return -(log_probs(logits_of(model, tokens), jnp.asarray(targets)) * shares).sum()
+    if not factors:
+        return None
+    binding = getattr(model, "_binding", None)
+    run = binding.run if binding else Execution.natural_for(factors[1].dtype)
+    return run, cap, factors[0], factors[1]
 
 
 def overrides(model: object, base: type, method: str) -> bool:

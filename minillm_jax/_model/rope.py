@@ -33,6 +33,20 @@ class Rope:
         return cls(dim, config.rope_theta, config.rope_scaling, still)
 
 
+def paired_rows(rows: int, config: ModelConfig, to_halves: bool) -> np.ndarray:
+    """The rows of queries or keys in RoPE's other pairing. Those that do not turn stay."""
+    turning = config.rope_dim or config.head_dim
+    order = np.arange(rows).reshape(-1, config.head_dim)
+    order[:, :turning] = order[:, pairing_order(turning, turning, to_halves)]
+    return order.ravel()
+
+
+def pairing_order(rows: int, head_dim: int, to_halves: bool) -> np.ndarray:
+    """Within each head: the evens and then the odds, or the reverse of that."""
+    pairs = (head_dim // 2, 2) if to_halves else (2, head_dim // 2)
+    return np.arange(rows).reshape(-1, *pairs).swapaxes(1, 2).ravel()
+
+
 def frequencies(rope: Rope, dtype: type = np.float32, is_long: bool = False) -> Rates:
     """Radians per position. Rounded where PyTorch rounds, since position multiplies any error."""
     dim = rope.head_dim - rope.still

@@ -21,8 +21,8 @@ from jaxtyping import Array, Bool, UInt32
 
 from minillm_jax._errors import InputError, cause_of, is_storage_fault, require, validated
 from minillm_jax._files import exists, is_local, parse_json, retried
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 from minillm_jax._storage.plain_path import plain_path
-from minillm_jax._storage.snapshot import Lazy, LazyArray
 
 T = TypeVar("T")
 

@@ -13,14 +13,15 @@ from jaxtyping import Array
 from minillm_jax._errors import CheckFailed, writing
 from minillm_jax._files import make_folder, remove, sync, to_json, write_whole
 from minillm_jax._storage.checkpoint import MANIFEST, UNFINISHED, checksum_of, examine
+from minillm_jax._storage.lazy_array import Lazy
 from minillm_jax._storage.plain_path import plain_path
-from minillm_jax._storage.snapshot import Lazy
 
 if TYPE_CHECKING:
     import orbax.checkpoint
 
 PART_BYTES = 2**28  # What a streamed write holds in memory at once.
-ALWAYS_FINITE = ("weights.", "mu.", "nu.")  # Other state may start at infinity, as a minimum does.
+ALWAYS_FINITE = ("weights.", "mu.", "nu.", "momentum.")
+"""Other state may start at infinity, as a minimum does."""
 
 
 class Writer:

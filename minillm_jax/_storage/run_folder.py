@@ -35,6 +35,7 @@ from minillm_jax._files import (
 from minillm_jax._model.config import ModelConfig, shared_fields
 from minillm_jax._model.skeleton import check_shapes, shapes_of
 from minillm_jax._model.weights import weight_shapes
+from minillm_jax._storage.adapter import Adapter, merged, split_off
 from minillm_jax._storage.checkpoint import (
     MANIFEST,
     PART,
@@ -43,15 +44,25 @@ from minillm_jax._storage.checkpoint import (
     DamagedCheckpoint,
 )
 from minillm_jax._storage.checkpoint_writer import write_streamed
+from minillm_jax._storage.lazy_array import Lazy
 from minillm_jax._storage.saved import Saved, needs_its_module
-from minillm_jax._storage.snapshot import Lazy, Optimizer, Snapshot
+from minillm_jax._storage.snapshot import Optimizer, Snapshot
 
 FORMAT_VERSION = 4
-WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.")
-DAMAGED = "damaged"
+WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.", "momentum.")
+FIRST_WEIGHTS = "first_weights"
+"""The part of a module that holds DPO's reference."""
+DAMAGED, BASE = "damaged", "base"
+KEPT = "kept"
+"""Marks a checkpoint that is never pruned."""
 KEYS: dict[int, tuple[str, ...]] = {1: ("model", "settings", "data")}
 KEYS[2] = KEYS[3] = KEYS[4] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
 SINCE_FORMAT_3 = {"validation_data": [], "data_weights": [], "columns": [], "shuffle": True}
+SINCE_FORMAT_4 = {
+    **{"optimizer": "adamw", "cooldown_steps": 0, "scale_schedule": False, "lora_targets": []},
+    **dict.fromkeys(("muon_momentum", "muon_lr_scale", "muon_weight_decay", "muon_scaling")),
+    **dict.fromkeys(("lora_rank", "lora_alpha", "dpo_beta", "cooldown_from")),
+}
 MODEL_KEYS = (
     *("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim"),
     *("ffn_dim", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling", "qkv_bias", "qk_norm"),
@@ -73,13 +84,15 @@ class RunRecord:
     loss_fn: str | None = None
     """The name of the caller's loss. None for cross-entropy."""
     optimizer: str | None = None
-    """In words, the kind of optimizer that the caller gave. None for our AdamW."""
+    """In words, the kind of optimizer that the caller gave. None for ours."""
     settings: dict[str, Any] | None = None
     """None for a model that came without optimizer state."""
     data: str | None = None
     """The fingerprint of the tokens trained on. None until training has begun here."""
     shuffle: Literal[1, 2] = 1
     """Which order of the data the run began with."""
+    id: str | None = None
+    """By which a tracker knows the run again after a resume."""
 
     def __post_init__(self) -> None:
         require(self.model or self.module, "model is missing")
@@ -108,6 +121,8 @@ class RunFolder:
         require(not missing, f"{self.path / RECORD} lacks {', '.join(missing)}; repair it.")
         if values["format_version"] < 3 and isinstance(values["settings"], dict):
             values["settings"] = SINCE_FORMAT_3 | values["settings"]
+        if values["format_version"] < 4 and isinstance(values["settings"], dict):
+            values["settings"] = SINCE_FORMAT_4 | values["settings"]
         return validated(RunRecord, values, self.path / RECORD)
 
     def companions(self) -> Companions:
@@ -152,23 +167,37 @@ class RunFolder:
         )
         return min(scored, default=None)
 
-    def begin_checkpoint(self, step: int) -> None:
+    def begin_checkpoint(self, step: int, is_kept: bool) -> None:
         """Clears away what a kill left of an earlier try."""
         require(self.exists(), f"{self.path / RECORD} is gone, so the run cannot be saved there.")
         if step in self.claimed_steps():
             self.set_aside(step)
-        self._empty(step)
+        _empty(self.checkpoint_path(step))
+        if is_kept:
+            self.keep(step)
+
+    def begin_base(self) -> None:
+        _empty(self.path / BASE)
+
+    def base(self) -> Checkpoint:
+        """The weights that never change, which no checkpoint repeats."""
+        return Checkpoint(self.path / BASE)
+
+    def keep(self, step: int) -> None:
+        (self.checkpoint_path(step) / KEPT).write_bytes(b"")
 
     def prune(self, newest: int, keep: int) -> None:
-        """Leave the `keep` checkpoints up to `newest`, and the best."""
+        """Leave the `keep` checkpoints up to `newest`, the best, and those marked as kept."""
         whole, claimed, best = self._val_losses(newest), self.claimed_steps(), self.best(newest)
         kept = {*list(whole)[-keep:], best and best.step}
         for step in self._numbered():
             folder = self.checkpoint_path(step)
             if step in kept or (is_local(folder) and Path(folder).is_symlink()):
                 continue
+            if step in whole and exists(folder / KEPT):
+                continue
             if step in whole or (step not in claimed and _our_names(folder)):
-                self._empty(step)
+                _empty(folder)
                 self._close(step)
             elif step in claimed and step < newest:
                 self.set_aside(step)
@@ -184,7 +213,7 @@ class RunFolder:
         else:
             for file in files_under(folder):
                 bucket_of(file).cp_file(str(file), str(aside / file.relative_to(folder)))
-            self._empty(step)
+            _empty(folder)
             self._close(step)
         log.warning("The damaged checkpoint %d is set aside in %s.", step, aside)
 
@@ -201,16 +230,6 @@ class RunFolder:
                     losses[step] = Checkpoint(self.checkpoint_path(step)).val_loss
         return losses
 
-    def _empty(self, step: int) -> None:
-        """Leaves the mark of an unfinished checkpoint, and whatever is not ours."""
-        folder = self.checkpoint_path(step)
-        make_folder(folder)
-        (folder / UNFINISHED).write_bytes(b"")
-        remove(folder / MANIFEST)  # First, so that a kill leaves no false promise.
-        sync(folder)
-        for name in set(_our_names(folder)) - {UNFINISHED}:
-            remove(folder / name)
-
     def _close(self, step: int) -> None:
         folder = self.checkpoint_path(step)
         remove(folder / UNFINISHED)
@@ -218,7 +237,10 @@ class RunFolder:
             Path(folder).rmdir()
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
-        """`which` is a step, "latest" or "best"."""
+        """`which` is a step, "latest", "best" or "base"."""
+        if which == BASE:
+            require((self.record().settings or {}).get("lora_rank"), f"{self.path} has no base.")
+            return self.base()
         steps = self.steps()
         require(steps, f"{self.path} has no checkpoint yet; let it train until it saves one.")
         if which == "best":
@@ -232,31 +254,47 @@ class RunFolder:
     def saved(self, which: str = "latest") -> Saved:
         """The model, whichever module it is of."""
         record, checkpoint = self.record(), self.checkpoint(which)
+        weights = self._weights(record, checkpoint)[0]
         return Saved(
-            *(record.model, record.module, checkpoint.lazy(WEIGHTS), checkpoint.lazy(VARIABLES)),
+            *(record.model, record.module, weights, checkpoint.lazy(VARIABLES)),
             companions=self.companions(),
             step=checkpoint.step,
             seq_len=(record.settings or {}).get("seq_len"),
         )
 
     def snapshot(self, which: str = "latest") -> Snapshot:
-        """The stock decoder, with AdamW's state if every weight has it."""
+        """The stock decoder, with our optimizer's state if every weight has it."""
         record = self.record()
         if record.module or record.model is None:
             raise needs_its_module(self.path, record.module)
         checkpoint, expected = self.checkpoint(which), weight_shapes(record.model)
-        weights, mu, nu = map(checkpoint.lazy, (WEIGHTS, *MOMENTS))
+        weights, adapter = self._weights(record, checkpoint)
+        mu, nu, momentum = map(checkpoint.lazy, MOMENTS)
         check_shapes(shapes_of(weights), expected, checkpoint.folder)
         optimizer = None
-        if record.settings is not None and mu.keys() == weights.keys():
-            optimizer = Optimizer(mu, nu, record.settings)
+        if record.settings is not None and mu.keys() | momentum.keys() == weights.keys():
+            optimizer = Optimizer(mu, nu, record.settings, momentum)
         ordered = {name: weights[name] for name in expected}
-        return Snapshot(record.model, ordered, self.companions(), checkpoint.step, optimizer)
+        return Snapshot(
+            record.model, ordered, self.companions(), checkpoint.step, optimizer, adapter, self.path
+        )
+
+    def _weights(self, record: RunRecord, checkpoint: Checkpoint) -> tuple[Lazy, Adapter | None]:
+        """The module's own. Those of a LoRA run are merged."""
+        weights, settings = checkpoint.lazy(WEIGHTS), record.settings or {}
+        if not settings.get("lora_rank"):
+            return weights, None
+        weights = self.base().lazy(WEIGHTS) | weights
+        own = {n: x for n, x in weights.items() if not n.startswith(f"{FIRST_WEIGHTS}.")}
+        base, adapter = split_off(own, settings)
+        return (merged(base, adapter.factors), adapter) if adapter.factors else (base, None)
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
         arrays, settings = prefixed(WEIGHTS, snapshot.weights), None
         if optimizer := snapshot.optimizer:
-            arrays |= prefixed(MOMENTS[0], optimizer.mu) | prefixed(MOMENTS[1], optimizer.nu)
+            groups = optimizer.mu, optimizer.nu, optimizer.momentum
+            for prefix, group in zip(MOMENTS, groups, strict=True):
+                arrays |= prefixed(prefix, group)
             settings = dict(optimizer.settings)
         record = RunRecord(model=snapshot.config, settings=settings)
         self._write_model(record, arrays, snapshot.step or 0, snapshot.companions)
@@ -273,10 +311,20 @@ class RunFolder:
         self.write(record, companions)
 
 
+def _empty(folder: epath.Path) -> None:
+    """Leaves the mark of an unfinished checkpoint, and whatever is not ours."""
+    make_folder(folder)
+    (folder / UNFINISHED).write_bytes(b"")
+    remove(folder / MANIFEST)  # First, so that a kill leaves no false promise.
+    sync(folder)
+    for name in set(_our_names(folder)) - {UNFINISHED}:
+        remove(folder / name)
+
+
 def is_checkpoint_file(name: str) -> bool:
     """Whether we write this, in a checkpoint's folder."""
     is_orbaxs = re.fullmatch(rf"{PART.pattern}(\.orbax-checkpoint-tmp.*)?", name)
-    return bool(is_orbaxs) or name in (MANIFEST, UNFINISHED, f".{MANIFEST}.writing")
+    return bool(is_orbaxs) or name in (MANIFEST, UNFINISHED, KEPT, f".{MANIFEST}.writing")
 
 
 def _our_names(folder: epath.Path) -> list[str]:
@@ -284,10 +332,12 @@ def _our_names(folder: epath.Path) -> list[str]:
 
 
 def find_run(path: epath.Path) -> tuple[RunFolder, str] | None:
-    """The run and the checkpoint that `RUN` or `RUN/checkpoints/{STEP,best,latest}` names."""
+    """The run and checkpoint of `RUN`, `RUN/checkpoints/{STEP,best,latest}` or `RUN/base`."""
     require_complete(path)
     if RunFolder(path).exists():
         return RunFolder(path), "latest"
+    if path.name == BASE and exists(path / MANIFEST) and RunFolder(path.parent).exists():
+        return RunFolder(path.parent), BASE
     names_checkpoint = path.name.isdecimal() or path.name in ("best", "latest")
     if (
         names_checkpoint

@@ -15,7 +15,8 @@ from minillm_jax._model.skeleton import Skeleton, named_arrays, shape_faults, sh
 from minillm_jax._model.stock import what_differs
 from minillm_jax._model.traits import decoder_config
 from minillm_jax._storage.companions import companions_of, with_companions
-from minillm_jax._storage.snapshot import Lazy, LazyArray, Snapshot, on_one_device
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._storage.snapshot import Snapshot, on_one_device
 
 
 @dataclass(frozen=True)

@@ -1,63 +1,23 @@
 """A model in no framework and no layout, whose arrays are read only when they are wanted."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
+from etils import epath
 from jax.typing import DTypeLike
 
 from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError
 from minillm_jax._limits import require_on_devices
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.initial import Shape
 from minillm_jax._model.stock import what_differs
+from minillm_jax._storage.adapter import Adapter
 from minillm_jax._storage.companions import companions_of, with_companions
-
-
-@dataclass(frozen=True)
-class LazyArray:
-    shape: Shape
-    dtype: np.dtype
-    read: Callable[[], np.ndarray]
-
-    @classmethod
-    def of(cls, array: np.ndarray | jax.Array) -> "LazyArray":
-        require(
-            not isinstance(array, jax.Array)
-            or array.is_fully_addressable
-            or array.is_fully_replicated,
-            "This model is split over several hosts, so none of them can read it whole. Take it "
-            "from its run folder: `minillm convert RUN OUT`, or bridge.load(RUN).",
-        )
-        return cls(array.shape, np.dtype(array.dtype), lambda: np.asarray(array))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def map(self, change: Callable[[np.ndarray], np.ndarray], shape: Shape = ()) -> "LazyArray":
-        return LazyArray(shape or self.shape, self.dtype, lambda: change(self.read()))
-
-    def astype(self, dtype: DTypeLike) -> "LazyArray":
-        return LazyArray(self.shape, np.dtype(dtype), lambda: self.read().astype(dtype, copy=False))
-
-    def to_devices(self, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
-        """Each device gets its own part only, in memory that it shares with nothing."""
-        whole = self.read()
-        if sharding is None:
-            return jax.device_put(whole.copy())
-        return jax.make_array_from_callback(
-            self.shape, sharding, lambda part: np.array(whole[part])
-        )
-
-
-Lazy = dict[str, LazyArray]
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 
 
 def on_one_device(arrays: Lazy) -> dict[str, jax.Array]:
@@ -73,6 +33,8 @@ class Optimizer:
     mu: Lazy
     nu: Lazy
     settings: Mapping[str, Any]
+    momentum: Lazy = field(default_factory=dict)
+    """Muon's, for the matrices that have no moments."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +44,10 @@ class Snapshot:
     companions: Companions = field(default_factory=dict)
     step: int | None = None
     optimizer: Optimizer | None = None
+    adapter: Adapter | None = None
+    """What a LoRA run has learnt. It is merged into `weights` already."""
+    run: epath.Path | None = None
+    """The run that it is a checkpoint of."""
 
     @classmethod
     def of(cls, model: Any) -> "Snapshot":

@@ -1,10 +1,12 @@
 """What `train` says before its first step."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
+from minillm_jax._data.records import MASKED
 from minillm_jax._data.report import some_of
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.view import LEGEND, shown
@@ -17,6 +19,7 @@ from minillm_jax._train.workload import Workload
 
 MOST_SOURCES = 100
 LONGEST_RUN = 300
+TO_SCALE = "In a new run, --scale-schedule fits the whole schedule to its length."
 
 
 def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
@@ -32,10 +35,11 @@ def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
             log.info("Its other fields are not used: %s.", some_of(header.report.other_fields))
     if len(feed.supplies) > MOST_SOURCES:
         log.info("Data: and %d more sources.", len(feed.supplies) - MOST_SOURCES)
-    examples = [x for x in feed.supplies if x.sequences.split.kind == "examples"]
+    examples = [x for x in feed.supplies if x.sequences.split.kind in MASKED]
     for supply in (examples or feed.supplies)[: bool(examples or is_fine_tuning)]:
         tokenizer = supply.data.store.tokenizer or Tokenizer.of_model(feed.companions, None)
-        text = shown(supply.sequences[0][:1], tokenizer, LONGEST_RUN)
+        first = [supply.sequences[row][0] for row in range(supply.sequences.group)]
+        text = shown(first, tokenizer, LONGEST_RUN)
         log.info("The model will see this; %s:\n%s", LEGEND, text)
 
 
@@ -61,7 +65,9 @@ def announce_placement(
         )
 
 
-def announce_schedule(recipe: Recipe | None, steps: int, steps_before: int) -> None:
+def announce_schedule(
+    recipe: Recipe | None, steps: int, steps_before: int, given: Mapping[str, Any]
+) -> None:
     if recipe is None:
         return
     if steps > steps_before:
@@ -73,7 +79,15 @@ def announce_schedule(recipe: Recipe | None, steps: int, steps_before: int) -> N
         )
     elif steps < recipe.warmup_steps:
         log.warning(
-            "The run ends inside its warmup of %d steps; see --warmup-steps.", recipe.warmup_steps
+            "The run ends inside its warmup of %d steps, at %.3g%% of the peak learning rate. %s",
+            *(recipe.warmup_steps, 100 * steps / recipe.warmup_steps),
+            TO_SCALE if steps < recipe.schedule_steps else "See --warmup-steps.",
+        )
+    elif steps < recipe.schedule_steps and recipe.schedule != "constant":
+        log.log(
+            logging.INFO if "schedule_steps" in given else logging.WARNING,
+            "The run ends at step %d of a schedule of %d, with a learning rate of %.3g. %s",
+            *(steps, recipe.schedule_steps, recipe.learning_rate(steps), TO_SCALE),
         )
     elif steps > recipe.schedule_steps and not recipe.learning_rate(steps):
         log.warning(

@@ -37,6 +37,11 @@ def evaluate(
     require(batch_size is None or batch_size > 0, f"batch_size is {batch_size}; give 1 or more.")
     devices, skeleton, vocabulary = jax.devices(), model.skeleton, vocab_size(model.module, seq_len)
     splits = [(store.validation or store.train).embedded_in(vocabulary) for store in stores]
+    require(
+        all(split.kind != "pairs" for split in splits),
+        "The data has chosen and rejected answers, which have no one cross-entropy. Score one kind "
+        "with --columns completion=chosen, or messages=chosen.",
+    )
     longest = max(max(int(np.diff(split.bounds[:]).max()) - 1 for split in splits), 1)
     pack = any(split.kind == "examples" for split in splits) and model.can_pack
     seq_len = min(seq_len, longest) if model.decoder_config else seq_len

@@ -21,6 +21,8 @@ class Event:
         self._copy_model: Callable[[], Any] | None = copy_model
         self._row: dict[str, float] | None = None
         self._logged: dict[str, Any] = {}
+        self.samples: list[tuple[str, str]] = []
+        """The prompts and texts that have been logged at this step."""
         self._model: Any = None
 
     @property
@@ -48,9 +50,28 @@ class Event:
             require(is_number, f"A callback must log {name} as one number, not as {value!r}.")
         self._logged |= metrics
 
+    def log_sample(self, prompt: str, text: str) -> None:
+        """Adds a line to `samples.jsonl`."""
+        require(self._copy_model, f"Step {self.step} is over; log inside the callback.")
+        require(isinstance(prompt, str) and isinstance(text, str), "A sample is two strings.")
+        self.samples.append((prompt, text))
+
     def _close(self) -> None:
         """The next step is about to use up the arrays that the model would be copied from."""
         self._copy_model = None
 
 
-Callback = Callable[[Event], object]
+class Callback:
+    """A function of an `Event` is callback enough. Subclass this to hear of more than the steps."""
+
+    def on_start(self, step: int, model: Callable[[], Any]) -> None:
+        """Before this launch's first step. `model()` copies the module as it is after `step`."""
+
+    def __call__(self, event: Event) -> None:
+        """After each step."""
+
+    def on_end(self) -> None:
+        """After this launch's last step, also if a signal or an error ended it."""
+
+
+Listener = Callable[[Event], object]

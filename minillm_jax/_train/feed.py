@@ -1,23 +1,27 @@
 """Where a run's batches come from: the files that `--data` names, or the caller."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from etils import epath
 
 from minillm_jax._data.batches import BatchSource
 from minillm_jax._data.loading import batches_of
-from minillm_jax._data.mixture import picker
-from minillm_jax._data.sequences import Sequences, first_answers
+from minillm_jax._data.mixture import in_groups, picker
+from minillm_jax._data.records import DESCRIPTIONS
+from minillm_jax._data.sequences import Sequences, bounds_of, first_answers
 from minillm_jax._data.store import Split, Store
 from minillm_jax._data.tokenizer import CHAT_TEMPLATE, Companions, Tokenizer
-from minillm_jax._errors import log, require
+from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import locate
 from minillm_jax._model import traits
+from minillm_jax._train.dpo import USUAL_BETA
 from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.sets import DataSet, DataSettings, Sets, open_sets
 from minillm_jax._train.trainee import Trainee
@@ -49,6 +53,8 @@ class Feed:
     supplies: Sequence[Supply] = ()
     validation: Sequence[HeldOut] = ()
     packed: bool = False
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Those that follow from the data."""
 
     def steps_for(self, epochs: float) -> int:
         sequences = sum(len(supply.sequences) for supply in self.supplies if supply.share)
@@ -78,19 +84,46 @@ def from_files(settings: DataSettings, model: Trainee, run: epath.Path) -> Feed:
     for data in sets.training:
         companions = _as_taught(data.store, companions, tokenizer)
     pack = any(x.store.train.kind == "examples" for x in everything) and model.can_pack
+    settled = _for_pairs(everything, settings)
+    settings = dataclasses.replace(settings, **settled)
     supplies = _supplies(sets, settings, vocab_size, pack)
+    group = supplies[0].sequences.group
     pick = picker(
-        [len(supply.sequences) for supply in supplies],
+        [len(supply.sequences) // group for supply in supplies],
         settings.data_weights,
         settings.seed if settings.shuffle else None,
         settings.shuffle_version,
     )
     return Feed(
-        batches_of([supply.sequences for supply in supplies], pick, settings.batch_size),
+        batches_of(
+            [supply.sequences for supply in supplies], in_groups(pick, group), settings.batch_size
+        ),
         *(settings.batch_size, sets.fingerprint, companions, supplies),
         validation=_held_out(sets, settings, vocab_size, pack),
         packed=pack,
+        settings=settled,
     )
+
+
+def _for_pairs(sets: Sequence[DataSet], settings: DataSettings) -> dict[str, Any]:
+    """They train with DPO. They are not packed, so by default the rows are as short as can be."""
+    others = [data for data in sets if data.store.train.kind != "pairs"]
+    if others and (settings.dpo_beta or len(others) < len(sets)):
+        raise InputError(
+            f"{others[0].name} holds {DESCRIPTIONS[others[0].store.train.kind]}, and DPO takes "
+            "only records with chosen and rejected; see --columns."
+        )
+    if others or settings.trained_on:
+        return {}
+    require(settings.batch_size % 2 == 0, "A pair is two sequences; give an even --batch-size.")
+    settled: dict[str, Any] = (
+        {} if settings.has_own_loss else {"dpo_beta": settings.dpo_beta or USUAL_BETA}
+    )
+    if "seq_len" not in settings.named_now:
+        splits = (x for data in sets for x in (data.store.train, data.store.validation) if x)
+        longest = max(int(np.diff(bounds_of(split)).max()) - 1 for split in splits)
+        settled["seq_len"] = min(settings.seq_len, longest + -longest % 64)
+    return settled
 
 
 def from_caller(settings: DataSettings, model: Trainee, batches: OwnBatches) -> Feed:

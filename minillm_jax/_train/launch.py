@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
@@ -18,13 +18,14 @@ from minillm_jax._storage.run_folder import RunFolder, RunRecord
 from minillm_jax._train import hosts
 from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
 from minillm_jax._train.announce import announce_data, announce_placement, announce_schedule
+from minillm_jax._train.branch import branch, refuse_inside_its_source
 from minillm_jax._train.claim import claimed
 from minillm_jax._train.cluster import Cluster, compile_alike, join_hosts
-from minillm_jax._train.events import Callback
+from minillm_jax._train.events import Listener
 from minillm_jax._train.feed import Feed, from_caller, from_files
 from minillm_jax._train.fit import fit, naming_remedies, shared_memory_limit
 from minillm_jax._train.loop import Loop
-from minillm_jax._train.optimizers import OptimizerChoice
+from minillm_jax._train.optimizers import OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import Loader, OwnBatches
 from minillm_jax._train.placement import Placement, place
 from minillm_jax._train.resolve import Parts, resolve
@@ -32,6 +33,7 @@ from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
 from minillm_jax._train.utilisation import tokens_at_peak
+from minillm_jax._train.watchers import check_watchers, watchers
 from minillm_jax.losses import LossFn
 
 M = TypeVar("M", bound=nnx.Module)
@@ -46,7 +48,7 @@ def train(
     model: nnx.Module | None = None,
     loss_fn: LossFn | None = None,
     optimizer: OptimizerChoice = None,
-    callbacks: Iterable[Callback] = (),
+    callbacks: Iterable[Listener] = (),
     batches: Loader | None = None,
     **settings: Any,
 ) -> nnx.Module:
@@ -55,7 +57,7 @@ def train(
     Args:
         model: Any NNX module from ids to logits. A copy of it trains, and it is left unchanged.
         loss_fn: `(model, batch)` to a mean, or to that and a dict of metrics. See `losses`.
-        optimizer: "adamw", an optax transformation, or a function from our schedule to one.
+        optimizer: "adamw", "muon", an optax transformation, or a function from our schedule to one.
         callbacks: Each is called after every step, with an `Event`.
         batches: In place of `data`, a function of the step, from 0, or an iterable such as a
             DataLoader. Each batch is ids of shape [batch_size, seq_len + 1], or (tokens, targets)
@@ -76,13 +78,16 @@ def train(
         require_module(model)
     plain = jax.tree.map(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x, settings)
     own = None if batches is None else OwnBatches(batches)
+    if optimizer is not None and kind_of(optimizer) is None:
+        plain["optimizer"] = optimizer
     parts = Parts(module=model, loss_fn=loss_fn, optimizer=optimizer, batches=own)
-    return launch(checked(plain, "train()"), parts, listeners)
+    return launch(checked(plain, "train()"), parts, listeners)()
 
 
 def launch(
-    given: Mapping[str, Any], parts: Parts, callbacks: Sequence[Callback] = ()
-) -> nnx.Module:
+    given: Mapping[str, Any], parts: Parts, callbacks: Sequence[Listener] = ()
+) -> Callable[[], nnx.Module]:
+    """Returns what makes the trained module. Merging an adapter takes memory, so it waits."""
     if not validated(TrainSettings, given, "Settings").out:
         raise InputError("Give --out, the folder for the run.")
     join_hosts(**vars(piece(Cluster, given)))
@@ -91,7 +96,11 @@ def launch(
     else:
         allocate_on_this_thread()
     run = RunFolder(locate(given["out"]))
+    refuse_inside_its_source(given, run)
     with claimed(run):
+        with hosts.together():
+            if "cooldown_from" in given and hosts.is_first() and not run.claimed_steps():
+                branch(given, run)
         before = run.record() if run.exists() and run.claimed_steps() else None
         require(
             before is None or before.settings is not None,
@@ -101,18 +110,20 @@ def launch(
         resolved = resolve(given, parts, run if before else None)
         model = resolved.model
         require_room(resolved)  # A bad mesh or size is refused before the data is read.
+        check_watchers(resolved, given)
         if parts.batches is None:
             feed = from_files(resolved.data, model, run.path)
         else:
             feed = from_caller(resolved.data, model, parts.batches)
-        if "epochs" in given:
-            resolved = resolved.with_steps(feed.steps_for(given["epochs"]))
-        steps, memory = resolved.cadence.steps, shared_memory_limit()
+        length = {"steps": feed.steps_for(given["epochs"])} if "epochs" in given else {}
+        if length or feed.settings:
+            resolved = resolved.settled(feed.settings | length)
+        model, steps, memory = resolved.model, resolved.cadence.steps, shared_memory_limit()
         placement = place(resolved.workload, jax.devices(), packed=feed.packed)
         plan = resolved.plan(placement)
         blank = blank_state(plan.objective, plan.optimizer)
         if before:
-            state, done = restored_state(run, blank)
+            state, done = restored_state(run, blank, model.constants)
         else:
             arrays = model.first_arrays(blank.of_module, plan.seed)
             state, done = first_state(arrays, plan.objective, plan.optimizer), 0
@@ -120,15 +131,17 @@ def launch(
             announce_data(feed, steps, is_fine_tuning=not (done or model.is_fresh))
             _require_same(resolved.record, feed)
             placement, plan = fit(resolved, feed.packed, memory)
+            listeners: list[Listener] = [*callbacks]
+            listeners += watchers(resolved, feed, plan, run.path)
             _write_record(run, resolved.record, placement, feed)
             stored = (before and before.settings) or {}
             announce_placement(resolved.workload, placement, plan.objective, stored, done)
-            announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps))
+            announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps), given)
             if placement.run.platform == "cpu":
                 keep_freed_memory()
             ceiling = tokens_at_peak(resolved.workload, resolved.cadence.peak_tflops)
             with naming_remedies(placement):
-                loop = Loop(run, resolved.cadence, plan, feed, callbacks, ceiling)
+                loop = Loop(run, resolved.cadence, plan, feed, model, listeners, ceiling)
                 state = loop.train(state, done)
         else:
             unused = " Its stored weights are returned, and those of model= were not used."
@@ -136,7 +149,8 @@ def launch(
                 "%s is at step %d already; ask for more --steps to extend it.%s",
                 *(run.path, done, "" if parts.module is None else unused),
             )
-    return with_companions(model.skeleton.fill(state.of_module), feed.companions)
+    arrays = state.of_module
+    return lambda: with_companions(model.holding(arrays), feed.companions)
 
 
 def _require_same(record: RunRecord, feed: Feed) -> None:

@@ -15,20 +15,22 @@ import numpy as np
 from etils import epath
 
 from minillm_jax._data.batches import on_devices
+from minillm_jax._data.report import some_of
 from minillm_jax._errors import CheckFailed, log, writing
 from minillm_jax._evaluate import Scorer
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.checkpoint_writer import Writer
 from minillm_jax._storage.companions import with_companions
-from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._storage.run_folder import BASE, RunFolder
 from minillm_jax._train import hosts
 from minillm_jax._train.allocator import release_freed_memory
-from minillm_jax._train.events import Callback, Event
+from minillm_jax._train.events import Callback, Event, Listener
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
 from minillm_jax._train.own_batches import OutOfBatches
 from minillm_jax._train.state import TrainState
 from minillm_jax._train.step import StepPlan, StepResult
+from minillm_jax._train.trainee import Trainee
 from minillm_jax._train.validation import validation_metrics
 
 PROFILED_STEPS = 3
@@ -43,9 +45,23 @@ class Cadence:
     eval_sequences: int
     profile: bool
     peak_tflops: float | None
+    save_at: tuple[str, ...]
+    learning_dynamics: bool
 
     def is_due(self, every: int, done: int) -> bool:
         return every > 0 and (done % every == 0 or done == self.steps)
+
+    def keeps(self, done: int) -> bool:
+        is_in_log = "log" in self.save_at and done & (done - 1) == 0
+        return is_in_log or done in self.named_steps
+
+    def saves(self, done: int) -> bool:
+        is_due = self.is_due(self.save_every, done) if done else self.learning_dynamics
+        return is_due or self.keeps(done)
+
+    @functools.cached_property
+    def named_steps(self) -> set[int]:
+        return {int(step) for step in self.save_at if step != "log"}
 
 
 class Loop:
@@ -55,12 +71,13 @@ class Loop:
         cadence: Cadence,
         plan: StepPlan,
         feed: Feed,
-        callbacks: Sequence[Callback] = (),
+        model: Trainee,
+        callbacks: Sequence[Listener] = (),
         tokens_at_peak: float | None = None,
     ) -> None:
         assert plan.objective.run.mesh is not None
         self.run, self.cadence, self.plan, self.feed = run, cadence, plan, feed
-        self.callbacks, self.mesh = callbacks, plan.objective.run.mesh
+        self.model, self.callbacks, self.mesh = model, callbacks, plan.objective.run.mesh
         self.scorer = Scorer(plan.objective, feed.batch_size // plan.microbatches)
         self.writer, self.tokens_at_peak = Writer(), tokens_at_peak
         self.metrics: MetricsLog | None = None
@@ -76,6 +93,10 @@ class Loop:
             if hosts.is_first():
                 self.metrics = stack.enter_context(open_metrics(self.run.path, done))
             stack.callback(self.writer.wait)
+            self._begin(state, done)
+            for callback in (x for x in self.callbacks if isinstance(x, Callback)):
+                callback.on_start(done, functools.partial(self._copy_of_model, state))
+                stack.callback(callback.on_end)
             advance = stack.enter_context(progress("Training", self.cadence.steps, done))
             state, done, signalled = self._steps(state, done, stop, advance)
             self.writer.wait()
@@ -85,6 +106,27 @@ class Loop:
             raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
         log.info("Finished step %d; the run is in %s.", done, self.run.path)
         return state
+
+    def _begin(self, state: TrainState, done: int) -> None:
+        with hosts.together():
+            steps = self.run.steps()
+            for step in filter(self.cadence.keeps, steps if hosts.is_first() else ()):
+                self.run.keep(step)
+        cadence = self.cadence
+        missed = {x for x in cadence.named_steps if not done <= x <= cadence.steps} - {*steps}
+        if missed:
+            log.warning(
+                "This launch does not reach --save-at %s.", some_of([*map(str, sorted(missed))])
+            )
+        if not steps and self.model.constants:
+            folder, base = self.run.path / BASE, state.parted(self.model.constants)[0]
+            with hosts.together(), writing(folder):
+                if hosts.is_first():
+                    self.run.begin_base()
+            self.writer.save(folder, base.stored(), 0, None, on_commit=lambda: None)
+            self.writer.wait()
+        if not steps and cadence.saves(0):
+            self._save(state, 0, None)
 
     def _steps(
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance
@@ -120,7 +162,7 @@ class Loop:
                 val_loss = unwritten.metrics["val_loss"] if validating else None
                 self._call_back(unwritten)
                 signalled = stop.agreed()
-                saving = cadence.is_due(cadence.save_every, done) or signalled
+                saving = cadence.saves(done) or signalled
                 # A CPU may have taken the step on this thread, and then there is no wait to hide.
                 if validating or saving or (jax.process_count() == 1 and result.loss.is_ready()):
                     self._write(unwritten, advance)
@@ -166,13 +208,15 @@ class Loop:
             event._close()
 
     def _copy_of_model(self, state: TrainState) -> Any:
-        model = self.plan.objective.skeleton.fill(jax.tree.map(jnp.copy, state.of_module))
+        model = self.model.holding(jax.tree.map(jnp.copy, state.of_module))
         return with_companions(model, self.feed.companions)
 
     def _write(self, event: Event, advance: Advance) -> None:
         row = event.metrics
         if self.metrics:
             self.metrics.write(row)
+            if event.samples:
+                self.metrics.write_samples(event.step, event.samples)
         line = "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s"
         advance(1, (line + "  MFU {mfu:.1%}" * bool(self.tokens_at_peak)).format(**row))
         if "val_loss" in row:
@@ -188,9 +232,10 @@ class Loop:
         with hosts.together(), writing(f"The checkpoint {self.run.checkpoint_path(step)}"):
             if self.metrics:
                 self.metrics.make_durable()
-                self.run.begin_checkpoint(step)
+                self.run.begin_checkpoint(step, self.cadence.keeps(step))
+        changing = state.parted(self.model.constants)[1]
         self.writer.save(
-            *(self.run.checkpoint_path(step), state.stored(), step, val_loss),
+            *(self.run.checkpoint_path(step), changing.stored(), step, val_loss),
             on_commit=lambda: self.run.prune(step, self.cadence.keep),
         )
         self.saved = step

@@ -1,11 +1,11 @@
-"""`metrics.jsonl`, with the TensorBoard log beside it. A bucket gets them at each checkpoint."""
+"""`metrics.jsonl`, the samples and the TensorBoard log. A bucket gets them at each checkpoint."""
 
 import contextlib
 import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from minillm_jax._errors import require, writing
 from minillm_jax._files import exists, is_local, parse_json, read_bytes, write_whole
 from minillm_jax._train.board import Board
 
-METRICS = "metrics.jsonl"
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
 def read_metrics(run: epath.Path) -> list[dict[str, Any]]:
@@ -35,6 +35,11 @@ def read_metrics(run: epath.Path) -> list[dict[str, Any]]:
     return rows
 
 
+def copy_metrics(source: epath.Path, target: epath.Path, until: int) -> None:
+    rows = (row for row in read_metrics(source) if row["step"] <= until)
+    write_whole(target / METRICS, b"".join(map(_line, rows)))
+
+
 class MetricsLog:
     def __init__(self, run: epath.Path, local: Path, steps_done: int) -> None:
         self._run, self._local = run, local / METRICS
@@ -43,7 +48,24 @@ class MetricsLog:
         with writing(run / METRICS):
             write_whole(self._local, b"".join(kept))
             self._file = self._local.open("ab", buffering=0)
-        self._board = Board(local, steps_done)
+        self._board, self._steps_done = Board(local, steps_done), steps_done
+        self._samples: bytes | None = None
+
+    def write_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        file = self._run / SAMPLES
+        if self._samples is None:
+            lines = read_bytes(file).splitlines(keepends=True) if exists(file) else []
+            rows = [(parse_json(line, file), line) for line in lines if line.strip()]
+            require(
+                all(type(row.get("step")) is int and "text" in row for row, _ in rows),
+                f"{file} is not a run's samples; move it, and run the same command again.",
+            )
+            self._samples = b"".join(line for row, line in rows if row["step"] <= self._steps_done)
+        for prompt, text in samples:
+            row = {"step": step, "prompt": prompt, "text": text}
+            self._samples += f"{json.dumps(row)}\n".encode()
+        with writing(file):
+            write_whole(file, self._samples)
 
     def write(self, row: Mapping[str, Any]) -> None:
         with writing(self._run / METRICS):

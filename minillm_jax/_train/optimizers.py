@@ -1,7 +1,7 @@
 """Any optax transformation, with its state as named arrays. AdamW comes through the same door."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,25 +11,35 @@ import optax
 
 from minillm_jax._errors import InputError, require
 from minillm_jax._model.skeleton import Arrays, from_stored, key_kind, path_name, to_stored
-from minillm_jax._train.recipe import ADAMW, SCHEDULE, Recipe
+from minillm_jax._train.muon import muon
+from minillm_jax._train.recipe import ADAMW, MUON, SCHEDULE, Recipe
 
 OptimizerChoice: TypeAlias = (
     str | optax.GradientTransformation | Callable[[optax.Schedule], Any] | None
 )
 
 READY_MADE, SCHEDULED = "a ready-made transformation", "a function of the schedule"
-UNUSED_SETTINGS = {None: (), SCHEDULED: ADAMW, READY_MADE: ("lr", *SCHEDULE, *ADAMW)}
+OURS = ("optimizer", *ADAMW, *MUON)
+UNUSED_SETTINGS = {
+    "adamw": MUON,
+    "muon": (),
+    SCHEDULED: OURS,
+    READY_MADE: ("lr", *SCHEDULE, "scale_schedule", "cooldown_from", *OURS),
+}
 
 
 def kind_of(choice: OptimizerChoice) -> str | None:
-    """None for our AdamW."""
+    """None for one of ours."""
     if choice is None or isinstance(choice, str):
-        require(choice in (None, "adamw"), f'There is no optimizer {choice!r}; ours is "adamw".')
+        require(
+            choice in (None, "adamw", "muon"),
+            f'There is no optimizer {choice!r}; ours are "adamw" and "muon".',
+        )
         return None
     require(
         _is_transformation(choice) or callable(choice),
-        f'optimizer must be "adamw", an optax transformation, or a function from the schedule to '
-        f"one, not a {type(choice).__name__}.",
+        'optimizer must be "adamw", "muon", an optax transformation, or a function from the '
+        f"schedule to one, not a {type(choice).__name__}.",
     )
     return READY_MADE if _is_transformation(choice) else SCHEDULED
 
@@ -44,10 +54,12 @@ class Optimizer:
     """Ours are told the step and the rate, and name their own groups of arrays."""
 
     @classmethod
-    def of(cls, choice: Any, recipe: Recipe) -> "Optimizer":
+    def of(cls, choice: Any, recipe: Recipe, matrices: Collection[str] = ()) -> "Optimizer":
+        """`matrices` are the weights that Muon takes."""
         kind = kind_of(choice)
         if kind is None:
-            return cls(adamw(recipe), recipe.clip_norm, recipe, is_ours=True)
+            ours = muon(recipe, matrices, adamw(recipe)) if matrices else adamw(recipe)
+            return cls(ours, recipe.clip_norm, recipe, is_ours=True)
         made = (
             choice if kind == READY_MADE else choice(functools.partial(recipe.rate_at, arrays=jnp))
         )

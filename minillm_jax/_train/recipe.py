@@ -10,15 +10,19 @@ import numpy as np
 
 from minillm_jax._errors import require
 
-Schedule = Literal["cosine", "linear", "constant"]
+Schedule = Literal["cosine", "linear", "constant", "wsd"]
+OurOptimizer = Literal["adamw", "muon"]
+MuonScaling = Literal["match_rms_adamw", "original"]
 
 ADAMW = ("beta1", "beta2", "adam_eps", "weight_decay", "decay")
-SCHEDULE = ("schedule", "warmup_steps", "schedule_steps", "final_lr_fraction")
+MUON = ("muon_momentum", "muon_lr_scale", "muon_weight_decay", "muon_scaling")
+LENGTHS = ("warmup_steps", "schedule_steps", "cooldown_steps")
+SCHEDULE = ("schedule", *LENGTHS, "final_lr_fraction")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW's settings. The defaults are mini-llm's."""
+    """The settings of our optimizers. AdamW's defaults are mini-llm's."""
 
     lr: float
     beta1: float = 0.9
@@ -32,12 +36,18 @@ class Recipe:
     warmup_steps: int = 0
     schedule_steps: int = 0
     final_lr_fraction: float = 0.1
+    cooldown_steps: int = 0
+    optimizer: OurOptimizer = "adamw"
+    muon_momentum: float = 0.95
+    muon_lr_scale: float = 1.0
+    muon_weight_decay: float = 0.1
+    muon_scaling: MuonScaling = "match_rms_adamw"
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "clip_norm", "warmup_steps", "schedule_steps"):
+        for name in ("lr", "weight_decay", "clip_norm", *LENGTHS, *MUON[1:3]):
             value = getattr(self, name)
             require(0 <= value < math.inf, f"{name} is {value}; it must be 0 or more.")
-        for name in ("beta1", "beta2"):
+        for name in ("beta1", "beta2", "muon_momentum"):
             value = getattr(self, name)
             require(0 <= value < 1, f"{name} is {value}; it must be at least 0 and below 1.")
         require(self.adam_eps > 0, f"adam_eps is {self.adam_eps}; it must be above 0.")
@@ -49,12 +59,15 @@ class Recipe:
     def rate_at(self, steps_done: Any, arrays: ModuleType) -> Any:
         """Rises linearly from 0, falls to its final value at `schedule_steps`, and stays there.
 
-        `arrays` is NumPy, or `jax.numpy` for a step count that is traced.
+        wsd holds the peak until its cool-down. `arrays` is NumPy, or `jax.numpy` for a step count
+        that is traced.
         """
-        span = max(self.schedule_steps - self.warmup_steps, 1)
-        progress = arrays.minimum((steps_done - self.warmup_steps) / span, 1)
+        start = self.warmup_steps
+        if self.schedule == "wsd":
+            start = max(start, self.schedule_steps - self.cooldown_steps)
+        progress = arrays.clip((steps_done - start) / max(self.schedule_steps - start, 1), 0, 1)
         left = (
-            1 - progress if self.schedule == "linear" else (1 + arrays.cos(math.pi * progress)) / 2
+            (1 + arrays.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
         )
         falling = self.lr * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
         rising = self.lr * steps_done / max(self.warmup_steps, 1)
@@ -86,19 +99,3 @@ PICO_RECIPE = Recipe(
     schedule_steps=200_000,
     final_lr_fraction=0.0,
 )
-
-PEAK_LR = {
-    "demo": 3e-3,
-    "minillm-12m": 1e-3,
-    "minillm-124m": 6e-4,
-    "smollm2-135m": 6e-4,
-    "llama3-8b": 3e-4,
-}
-FINE_TUNING_LR = 1e-4
-
-
-def default_recipe(preset: str | None) -> Recipe:
-    """None stands for weights that are trained already."""
-    if preset is None:
-        return Recipe(lr=FINE_TUNING_LR)
-    return PICO_RECIPE if preset.startswith("pico") else Recipe(lr=PEAK_LR[preset])

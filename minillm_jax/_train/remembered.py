@@ -9,6 +9,7 @@ from minillm_jax._errors import log, require
 from minillm_jax._model.config import DERIVED, ModelConfig
 from minillm_jax._sharding import MeshShape
 from minillm_jax._storage.run_folder import RunRecord
+from minillm_jax._train.choose_recipe import scaled
 from minillm_jax._train.cluster import Cluster
 from minillm_jax._train.optimizers import UNUSED_SETTINGS
 from minillm_jax._train.recipe import Recipe, as_carried
@@ -20,6 +21,7 @@ DECIDE_THE_RESULT = [
     *("preset", "init", *MODEL, *RECIPE, "freeze"),
     *("batch_size", "seq_len", "seed", "precision", "text_column", "validation_fraction"),
     *("columns", "data_weights", "shuffle"),
+    *("lora_rank", "lora_alpha", "lora_targets", "dpo_beta", "scale_schedule", "cooldown_from"),
     "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
@@ -38,8 +40,11 @@ def with_remembered(
     _require_whole(record, where)
     if given.get("validation_fraction") == USUAL_FRACTION and "validation_fraction" not in stored:
         given = {name: value for name, value in given.items() if name != "validation_fraction"}
+    if stored.get("scale_schedule"):  # That has been done, and stays as it is.
+        given = scaled(given, stored["schedule_steps"])
     now, before = (
-        {**values, "freeze": sorted(values.get("freeze", ()))} for values in (given, stored)
+        {**values, **{name: sorted(values.get(name, ())) for name in ("freeze", "lora_targets")}}
+        for values in (given, stored)
     )
     differing = [
         f"{name} was {before.get(name)}, now {now[name]}"
@@ -63,7 +68,8 @@ def _follows(name: str, value: object) -> bool:
 
 def _require_whole(record: RunRecord, where: object) -> None:
     """A default in the place of a lost setting would silently give another run."""
-    stored, unused = record.settings or {}, UNUSED_SETTINGS.get(record.optimizer, ())
+    stored = record.settings or {}
+    unused = UNUSED_SETTINGS.get(record.optimizer or stored.get("optimizer", ""), ())
     needed = [*NEVER_NULL, *(name for name in RECIPE if name not in unused)]
     missing = [name for name in dict.fromkeys(needed) if stored.get(name) is None]
     missing += [name for name in DECIDE_THE_RESULT if name not in (*stored, *missing, "freeze")]
@@ -102,6 +108,10 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
         "preset" not in given and "init" not in given,
         "This run already has its model; leave out --preset and --init to continue it.",
     )
+    require(
+        not given.keys() & {"lora_rank", "dpo_beta", "cooldown_from"},
+        "LoRA, DPO and a branch start a new run. For LoRA or DPO, give this one as --init.",
+    )
     total = {} if "epochs" in given or "steps" not in carried else {"steps": carried["steps"]}
     require(
         total or {"steps", "epochs"} & given.keys(),
@@ -112,6 +122,8 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
     if "clip_norm" not in carried and "clip_norm" not in given:
         log.warning("The optimizer came without clipping, so there is none; see --clip-norm.")
     known = {name: carried[name] for name in RECIPE if name in carried}
+    if given.get("schedule", known.get("schedule")) != known.get("schedule"):
+        known.pop("cooldown_steps", None)
     values = as_carried(known, gets_a_schedule=given.get("schedule", "constant") != "constant")
     for name in known.keys() & values.keys() & given.keys():
         if values[name] != given[name]:

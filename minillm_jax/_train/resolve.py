@@ -5,6 +5,7 @@ It draws on the settings given, the preset, the caller's code and what the run h
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,20 +17,24 @@ from minillm_jax import losses
 from minillm_jax._data.order import SHUFFLE_VERSION
 from minillm_jax._errors import require, validated
 from minillm_jax._files import locate
+from minillm_jax._model.traits import vocab_size
 from minillm_jax._objective import Objective, default_loss, mean_of
-from minillm_jax._storage.run_folder import RECORD, RunFolder, RunRecord
+from minillm_jax._storage.run_folder import RECORD, WEIGHTS, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
 from minillm_jax._train.choose_model import choose_model
+from minillm_jax._train.choose_recipe import choose_recipe
 from minillm_jax._train.compiler_options import compiler_options
+from minillm_jax._train.dpo import dpo_loss, with_reference
 from minillm_jax._train.loop import Cadence
+from minillm_jax._train.lora import with_lora
+from minillm_jax._train.muon import hidden_matrices
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.placement import Placement
-from minillm_jax._train.recipe import Recipe, default_recipe
+from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.remembered import (
     MODEL,
     OF_ONE_LAUNCH,
-    RECIPE,
     require_same_parts,
     with_remembered,
 )
@@ -38,8 +43,6 @@ from minillm_jax._train.settings import TrainSettings, piece
 from minillm_jax._train.step import StepPlan
 from minillm_jax._train.trainee import Trainee
 from minillm_jax._train.workload import Workload
-
-DEFAULT_STEPS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,9 @@ class Resolved:
     plan: Callable[[Placement], StepPlan]
     record: RunRecord
     """What the run stores, but for the placement and the data's fingerprint."""
-    with_steps: Callable[[int], "Resolved"]
-    """For a length in epochs, which becomes known only with the data."""
+    settings: TrainSettings
+    settled: Callable[[Mapping[str, Any]], "Resolved"]
+    """With the settings that only the data can tell, such as a length in epochs."""
 
 
 def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None) -> Resolved:
@@ -76,12 +80,11 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         not (given.get("validation_data") and given.get("validation_fraction")),
         "With --validation-data nothing is held out, so leave out --validation-fraction.",
     )
-    unused = [name for name in UNUSED_SETTINGS[kind] if name in given]
     require(
-        not unused,
-        f"The optimizer is {kind}, so {' and '.join(unused)} cannot reach it. Set that in the "
-        "optimizer itself; optimizer=lambda schedule: optax.sgd(schedule) takes our schedule.",
+        not (parts.loss_fn and "dpo_beta" in given), "Give a loss_fn or dpo_beta, but not both."
     )
+    if kind:
+        _require_reaches(given, kind)
     if run and before:
         values = with_remembered(given, before, jax.device_count(), run.path / RECORD)
         source: Saved | None = Saved(before.model, before.module, {}, companions=run.companions())
@@ -89,6 +92,10 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         values, source = dict(given), parts.open_init()
     where = str(run.path if run else given.get("init"))
     model, preset = choose_model(values, parts.module, source, where)
+    if not kind:
+        _require_reaches(given, values.get("optimizer", "adamw"))
+    if run and before and values.keys() & {"lora_rank", "dpo_beta"}:
+        model = dataclasses.replace(model, stored=run.base().lazy(WEIGHTS))  # For their dtypes.
     values |= {"preset": preset} if preset else {}
     if parts.batches and not {"batch_size", "seq_len"} <= values.keys():
         values = (
@@ -99,23 +106,43 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
     return _resolved(values, given, parts, model, preset, before)
 
 
+def _require_reaches(given: Mapping[str, Any], optimizer: str) -> None:
+    unused = " and ".join(name for name in UNUSED_SETTINGS[optimizer] if name in given)
+    remedy = (
+        "Give --optimizer muon, in a new run."
+        if optimizer == "adamw"
+        else "Set that in the optimizer itself; optimizer=lambda schedule: optax.sgd(schedule) "
+        "takes our schedule."
+    )
+    require(not unused, f"The optimizer is {optimizer}, so {unused} cannot reach it. {remedy}")
+
+
 def _resolved(
     chosen: Mapping[str, Any],
     given: Mapping[str, Any],
     parts: Parts,
-    model: Trainee,
+    bare: Trainee,
     preset: str | None,
     before: RunRecord | None,
-    steps: int | None = None,
+    from_data: Mapping[str, Any] | None = None,
 ) -> Resolved:
-    is_final = steps is not None or "epochs" not in given
-    values, kind = {**chosen, **({"steps": steps} if steps else {})}, kind_of(parts.optimizer)
-    steps, recipe = _recipe(values, preset)
-    values = dataclasses.asdict(validated(TrainSettings, values | {"steps": steps}, "Settings"))
+    is_final = from_data is not None or "epochs" not in given
+    values, kind = {**chosen, **(from_data or {})}, kind_of(parts.optimizer)
+    if "lora_rank" in values:
+        values.setdefault("lora_alpha", 2.0 * values["lora_rank"])
+    is_under_way = bool(before and before.data)
+    steps, recipe = choose_recipe(
+        values | ({"scale_schedule": False} if is_under_way else {}), preset
+    )
+    settings = validated(TrainSettings, values | {"steps": steps}, "Settings")
+    values, model = dataclasses.asdict(settings), _wrapped(bare, settings, given)
 
     loss_fn = parts.loss_fn or default_loss(model.module)
     own_loss = None if loss_fn is losses.cross_entropy else _name_of(loss_fn)
-    stored = _to_store(values, model, recipe, kind)
+    if settings.dpo_beta:
+        require(not own_loss, f"The run has its own loss, {own_loss}, so it cannot train with DPO.")
+        loss_fn = dpo_loss(settings.dpo_beta)
+    stored = _to_store(values, model, recipe, kind or recipe.optimizer)
     record = RunRecord(
         model=model.config,
         module=model.differs,
@@ -123,17 +150,21 @@ def _resolved(
         optimizer=kind,
         settings=stored,
         shuffle=before.shuffle if before and before.data else SHUFFLE_VERSION,
+        id=(before and before.id) or secrets.token_hex(8),
     )
     if before and is_final:
         require_same_parts(before, record)
-    optimizer, frozen = Optimizer.of(parts.optimizer, recipe), model.frozen(values["freeze"])
+    frozen = model.frozen(settings.freeze)
+    matrices = _for_muon(model, frozen, values["seq_len"]) if recipe.optimizer == "muon" else ()
+    optimizer = Optimizer.of(parts.optimizer, recipe, matrices)
 
     mean = mean_of(loss_fn)
     values |= {
         "shuffle_version": record.shuffle,
         "together": mean.together,
         "counts_rows": mean.counts_rows,
-        "is_stock": not (own_loss or model.differs),
+        "has_own_loss": bool(own_loss),
+        "is_stock": not (own_loss or model.differs or model.wrapped),
     }
     sizes = {"config": model.decoder_config, "parameters": model.skeleton.parameters}
     work = piece(Workload, values | sizes)
@@ -151,18 +182,28 @@ def _resolved(
         has_own_batches=parts.batches is not None,
         plan=plan,
         record=record,
-        with_steps=functools.partial(_resolved, chosen, given, parts, model, preset, before),
+        settings=settings,
+        settled=functools.partial(_resolved, chosen, given, parts, bare, preset, before),
     )
 
 
-def _recipe(values: Mapping[str, Any], preset: str | None) -> tuple[int, Recipe]:
-    """The run's total of steps, and its recipe."""
-    usual = default_recipe(preset)
-    steps = values.get("steps") or usual.schedule_steps or DEFAULT_STEPS
-    if not usual.schedule_steps:
-        span = values.get("schedule_steps", steps)
-        usual = dataclasses.replace(usual, schedule_steps=span, warmup_steps=min(span // 20, 2000))
-    return steps, dataclasses.replace(usual, **{n: values[n] for n in RECIPE if n in values})
+def _wrapped(model: Trainee, settings: TrainSettings, given: Mapping[str, Any]) -> Trainee:
+    if settings.lora_rank and settings.lora_alpha:
+        lora = settings.lora_rank, settings.lora_alpha, settings.lora_targets
+        model = with_lora(model, *lora, settings.seed)
+    else:
+        require(not (settings.lora_alpha or settings.lora_targets), "LoRA needs --lora-rank.")
+    if not settings.dpo_beta:
+        return model
+    require(not given.get("dropout"), "DPO trains without dropout; leave out --dropout.")
+    return with_reference(model, model.frozen(settings.freeze))
+
+
+def _for_muon(model: Trainee, frozen: frozenset[str], seq_len: int) -> set[str]:
+    learning = {name: x for name, x in model.skeleton.weights.items() if name not in frozen}
+    matrices = hidden_matrices(model.trained, learning, vocab_size(model.module, seq_len))
+    require(matrices, "No hidden matrix learns, so Muon has nothing to do; give --optimizer adamw.")
+    return matrices
 
 
 def _data(
@@ -180,7 +221,7 @@ def _data(
 
 
 def _to_store(
-    values: Mapping[str, Any], model: Trainee, recipe: Recipe, optimizer: str | None
+    values: Mapping[str, Any], model: Trainee, recipe: Recipe, optimizer: str
 ) -> dict[str, Any]:
     """So that the run can be resumed with no flag but `--out`."""
     stored = {**values, **dataclasses.asdict(recipe), **dict.fromkeys(UNUSED_SETTINGS[optimizer])}

@@ -26,16 +26,13 @@ def require_room(resolved: Resolved) -> None:
     placement, devices = place(work, jax.devices()), jax.local_device_count()
     plan = resolved.plan(placement)
     learning = plan.objective.learning_parameters
-    copies = 3 if plan.optimizer.is_ours else 1  # The gradient, and AdamW's two moments.
+    blank = blank_state(plan.objective, plan.optimizer)
+    whole = 4 * learning + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blank))
     parts = placement.shape.fsdp * placement.shape.tensor
     remedy = f"{smaller}, or split it over more devices with --mesh"
-    require_on_devices(
-        4 * (work.parameters + copies * learning) // parts, training, remedy, devices
-    )
+    require_on_devices(whole // parts, training, remedy, devices)
 
-    state = sum(
-        map(_bytes_on_a_device, jax.tree.leaves(blank_state(plan.objective, plan.optimizer)))
-    )
+    state = sum(map(_bytes_on_a_device, jax.tree.leaves(blank)))
     size, remat = work.microbatch_sizes(placement.shape)[0], work.remat or "full"
     if free_on_device() is None:  # Nothing will look for a layout that fits.
         size, remat = placement.microbatch_size, placement.run.remat
@@ -52,7 +49,7 @@ def least_activations(work: Workload, shape: MeshShape, remat: Remat, microbatch
     if (config := work.config) is None:
         return 0
     layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // shape.tensor)
-    layers = 1 if work.freeze else config.n_layers
+    layers = 1 if work.freeze or work.lora_rank else config.n_layers
     kept = layers * (layer if remat == "none" else 2 * config.d_model)
     return microbatch * work.seq_len * (kept + layer)
 

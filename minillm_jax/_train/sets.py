@@ -48,6 +48,8 @@ class DataSettings:
     shuffle_version: int
     counts_rows: bool
     """Whether the loss is a mean over rows, and so would count a row of padding."""
+    has_own_loss: bool
+    dpo_beta: float | None
 
 
 class DataSet(NamedTuple):
@@ -91,10 +93,11 @@ def open_sets(
     require(settings.data, "Give --data: a file, a folder or a prepared store.")
     if store := _of_an_earlier_release(settings, run / "tokens"):
         return Sets([DataSet(settings.data, store, True)], [])
+    columns = Columns.parse(settings.columns, settings.text_column)
     how = Preparation(
         tokenizer=tokenizer,
         vocab_size=vocab_size,
-        columns=Columns.parse(settings.columns, settings.text_column),
+        columns=dataclasses.replace(columns, prefers_pairs=bool(settings.dpo_beta)),
         chat_template=settings.chat_template,
         validation_fraction=0 if settings.validation_data else settings.validation_fraction,
     )

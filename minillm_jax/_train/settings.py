@@ -11,11 +11,13 @@ from typing import Any, Literal, TypeVar
 from minillm_jax._errors import InputError, require, require_known, validated
 from minillm_jax._files import read_text
 from minillm_jax._model.config import Precision, Remat
-from minillm_jax._train.recipe import Schedule
+from minillm_jax._train.recipe import MuonScaling, OurOptimizer, Schedule
 
 T = TypeVar("T")
 TABLES = ("columns", "compiler_options")
 """Lists of NAME=VALUE, which may also be given as a table."""
+WORDS = ("save_at", "lora_targets", "dynamics_layers")
+"""Lists whose items may also stand between commas."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,16 @@ class ShapeSettings:
     """FILE.py:NAME, your own NNX module, or a class or function that makes it."""
     freeze: tuple[str, ...] = ()
     """Weights that do not learn, as patterns over their stored names, such as 'layers.0.*'."""
+    optimizer: OurOptimizer | None = None
+    """adamw by default. muon takes the hidden matrices, and brings its own rate and schedule."""
+    lora_rank: int | None = None
+    """Freeze every weight, and learn changes of this rank to the projections."""
+    lora_alpha: float | None = None
+    """LoRA's changes are scaled by alpha / rank. By default twice the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """The projections that LoRA changes, such as q v, or q_proj v_proj. By default all."""
+    dpo_beta: float | None = None
+    """How strongly DPO holds the model to its first weights. 0.1 for data with preferences."""
     vocab_size: int | None = None
     """Rows of the embedding, and the size of a tokenizer trained for the run."""
     context_len: int | None = None
@@ -81,7 +93,10 @@ class ShapeSettings:
     """XLA's options for the step, each as NAME=VALUE."""
 
     def __post_init__(self) -> None:
-        _require_at_least(1, self, "batch_size", "seq_len", "microbatch_size")
+        _require_at_least(1, self, "batch_size", "seq_len", "microbatch_size", "lora_rank")
+        for name in ("lora_alpha", "dpo_beta"):
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"{name} is {value}; give more than 0.")
         require(not (self.preset and self.init), "Give --preset or --init, not both.")
         require(
             self.attention_block in range(0, 2**14 + 1, 128),
@@ -137,21 +152,53 @@ class TrainSettings(ShapeSettings):
     clip_norm: float | None = None
     """The largest gradient norm. 0 turns clipping off."""
     schedule: Schedule | None = None
-    """How the learning rate falls after the warmup."""
+    """How the learning rate falls after the warmup. wsd holds it, and cools down at the end."""
     warmup_steps: int | None = None
     """Steps over which the learning rate rises from 0."""
     schedule_steps: int | None = None
     """The step at which the learning rate stops falling. Fixed when the run is created."""
     final_lr_fraction: float | None = None
     """The share of the peak at which the learning rate ends."""
+    cooldown_steps: int | None = None
+    """With wsd, the last steps, in which the learning rate falls linearly."""
+    scale_schedule: bool = False
+    """Stretch or shrink the whole schedule, warmup included, so that it ends with the run."""
+    cooldown_from: str | None = None
+    """RUN/checkpoints/STEP. Go on from there in --out, and cool down. That run is only read."""
+    muon_momentum: float | None = None
+    """Muon's momentum."""
+    muon_lr_scale: float | None = None
+    """Muon's learning rate as a multiple of --lr, which is AdamW's."""
+    muon_weight_decay: float | None = None
+    """The weight decay of Muon's matrices."""
+    muon_scaling: MuonScaling | None = None
+    """How a matrix's shape scales its update, as in torch.optim.Muon's adjust_lr_fn."""
     save_every: int = 500
     """Steps between checkpoints. The last step is always saved."""
+    save_at: tuple[str, ...] = ()
+    """Steps to save at and never prune, such as 0 10 100. log stands for 0, 1, 2, 4, 8 and on."""
     keep: int = 3
     """How many of the newest checkpoints to keep, besides the best."""
     eval_every: int = 500
     """Steps between validation losses. 0 turns them off."""
     eval_sequences: int = 128
     """The most validation sequences scored each time."""
+    sample_prompts: tuple[str, ...] = ()
+    """Texts to continue every --eval-every steps, into RUN/samples.jsonl."""
+    sample_tokens: int = 64
+    """The most tokens to add to each."""
+    sample_chat: bool = False
+    """Send each as a user's message, through the chat template."""
+    wandb: str | None = None
+    """PROJECT or ENTITY/PROJECT in Weights & Biases, to log the metrics and the samples to."""
+    learning_dynamics: bool = False
+    """With each checkpoint, save some layers' weights, activations and gradients, as Pico does."""
+    dynamics_layers: tuple[str, ...] = ("attention.v_proj", "attention.o_proj", "swiglu.w_2")
+    """Those layers: each whose name in Pico contains one of these."""
+    dynamics_position: int = -1
+    """The token of each sequence whose activations are saved. -1 is the last."""
+    dynamics_batch_size: int = 8
+    """The saved gradient is the sum of the gradients of batches of this many sequences."""
     profile: bool = False
     """Write a JAX trace of a few steps to RUN/profile."""
     peak_tflops: float | None = None
@@ -171,6 +218,10 @@ class TrainSettings(ShapeSettings):
         super().__post_init__()
         _require_at_least(1, self, "steps", "save_every", "keep", "eval_sequences", "num_processes")
         _require_at_least(0, self, "seed", "eval_every", "process_id")
+        _require_at_least(1, self, "sample_tokens", "dynamics_batch_size")
+        for step in self.save_at:
+            is_known = all(re.fullmatch("(log|[0-9]{1,18})?", x) for x in re.split("[, ]", step))
+            require(is_known, f"save_at has {step!r}; give steps such as 0 10 100, or log.")
         require(self.seed < 2**32, f"seed is {self.seed}; choose one below 2**32.")
         require(0 < (1 if self.epochs is None else self.epochs) < 1e9, "epochs must be above 0.")
         peak = self.peak_tflops
@@ -203,14 +254,28 @@ def checked(given: Mapping[str, Any], where: object) -> dict[str, Any]:
     for name in TABLES:
         if isinstance(values.get(name), Mapping):
             values[name] = [f"{key}={value}" for key, value in values[name].items()]
-    for name in ("data", "validation_data", "freeze", *TABLES):
+    for name in ("data", "validation_data", "freeze", "sample_prompts", *TABLES):
         if isinstance(values.get(name), str):
             values[name] = [values[name]]
+    values = with_words_apart(values, where)
     for name, value in values.items():
         is_switch = TrainSettings.__dataclass_fields__[name].type in (bool, bool | None)
         require(is_switch or not isinstance(value, bool), f"{where}: {name} cannot be {value}.")
     settings = validated(TrainSettings, values, where)
     return {name: getattr(settings, name) for name in values}
+
+
+def with_words_apart(given: Mapping[str, Any], where: object) -> dict[str, Any]:
+    values = dict(given)
+    for name in values.keys() & WORDS:
+        items = values[name] if isinstance(values[name], list | tuple | range) else [values[name]]
+        text = " ".join(map(str, items))
+        require(  # Is 1,000 one step, or two?
+            not re.search(r"[0-9],0[0-9]", text),
+            f"{where}: {name} has {text!r:.60}; write each number without a comma in it.",
+        )
+        values[name] = tuple(text.replace(",", " ").split())
+    return values
 
 
 def read_toml(path: str) -> dict[str, Any]:

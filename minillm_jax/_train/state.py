@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 from jax.sharding import Mesh
 
 from minillm_jax._errors import InputError, log, require
@@ -13,7 +14,7 @@ from minillm_jax._model.skeleton import Arrays, Slot, shape_faults, shapes_of
 from minillm_jax._objective import Objective
 from minillm_jax._sharding import Axes, parameter_sharding
 from minillm_jax._storage.checkpoint import Checkpoint, DamagedCheckpoint
-from minillm_jax._storage.run_folder import MOMENTS, VARIABLES, WEIGHTS, RunFolder, prefixed
+from minillm_jax._storage.run_folder import BASE, MOMENTS, VARIABLES, WEIGHTS, RunFolder, prefixed
 from minillm_jax._train import hosts
 from minillm_jax._train.optimizers import Optimizer
 
@@ -36,6 +37,11 @@ class TrainState(NamedTuple):
         return (
             prefixed(WEIGHTS, self.weights) | prefixed(VARIABLES, self.variables) | self.optimizer
         )
+
+    def parted(self, constants: Container[str]) -> tuple["TrainState", "TrainState"]:
+        """What a run stores once, and what each checkpoint holds."""
+        base = {name: weight for name, weight in self.weights.items() if name in constants}
+        return TrainState(base, {}, {}), self._replace(weights=self.learning(constants))
 
     def shardings(self) -> Any:
         return jax.tree.map(lambda array: array.sharding, self)
@@ -75,18 +81,16 @@ def first_state(arrays: Arrays, objective: Objective, optimizer: Optimizer) -> T
     return state._replace(optimizer=begin(state.learning(objective.frozen)))
 
 
-def restored_state(run: RunFolder, blank: TrainState) -> tuple[TrainState, int]:
+def restored_state(
+    run: RunFolder, blank: TrainState, constants: Container[str]
+) -> tuple[TrainState, int]:
     """From the newest checkpoint that every host can read whole, with its step."""
-    wanted = blank.stored()
+    base, changing = blank.parted(constants)
+    base = _restored(run.path / BASE, base) if base.weights else base
     damaged = []
     for step in reversed(run.claimed_steps()):
         try:
-            with hosts.together(DamagedCheckpoint):
-                checkpoint = Checkpoint(run.checkpoint_path(step))
-            _require_same_arrays(checkpoint, blank)
-            with hosts.together(DamagedCheckpoint):
-                arrays = checkpoint.restore({name: x.sharding for name, x in wanted.items()})
-            checkpoint.verify(arrays)
+            state = _restored(run.checkpoint_path(step), changing)
         except DamagedCheckpoint as error:
             log.warning("%s Falling back to the one before.", error)
             damaged.append(step)
@@ -94,14 +98,24 @@ def restored_state(run: RunFolder, blank: TrainState) -> tuple[TrainState, int]:
         with hosts.together():  # Only now, or a run with none left would silently start afresh.
             for later in damaged if hosts.is_first() else ():
                 run.set_aside(later)
-        groups = (
-            {name: arrays[prefix + name].astype(x.dtype) for name, x in group.items()}
-            for prefix, group in zip((WEIGHTS, VARIABLES, ""), blank, strict=True)
-        )
-        return TrainState(*groups), step
+        return state._replace(weights=base.weights | state.weights), step
     raise InputError(
         f"Every checkpoint in {run.path} is damaged; restore one, or choose another --out."
     )
+
+
+def _restored(folder: epath.Path, blank: TrainState) -> TrainState:
+    with hosts.together(DamagedCheckpoint):
+        checkpoint = Checkpoint(folder)
+    _require_same_arrays(checkpoint, blank)
+    with hosts.together(DamagedCheckpoint):
+        arrays = checkpoint.restore({name: x.sharding for name, x in blank.stored().items()})
+    checkpoint.verify(arrays)
+    groups = (
+        {name: arrays[prefix + name].astype(x.dtype) for name, x in group.items()}
+        for prefix, group in zip((WEIGHTS, VARIABLES, ""), blank, strict=True)
+    )
+    return TrainState(*groups)
 
 
 def _require_same_arrays(checkpoint: Checkpoint, blank: TrainState) -> None:

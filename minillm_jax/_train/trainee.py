@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from minillm_jax._model.skeleton import (
 from minillm_jax._model.stock import what_differs
 from minillm_jax._model.tokens import check_length
 from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.snapshot import Lazy, LazyArray
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
 
 LONGEST_DEFAULT_SEQUENCE = 2048
 
@@ -45,13 +45,37 @@ class Trainee:
     companions: Companions = field(default_factory=dict)
     is_fresh: bool = False
     """Whether it has learnt no vocabulary yet, so that a tokenizer may be trained for it."""
+    wrapped: Any = None
+    """What trains in its place: a copy with more weights, as LoRA and DPO make."""
+    constants: frozenset[str] = frozenset()
+    """The weights of that copy that never change, and that a run stores once."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Those that start as another one does."""
+    unwrap: Callable[[Arrays], Arrays] = dict
+    """From its arrays to the module's."""
+
+    @property
+    def trained(self) -> Any:
+        return self.module if self.wrapped is None else self.wrapped
 
     @functools.cached_property
     def skeleton(self) -> Skeleton:
-        """With float32 weights, whichever the module came with."""
-        own = Skeleton.of(self.module)
-        wide = {n: slot._replace(dtype=jnp.dtype("float32")) for n, slot in own.weights.items()}
-        return dataclasses.replace(own, slots=own.slots | wide)
+        """With float32 weights. Only the stock decoder's constants may stay in bfloat16."""
+        own = Skeleton.of(self.trained)
+
+        def dtype_of(name: str) -> Any:
+            came_in = self.stored.get(name) or self.stored.get(self.copies.get(name, ""))
+            is_narrow = (came_in or own.slots[name]).dtype == jnp.bfloat16
+            stays = is_narrow and name in self.constants and not self.differs
+            return jnp.dtype(jnp.bfloat16 if stays else jnp.float32)
+
+        slots = {name: slot._replace(dtype=dtype_of(name)) for name, slot in own.weights.items()}
+        return dataclasses.replace(own, slots=own.slots | slots)
+
+    def holding(self, arrays: Arrays) -> Any:
+        """The module, with what the trained arrays come to."""
+        own = self.skeleton if self.wrapped is None else Skeleton.of(self.module)
+        return own.fill(self.unwrap(arrays))
 
     @functools.cached_property
     def differs(self) -> str | None:
@@ -95,7 +119,7 @@ class Trainee:
         return False
 
     def frozen(self, patterns: Sequence[str]) -> frozenset[str]:
-        names, frozen = list(self.skeleton.weights), set()
+        names, frozen = list(self.skeleton.weights), set(self.constants)
         for pattern in patterns:
             if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
                 inside = [f"{pattern}.*"] * any(name.startswith(f"{pattern}.") for name in names)
@@ -111,21 +135,22 @@ class Trainee:
 
     def first_arrays(self, blanks: Mapping[str, Any], seed: int) -> Arrays:
         """Copies, each made where it will live."""
-        own: dict[str, Any] = named_arrays(self.module)
+        own: dict[str, Any] = named_arrays(self.trained)
         key = jax.random.key(seed)
         order = list(weight_shapes(self.module.config)) if self.is_decoder else []
         arrays = {}
         for name, slot in self.skeleton.slots.items():
+            sharding, like = blanks[name].sharding, self.copies.get(name, name)
             require(
-                name in self.stored or not isinstance(own[name], jax.ShapeDtypeStruct),
-                f"The module's {name} has a shape but no values; build it without nnx.eval_shape.",
+                like in self.stored or not isinstance(own[like], jax.ShapeDtypeStruct),
+                f"The module's {like} has a shape but no values; build it without nnx.eval_shape.",
             )
-            if isinstance(own[name], Draw) and name not in self.stored:
-                require(name in order, f"The module's {name} is blank; build its layer with rngs.")
-                arrays[name] = own[name].sample(key, order.index(name), blanks[name].sharding)
+            if isinstance(own[like], Draw) and like not in self.stored:
+                require(like in order, f"The module's {like} is blank; build its layer with rngs.")
+                arrays[name] = own[like].sample(key, order.index(like), sharding)
             else:
-                source = self.stored.get(name) or LazyArray.of(own[name])
-                arrays[name] = source.astype(slot.dtype).to_devices(blanks[name].sharding)
+                source = self.stored.get(like) or LazyArray.of(own[like])
+                arrays[name] = source.astype(slot.dtype).to_devices(sharding)
         return arrays
 
 

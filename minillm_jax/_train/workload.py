@@ -28,6 +28,7 @@ class Workload:
     is_stock: bool = False
     """Whether the module and the loss are both ours, unchanged."""
     freeze: tuple[str, ...] = ()
+    lora_rank: int | None = None
     seed: int = 0
     deterministic: bool = False
     precision: Precision | None = None

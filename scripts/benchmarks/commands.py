@@ -75,7 +75,8 @@ def _write_model(folder: str, layers: int) -> int:
     from bridge._save import write
     from minillm_jax import ModelConfig
     from minillm_jax._model.weights import count_parameters, weight_shapes
-    from minillm_jax._storage.snapshot import LazyArray, Snapshot
+    from minillm_jax._storage.lazy_array import LazyArray
+    from minillm_jax._storage.snapshot import Snapshot
 
     sizes = {"vocab_size": 49152, "d_model": 2048, "ffn_dim": 10240, "n_layers": layers}
     heads = {"n_heads": 16, "n_kv_heads": 8}

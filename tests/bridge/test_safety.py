@@ -14,7 +14,7 @@ import bridge
 from bridge import _writing
 from bridge._files.safetensors import write_safetensors
 from minillm_jax import Decoder
-from minillm_jax._storage.snapshot import LazyArray
+from minillm_jax._storage.lazy_array import LazyArray
 from tests.support import assert_same_bits, config, sharp_model
 
 MODEL = sharp_model()

@@ -41,6 +41,10 @@ def logged(done, key):
         {"warmup_steps": 3},
         {"lr_scheduler_type": "cosine", "warmup_steps": 0.45, "max_grad_norm": 0.5},
         {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 3e-4}},
+        {
+            "lr_scheduler_type": "warmup_stable_decay",
+            "lr_scheduler_kwargs": {"num_decay_steps": 8, "decay_type": "linear"},
+        },
     ],
 )
 def test_five_steps_there_five_here_and_five_there_are_fifteen_there(schedule):

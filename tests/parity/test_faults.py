@@ -6,8 +6,8 @@ import inspect
 import pytest
 
 import bridge
-from bridge._layouts.table import pairing_order
 from minillm_jax import Decoder
+from minillm_jax._model.rope import pairing_order
 from tests.pytorch import SHAPES, hugging_face, torch, twin
 
 SHAPE = SHAPES["pico"].replace(n_layers=4)

@@ -7,7 +7,8 @@ import pytest
 
 import bridge
 from minillm_jax import CheckFailed, InputError, train
-from minillm_jax._train.recipe import PICO_RECIPE, default_recipe
+from minillm_jax._train.choose_recipe import default_recipe
+from minillm_jax._train.recipe import PICO_RECIPE
 from tests.support import (
     TINY,
     assert_same_bits,

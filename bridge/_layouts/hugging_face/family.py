@@ -13,7 +13,8 @@ from minillm_jax._data.tokenizer import SOURCE_CONFIG, Companions, companion_jso
 from minillm_jax._errors import import_extra
 from minillm_jax._files import to_json
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.snapshot import Lazy, Snapshot
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 SIZES = {
     "vocab_size": "vocab_size",
