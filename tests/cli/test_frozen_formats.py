@@ -12,6 +12,8 @@ from flax import nnx
 import bridge
 from minillm_jax import train
 from minillm_jax._data.prepared import open_prepared
+from minillm_jax._files import locate
+from minillm_jax._storage.dynamics_files import read_dynamics
 from tests.support import ROOT, error, metrics, random_tokens
 
 FROZEN = ROOT / "tests/frozen"
@@ -21,18 +23,35 @@ def expected(version, name):
     return json.loads((FROZEN / version / "expected.json").read_text())[name]
 
 
-@pytest.mark.parametrize("name", ["v1/run", "v1/model", "v2/run", "v3/run"])
+@pytest.mark.parametrize("name", ["v1/run", "v1/model", "v2/run", "v3/run", "v4/run"])
 def test_a_stored_model_gives_its_logits(name):
     logits = bridge.load(FROZEN / name)([[5, 6, 7, 8]])[0, -1, :16]
     assert error(logits, expected(name[:2], "logits")) < 1e-5
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 def test_a_stored_run_resumes_in_its_own_order(version, minillm):
     shutil.copytree(FROZEN / version / "run", "run")
     for steps in (4, 6):  # The second time, it has been stored in the newest format.
         minillm(f"train --out run --steps {steps}")
-    np.testing.assert_allclose(metrics("run"), expected(version, "losses"), atol=1e-5)
+    limit = 1e-3 if version == "v4" else 1e-5  # Muon rounds to bfloat16, and CPUs sum differently.
+    np.testing.assert_allclose(metrics("run"), expected(version, "losses"), atol=limit)
+
+
+def test_a_stored_run_of_lora_and_dpo_opens_and_resumes(minillm):
+    logits = bridge.load(FROZEN / "v4/lora")([[5, 6, 7, 8]])[0, -1, :16]
+    assert error(logits, expected("v4", "lora_logits")) < 1e-5
+    shutil.copytree(FROZEN / "v4/lora", "run")
+    assert open_prepared("run/tokens").train.tokens[:].tolist() == expected("v4", "pair_tokens")
+    minillm("train --out run --steps 6")
+    np.testing.assert_allclose(metrics("run"), expected("v4", "lora_losses"), atol=1e-5)
+
+
+def test_stored_learning_dynamics_open():
+    files = read_dynamics(locate(FROZEN / "v4/run"), 3)
+    weight = files["weights"]["_forward_module.layers.1.attention.o_proj"]
+    assert error(weight, bridge.load(FROZEN / "v4/run").weights()["layers.1.attention.out"]) == 0
+    assert len(files) == 5
 
 
 class Own(nnx.Module):

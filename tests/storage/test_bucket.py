@@ -16,6 +16,7 @@ from minillm_jax._storage.checkpoint import Checkpoint
 from minillm_jax._train.metrics import read_metrics
 from tests.data.words import save_byte_tokenizer, write_megatron
 from tests.support import (
+    TEXT,
     TINY,
     assert_same_bits,
     finish,
@@ -83,7 +84,7 @@ def test_only_what_the_batches_need_is_read(kind, bucket, minillm, monkeypatch):
 
 def test_shards_and_patterns_in_a_bucket(bucket, corpus, minillm):
     bucket.restore(
-        {f"text/{n}.txt": corpus.read_bytes()[n::3] for n in range(3)} | {"text/x": b"x"}
+        {f"text/{n}.txt": TEXT[n::3].encode() for n in range(3)} | {"text/x": b"x"}
     )
     save_byte_tokenizer()
     line = "prepare gs://bucket/text/*.txt --tokenizer bytes --validation-fraction 0 --out"
