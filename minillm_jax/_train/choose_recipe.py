@@ -18,9 +18,9 @@ PEAK_LR = {
 }
 FINE_TUNING_LR = 1e-4
 METHODS_LR = {("lora_rank",): 2e-4, ("dpo_beta",): 1e-6, ("lora_rank", "dpo_beta"): 1e-5}
-COOLDOWN_SHARE = {"adamw": 0.2, "muon": 0.6}
-MUONS_GAIN = 2.0
-"""Over AdamW's rate, for fresh weights."""
+COOLDOWN_SHARE = {"adamw": 0.2, "muon": 0.4}
+MUONS_GAIN = 6
+"""Over a preset's rate. It and the other values for fresh weights are tuned on `demo`."""
 
 
 def default_recipe(preset: str | None) -> Recipe:
@@ -35,7 +35,8 @@ def choose_recipe(values: Mapping[str, Any], preset: str | None) -> tuple[int, R
     usual, optimizer = default_recipe(preset), values.get("optimizer", "adamw")
     steps = values.get("steps") or usual.schedule_steps or DEFAULT_STEPS
     if optimizer == "muon":
-        usual = Recipe(lr=usual.lr * (MUONS_GAIN if preset else 1))
+        fresh = Recipe(lr=round(usual.lr * MUONS_GAIN, 9), muon_lr_scale=0.6, muon_momentum=0.8)
+        usual = fresh if preset else usual
     method = tuple(name for name in ("lora_rank", "dpo_beta") if name in values)
     recipe: dict[str, Any] = dataclasses.asdict(usual) | {"lr": METHODS_LR.get(method, usual.lr)}
     schedule = values.get("schedule", "wsd" if optimizer == "muon" else usual.schedule)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmarks import bucket, commands, decoding, training
+from scripts.benchmarks import bucket, commands, decoding, lora, optimizers, training
 from scripts.benchmarks.machine import machine
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
@@ -40,6 +40,8 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "longer-input": lambda: training.growth(
             training.Work("minillm-12m", 1, 512, "float32", steps=3), rounds
         ),
+        "lora": lambda: lora.compare(rounds),
+        "muon": optimizers.compare,
         "convert": commands.convert,
         "prepare": commands.prepare,
         "bucket": lambda: bucket.compare(dataclasses.replace(SMALL, steps=24), rounds),

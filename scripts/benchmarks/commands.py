@@ -90,20 +90,20 @@ def _write_model(folder: str, layers: int) -> int:
     return count_parameters(config)
 
 
-def _standard_library() -> bytes:
+def standard_library() -> bytes:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     return b"".join(file.read_bytes() for file in files)
 
 
 def write_corpus(folder: Path, megabytes: int) -> Path:
-    text = _standard_library()
+    text = standard_library()
     with (folder / "one.txt").open("wb") as file:
         file.writelines([text] * round(megabytes * 1e6 / len(text)))
     return folder / "one.txt"
 
 
 def prepare() -> None:
-    text, rows = _standard_library(), []
+    text, rows = standard_library(), []
     for megabytes in (50, 500):
         with tempfile.TemporaryDirectory() as folder:
             source = write_corpus(Path(folder), megabytes)

@@ -55,6 +55,8 @@ def loop(work: Work, **settings: Any) -> Lap:
     from minillm_jax import train
     from minillm_jax._train.metrics import MetricsLog
 
+    usual = {x: y for x, y in work.settings.items() if x != "preset" or "model" not in settings}
+
     def lap() -> list[float]:
         times, write = [time.perf_counter()], MetricsLog.write
 
@@ -65,7 +67,7 @@ def loop(work: Work, **settings: Any) -> Lap:
         with tempfile.TemporaryDirectory() as folder:
             np.tile(work.ids(), 2).astype(np.uint16).tofile(f"{folder}/train.bin")
             with mock.patch.object(MetricsLog, "write", write_and_note):
-                train(data=folder, out=f"{folder}/run", **work.settings | settings)
+                train(data=folder, out=f"{folder}/run", **usual | settings)
         return times
 
     return lap

@@ -83,9 +83,7 @@ def test_only_what_the_batches_need_is_read(kind, bucket, minillm, monkeypatch):
 
 
 def test_shards_and_patterns_in_a_bucket(bucket, corpus, minillm):
-    bucket.restore(
-        {f"text/{n}.txt": TEXT[n::3].encode() for n in range(3)} | {"text/x": b"x"}
-    )
+    bucket.restore({f"text/{n}.txt": TEXT[n::3].encode() for n in range(3)} | {"text/x": b"x"})
     save_byte_tokenizer()
     line = "prepare gs://bucket/text/*.txt --tokenizer bytes --validation-fraction 0 --out"
     for more in ("whole", "gs://bucket/store --shard 1/2", "gs://bucket/store --shard 0/2"):
