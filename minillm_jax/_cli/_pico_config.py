@@ -8,6 +8,7 @@ from bridge._files.configs import read_config_file
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import locate
 from minillm_jax._hub import DATA_SETS, is_hub_id
+from minillm_jax._train.recipe import ADAMW, PICO_RECIPE
 from minillm_jax._train.settings import checked
 
 SECTIONS = ("model", "data", "training", "checkpointing", "evaluation", "monitoring")
@@ -31,7 +32,10 @@ RENAMED = {
 }
 EVERY = 10**9
 USUAL = {
-    **{"preset": "pico-medium", "batch_size": 1024, "steps": 200_000, "warmup_steps": 2500},
+    # The recipe is spelt out, since --init takes the preset's place.
+    **{name: getattr(PICO_RECIPE, name) for name in ("lr", *ADAMW, "clip_norm", "schedule")},
+    **{"warmup_steps": PICO_RECIPE.warmup_steps, "final_lr_fraction": 0.0},
+    **{"preset": "pico-medium", "batch_size": 1024, "steps": PICO_RECIPE.schedule_steps},
     **{"seed": 42, "shuffle": False, "save_every": 1000, "keep": EVERY, "learning_dynamics": True},
 }
 PRECISIONS = {"bf16-mixed": "mixed", "32": "float32", "32-true": "float32"}

@@ -177,7 +177,10 @@ class RunFolder:
             self.keep(step)
 
     def begin_base(self) -> None:
-        _empty(self.path / BASE)
+        folder = self.path / BASE
+        is_ours = _our_names(folder) == children(folder)
+        require(is_ours, f"{folder} is in the way of the run's base; move it, or change --out.")
+        _empty(folder)
 
     def base(self) -> Checkpoint:
         """The weights that never change, which no checkpoint repeats."""

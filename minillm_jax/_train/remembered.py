@@ -28,6 +28,7 @@ PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
 OF_ONE_LAUNCH = ["out", "module", "profile", "peak_tflops", "epochs", *names(Cluster)]
 NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
 NEVER_NULL += ["validation_data", "data_weights", "columns", "shuffle"]
+NEEDS_A_NEW_RUN = "LoRA, DPO and a branch need a new --out. For the first two, give this as --init."
 
 
 def with_remembered(
@@ -79,6 +80,7 @@ def _require_whole(record: RunRecord, where: object) -> None:
 def require_same_parts(before: RunRecord, now: RunRecord) -> None:
     """Only whether the loss and the optimizer are the caller's can be told, not what they do."""
     if before.data is None:  # A converted run has not trained here yet.
+        require(not (now.settings or {}).get("dpo_beta"), NEEDS_A_NEW_RUN)
         return
     remedy = "or choose another --out"
     require(
@@ -108,10 +110,7 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
         "preset" not in given and "init" not in given,
         "This run already has its model; leave out --preset and --init to continue it.",
     )
-    require(
-        not given.keys() & {"lora_rank", "dpo_beta", "cooldown_from"},
-        "LoRA, DPO and a branch start a new run. For LoRA or DPO, give this one as --init.",
-    )
+    require(not given.keys() & {"lora_rank", "dpo_beta", "cooldown_from"}, NEEDS_A_NEW_RUN)
     total = {} if "epochs" in given or "steps" not in carried else {"steps": carried["steps"]}
     require(
         total or {"steps", "epochs"} & given.keys(),

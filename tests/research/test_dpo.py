@@ -132,6 +132,9 @@ def test_a_record_with_messages_too_stays_an_example_until_dpo_is_asked_for(base
     assert "--dpo-beta" in minillm(f"{line} --out plain").err
     assert "is not used" not in minillm(f"{line} --out run --dpo-beta 0.1").err
     assert metrics("plain")[0] > 3 and np.isclose(metrics("run")[0], math.log(2), atol=1e-5)
+    minillm("convert run moved --to jax --with-optimizer")
+    line = f"train --out moved --steps 2 --data {write_lines('pairs.jsonl', CHATS)}"
+    assert "give this as --init" in minillm(line, code=2).err
     Path("text.txt").write_text("Plain text. " * 100)
     for flags, cause in {
         "--data text.txt --dpo-beta 0.1": "DPO takes only",

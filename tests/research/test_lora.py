@@ -134,7 +134,7 @@ def test_an_adapter_that_is_not_plain_lora_is_refused(options, cause):
         bridge.load("adapter")
 
 
-def test_bad_settings_are_refused_by_name(minillm):
+def test_bad_settings_are_refused_by_name():
     for model, options, cause in [
         (sharp_model(), {"lora_rank": 2, "lora_targets": "qproj"}, "Did you mean 'q_proj'"),
         (sharp_model(), {"lora_alpha": 2}, "needs --lora-rank"),
@@ -143,5 +143,8 @@ def test_bad_settings_are_refused_by_name(minillm):
     ]:
         with pytest.raises(InputError, match=cause):
             train(model=model, batches=batch, out="run", steps=1, **options)
+    bridge.save(sharp_model(), "mine/base")
+    with pytest.raises(InputError, match="in the way of the run's base"):
+        train(model=sharp_model(), batches=batch, out="mine", steps=1, lora_rank=2)
     with pytest.raises(InputError, match="Only a run with --lora-rank"):
         bridge.save(sharp_model(), "adapter", "peft")

@@ -10,6 +10,8 @@ import yaml
 import bridge
 from minillm_jax._cli.train import with_config_file
 from minillm_jax._data.prepared import open_prepared
+from minillm_jax._train.choose_recipe import choose_recipe
+from minillm_jax._train.recipe import PICO_RECIPE
 from tests.pytorch import loss_of, original, torch, twin
 from tests.support import error
 
@@ -115,6 +117,9 @@ def test_what_a_file_leaves_out_has_pico_trains_default(caplog):
         "tokenizer": "allenai/OLMo-7B-0724-hf",
     }
     assert "downloaded first" in caplog.text
+    assert (
+        choose_recipe(with_config_file({"config": "pico.yml", "init": "x"}), None)[1] == PICO_RECIPE
+    )
 
 
 @pytest.mark.parametrize(
