@@ -18,7 +18,7 @@ class Hints:
     layout: str | None = None
     """The source's layout, in place of the detected one. FILE.py:NAME is a bridge.Layout."""
     ignore_keys: tuple[str, ...] | None = None
-    """Keys of the source's config to read it without, if they do not change the function."""
+    """Keys in the source's config to ignore, if you know that they do not change the model."""
     revision: str | None = None
     """The branch, tag or commit of a Hub id. OWNER/NAME@REVISION works too."""
     step: int | None = None

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from minillm_jax._train.events import Callback, Event
     from minillm_jax._train.launch import train
 
+__version__ = "0.2.0"
 __all__ = [
     "Callback",
     "CheckFailed",

@@ -1,5 +1,7 @@
 """What the commands share: parsing, the compilation cache and output."""
 
+import dataclasses
+import inspect
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,17 +17,15 @@ T = TypeVar("T")
 
 HintFlags = Annotated[Hints, tyro.conf.arg(name="")]
 NO_HINTS = Hints()
-LISTS: tuple[str, ...] = (
-    "data",
-    "data_weights",
-    "validation_data",
-    "columns",
-    "eos_id",
-    "stop",
-    "freeze",
+STYLE = (
+    tyro.conf.DisallowNone,
+    tyro.conf.OmitArgPrefixes,
+    tyro.conf.PositionalMetavarFromFieldName,
 )
-LISTS += ("compiler_options", "ignore_keys", "save_at", "lora_targets", "dynamics_layers")
-LISTS += ("sample_prompts",)
+LISTS = (
+    *("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze", "save_at"),
+    *("compiler_options", "ignore_keys", "lora_targets", "dynamics_layers", "sample_prompts"),
+)
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
@@ -35,14 +35,20 @@ def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
             flags_in(arguments).count(flag) < 2,
             f"--{flag.replace('_', '-')} is given twice; give it once, followed by all its values.",
         )
-    style = [tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName]
-    return tyro.cli(command, prog=f"minillm {name}", args=arguments, config=style)
+    # The parser would keep the line breaks within each argument's description.
+    command.__doc__ = (inspect.getdoc(command) or "").replace("\n" + 8 * " ", " ")
+    return tyro.cli(command, prog=f"minillm {name}", args=arguments, config=STYLE)
 
 
-def typed(settings: object, arguments: Sequence[str]) -> dict[str, Any]:
+def typed(parsed: object, arguments: Sequence[str]) -> dict[str, Any]:
     """Those of the parsed settings whose flags were given, even with their default values."""
-    flags = set(flags_in(arguments))
-    return {name: value for name, value in vars(settings).items() if flags & {name, f"no_{name}"}}
+    flags, given = set(flags_in(arguments)), {}
+    for name, value in vars(parsed).items():
+        if dataclasses.is_dataclass(value):
+            given |= typed(value, arguments)
+        elif flags & {name, f"no_{name}"}:
+            given[name] = value
+    return given
 
 
 def flags_in(arguments: Sequence[str]) -> list[str]:

@@ -48,7 +48,7 @@ def command(
         tokenizer: A tokenizer.json, its folder or a Hub id, if the checkpoint has none.
         precision: bfloat16 halves the memory that the weights take.
         module: FILE.py:NAME, the module that a run of your own model was trained from.
-        repetition_penalty: Above 1, makes the tokens so far less likely. This and the next two
+        repetition_penalty: Above 1, makes the tokens so far less likely. This, --min-p and --stop
             follow the model's generation_config.json by default.
         min_p: Draw only tokens with at least this share of the likeliest one's probability.
         stop: Stop after any of these texts.

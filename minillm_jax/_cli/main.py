@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any, NoReturn
 
+from minillm_jax import __version__
 from minillm_jax._errors import CheckFailed, explained, log, require
 
 COMMANDS = {
@@ -22,13 +24,14 @@ COMMANDS = {
     "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
     "plan": "Compile a training step for GPUs or a TPU slice, without having them.",
     "plot": "Draw the loss, learning rate and throughput of runs.",
+    "completion": "Print a script that makes your shell complete commands, flags and their values.",
 }
 USAGE = "\n".join(
     [
         "usage: minillm COMMAND [OPTIONS]\n",
         "A Llama-style decoder in JAX that computes what its PyTorch originals compute.\n",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
-        "\n`minillm COMMAND --help` explains each flag.",
+        *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        "\n`minillm COMMAND --help` explains each flag. `minillm --version` gives the version.",
         "Exit codes: 0 done, 1 a check failed, 2 bad input.",
     ]
 )
@@ -46,6 +49,10 @@ def run(arguments: Sequence[str]) -> int:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
         print(USAGE)
+        return 0
+    if name == "--version":
+        libraries = ", ".join(f"{x} {metadata.version(x)}" for x in ("jax", "flax", "optax"))
+        print(f"minillm-jax {__version__} ({libraries})")
         return 0
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)

@@ -9,11 +9,11 @@ from minillm_jax._cli.train import open_init, with_config_file
 from minillm_jax._errors import CheckFailed, require
 from minillm_jax._files import locate
 from minillm_jax._limits import GIB
-from minillm_jax._train.settings import ShapeSettings, TrainSettings
+from minillm_jax._train import flags as groups
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(ShapeSettings):
+class Plan:
     """Compile the training step for GPUs or a TPU slice, with neither, and see whether it fits."""
 
     topology: str
@@ -30,6 +30,13 @@ class Plan(ShapeSettings):
     """Write the compiled program's text to this file."""
     json: bool = False
     """Print one JSON object."""
+    model: groups.ModelFlags = groups.ModelFlags()
+    method: groups.MethodFlags = groups.MethodFlags()
+    batch: groups.BatchFlags = groups.BatchFlags()
+    device: groups.DeviceFlags = groups.DeviceFlags()
+
+
+command = Plan
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -43,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
     from minillm_jax._train.resolve import Parts, resolve
 
     topology = parse_topology(flags.topology)
-    given = {"batch_size": topology.chips * -(-TrainSettings.batch_size // topology.chips)}
+    given = {"batch_size": topology.chips * -(-groups.BatchFlags.batch_size // topology.chips)}
     given |= with_config_file(dict(passed_on))
     resolved = resolve(given, Parts(open_init=lambda: open_init(given)))
     work = resolved.workload
@@ -53,8 +60,8 @@ def main(arguments: Sequence[str]) -> None:
     if flags.save_program and program:
         locate(flags.save_program).write_text(program)
     facts, layout = forecast(compiled, work, topology, flags.mfu), compiled.placement.settings()
-    command = _train_command(passed_on | {"batch_size": work.batch_size} | layout)
-    facts["command"] = command if facts["fits"] else None
+    line = _train_command(passed_on | {"batch_size": work.batch_size} | layout)
+    facts["command"] = line if facts["fits"] else None
     show(facts if flags.json else _in_words(facts, layout, resolved.cadence.steps), flags.json)
     if not facts["fits"]:
         raise CheckFailed(

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 from bridge._hints import Hints
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
 from minillm_jax._errors import CheckFailed, HostFault, InputError, explained
-from minillm_jax._train.settings import TrainSettings, names, read_toml, with_words_apart
+from minillm_jax._train import flags as groups
+from minillm_jax._train.settings import TrainSettings, names, piece, read_toml, with_words_apart
 
 if TYPE_CHECKING:
     from minillm_jax._storage.saved import Saved
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(TrainSettings):
+class Train:
     """Train a model, fine-tune one, or resume a run.
 
     Settings come from the preset, then --config, then flags. A resumed run remembers its own.
@@ -23,9 +24,24 @@ class Train(TrainSettings):
 
     config: str | None = None
     """A TOML file whose keys are these flags, or a YAML file of pico-train's."""
+    run: groups.RunFlags = groups.RunFlags()
+    data: groups.DataFlags = groups.DataFlags()
+    model: groups.ModelFlags = groups.ModelFlags()
+    method: groups.MethodFlags = groups.MethodFlags()
+    batch: groups.BatchFlags = groups.BatchFlags()
+    schedule: groups.ScheduleFlags = groups.ScheduleFlags()
+    optimizer: groups.OptimizerFlags = groups.OptimizerFlags()
+    checkpoint: groups.CheckpointFlags = groups.CheckpointFlags()
+    monitoring: groups.MonitoringFlags = groups.MonitoringFlags()
+    device: groups.DeviceFlags = groups.DeviceFlags()
+    host: groups.HostFlags = groups.HostFlags()
+
+
+command = Train
 
 
 def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
+    piece(TrainSettings, flags)  # Refuses a value that is out of range.
     flags = with_words_apart(flags, "The flags")
     if "config" not in flags:
         return flags

@@ -41,7 +41,7 @@ class Execution:
     """Compile the repeating pattern of layers once and loop over it, instead of compiling each."""
     shortcuts: bool = False
     """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
-    tuning: Tuning = Tuning()  # noqa: RUF009
+    tuning: Tuning = Tuning()
 
     def __post_init__(self) -> None:
         require(

@@ -13,7 +13,7 @@ from minillm_jax import train
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.sequences import Sequences
 from tests.data.words import CHATML, save_byte_tokenizer
-from tests.pytorch import hugging_face, torch
+from tests.pytorch import hugging_face
 from tests.support import error, metrics, write_lines
 
 trl = pytest.importorskip("trl")
