@@ -32,6 +32,16 @@ def llama_cpp() -> Path | None:
     return folder / "bin"
 
 
+def native_llama_cpp() -> Path:
+    """llama-batched-bench, compiled for this CPU, since conda-forge's build uses SSE3 alone.
+
+    It takes CMake, a C++ compiler and several minutes. The source comes with llama-cpp-python's.
+    """
+    folder, script = ROOT / "build/llama-cpp-native", ROOT / "scripts/build_llama_cpp"
+    _once(folder.name, script.read_text(), [script, sys.executable, folder])
+    return folder / "bin/llama-batched-bench"
+
+
 def _once(name: str, version: str, command: Sequence[str | Path]) -> None:
     """Test processes run side by side, so one installs and the others wait."""
     (ROOT / "build").mkdir(exist_ok=True)

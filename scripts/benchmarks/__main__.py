@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmarks import bucket, commands, decoding, lora, optimizers, training
+from scripts.benchmarks import bucket, commands, decoding, first_token, lora, optimizers, training
 from scripts.benchmarks.machine import machine
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
 USUAL = {
-    "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-135m-batch decode-12m loop "
-    "loop-profile longer-output longer-input",
+    "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-bfloat16 decode-135m-batch "
+    "decode-12m first-token loop-profile longer-output longer-input",
     "gpu": "train-124m decode-bfloat16",
     "tpu": "train-124m",
 }
@@ -33,7 +33,10 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "decode-135m": lambda: decode(decoding.Work("smollm2-135m", 1, 64)),
         "decode-135m-batch": lambda: decode(decoding.Work("smollm2-135m", 8, 64)),
         "decode-12m": lambda: decode(decoding.Work("minillm-12m", 1, 200)),
-        "decode-bfloat16": lambda: decode(decoding.Work("smollm2-135m", 1, 256, "bfloat16")),
+        "decode-bfloat16": lambda: decode(
+            decoding.Work("smollm2-135m", 1, 64 if machine().platform == "cpu" else 256, "bfloat16")
+        ),
+        "first-token": lambda: first_token.compare(rounds),
         "loop": lambda: training.overhead(dataclasses.replace(SMALL, steps=30), 20, rounds),
         "loop-profile": lambda: training.profile_loop(dataclasses.replace(SMALL, steps=150), 20),
         "longer-output": lambda: decoding.growth(decoding.Work("smollm2-135m", 1, 50), rounds),
@@ -61,7 +64,7 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", help=f"of {', '.join(known)}; by default, those for this device"
     )
-    parser.add_argument("--originals", type=Path, help="the originals' folder; else our twins run")
+    parser.add_argument("--originals", type=Path, help="the originals' folder, to race them too")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(known):

@@ -1,16 +1,31 @@
-"""The public `generate` against transformers' and mini-llm's, greedy and with no early stop."""
+"""The public `generate` against llama.cpp, transformers and mini-llm, greedy and with no early stop."""
 
 import dataclasses
 import functools
+import itertools
+import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from minillm_jax._model.config import ModelConfig
+from scripts import outside
 from scripts.benchmarks import peers
-from scripts.benchmarks.machine import machine
-from scripts.benchmarks.race import Contender, Lap, race, report, table, timed
+from scripts.benchmarks.commands import minillm, standard_library
+from scripts.benchmarks.machine import cores, machine
+from scripts.benchmarks.race import (
+    OURS,
+    Contender,
+    Lap,
+    alone,
+    output_of,
+    race,
+    report,
+    table,
+    timed,
+)
 
 PROMPT_LENGTH = 16
 
@@ -42,6 +57,9 @@ def ours(work: Work) -> Lap:
 
 
 def hugging_face(work: Work, compiled: bool) -> Lap:
+    from minillm_jax._train.allocator import keep_freed_memory
+
+    keep_freed_memory()
     import torch
     import transformers
 
@@ -57,6 +75,26 @@ def hugging_face(work: Work, compiled: bool) -> Lap:
         if device == "cpu":  # On a GPU, a static cache makes transformers compile by itself.
             module.forward = torch.compile(module.forward)
     return timed(lambda: module.generate(prompts, **options).tolist(), 2)
+
+
+def llama_cpp(work: Work, program: Path, file: str, flash_attention: bool) -> Lap:
+    """Its own benchmark, which times the prompt and each step, and draws no tokens."""
+    sizes = ["-npp", PROMPT_LENGTH, "-ntg", work.new_tokens, "-npl", f"{work.batch_size}," * 2]
+    options = [
+        "-t",
+        cores(),
+        "-fa",
+        "on" if flash_attention else "off",
+        "-c",
+        256 * work.batch_size,
+    ]
+
+    def lap() -> list[float]:
+        lines = output_of([program, "-m", file, *sizes, *options, "--output-format", "jsonl"])
+        seconds = (json.loads(line)["t"] for line in lines.splitlines() if line.startswith("{"))
+        return [0, *itertools.accumulate(seconds)]
+
+    return lap
 
 
 def mini_llm(work: Work, originals: Path | None) -> Lap:
@@ -78,16 +116,40 @@ def mini_llm(work: Work, originals: Path | None) -> Lap:
 def compare(work: Work, originals: Path | None, rounds: int) -> None:
     from minillm_jax._model.weights import count_parameters
 
-    contenders: dict[str, Contender] = {"minillm-jax": functools.partial(ours, work)}
-    if work.preset.startswith("minillm"):
-        contenders[peers.name(originals)] = functools.partial(mini_llm, work, originals)
-    else:
-        contenders["transformers"] = functools.partial(hugging_face, work, False)
-        contenders["transformers, compiled"] = functools.partial(hugging_face, work, True)
+    contenders: dict[str, Contender] = {OURS: functools.partial(ours, work)}
+    with tempfile.TemporaryDirectory() as folder:
+        if machine().platform == "cpu":
+            file, program = alone(_exported, work, folder), outside.native_llama_cpp()
+            theirs = functools.partial(llama_cpp, work, program, file)
+            contenders["llama.cpp"] = functools.partial(theirs, False)
+            contenders["llama.cpp, flash attention"] = functools.partial(theirs, True)
+        if work.preset.startswith("minillm"):
+            name = "the original" if originals else "our twin of the original"
+            contenders[f"{name}, with no KV cache"] = functools.partial(mini_llm, work, originals)
+        else:
+            contenders["transformers, static cache, compiled"] = functools.partial(
+                hugging_face, work, True
+            )
+            contenders["transformers, eager"] = functools.partial(hugging_face, work, False)
+        results = race(contenders, work.batch_size * work.new_tokens, rounds)
     size = count_parameters(ModelConfig.preset(work.preset)) * (4 if work.dtype == "float32" else 2)
-    results = race(contenders, work.batch_size * work.new_tokens, rounds)
     ceiling = work.batch_size * machine().bandwidth / size
     report(f"Decoding {work}", results, ceiling, "of the bandwidth")
+
+
+def _exported(work: Work, folder: str) -> str:
+    """Our GGUF file of the same model. It must have a tokenizer, though the race uses none."""
+    from flax import nnx
+
+    import bridge
+    from minillm_jax import Decoder
+
+    Path(folder, "text.txt").write_bytes(standard_library()[:100_000])
+    minillm("prepare", f"{folder}/text.txt", "--out", f"{folder}/store")
+    model = Decoder(ModelConfig.preset(work.preset), rngs=nnx.Rngs(0))
+    options = {"dtype": work.dtype, "tokenizer": f"{folder}/store"}
+    bridge.save(model, file := f"{folder}/model.gguf", "gguf", **options)  # type: ignore[arg-type]
+    return file
 
 
 def growth(work: Work, rounds: int) -> None:

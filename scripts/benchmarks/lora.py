@@ -6,7 +6,7 @@ from typing import Any
 from scripts.benchmarks import peers, training
 from scripts.benchmarks.commands import SMOLLM2
 from scripts.benchmarks.machine import machine
-from scripts.benchmarks.race import Contender, Lap, race, report, timed
+from scripts.benchmarks.race import OURS, Contender, Lap, race, report, timed
 
 RANK = 16
 
@@ -62,13 +62,12 @@ def compare(rounds: int) -> None:
     work = training.Work("smollm2-135m", 32, 1024, "mixed", steps=20)
     work = training.Work("smollm2-135m", 2, 256, "float32", steps=3) if on_cpu else work
     contenders: dict[str, Contender] = {
-        "minillm-jax": functools.partial(ours, work),
-        "peft, eager": functools.partial(theirs, work),
+        OURS: functools.partial(ours, work),
+        "peft, compiled": functools.partial(theirs, work, tuned=on_cpu, compiled=True),
+        "peft, eager": functools.partial(theirs, work, tuned=on_cpu),
     }
-    if on_cpu:
-        contenders["peft, eager, our malloc"] = functools.partial(theirs, work, tuned=True)
-    name = f"peft, compiled{', our malloc' * on_cpu}"
-    contenders[name] = functools.partial(theirs, work, tuned=on_cpu, compiled=True)
+    if on_cpu:  # It takes less memory so.
+        contenders["peft, eager, the usual malloc"] = functools.partial(theirs, work)
     flops = flops_per_token(work.config, work.seq_len) * 2 / 3  # The base has no gradient.
     ceiling = machine().flops["float32" if on_cpu else "bfloat16"] / flops
     results = race(contenders, work.tokens, rounds)

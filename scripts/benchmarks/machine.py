@@ -3,6 +3,8 @@
 import functools
 import itertools
 import os
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 from minillm_jax._hardware import stated_rates
@@ -32,6 +34,19 @@ def machine() -> Machine:
     return alone(measure)
 
 
+def cpu_name() -> str:
+    """With the family and the model, since a virtual machine may give only the maker's name."""
+    facts = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    flags = facts.get("flags", "").split()
+    vectors = ", ".join(x for x in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if x in flags)
+    model = f"family {facts.get('cpu family')}, model {facts.get('model')}; {vectors}"
+    return f"{facts.get('model name', 'CPU')} ({model}) with {cores()} cores"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def measure() -> Machine:
     import jax
     import jax.numpy as jnp
@@ -54,5 +69,5 @@ def measure() -> Machine:
     }
     matrix = jnp.ones((rows, 1024))  # Far larger than any cache.
     bandwidth = matrix.nbytes / best_seconds(matrix, matrix[0])
-    name = f"CPU with {os.cpu_count()} cores" if on_cpu else device.device_kind
+    name = cpu_name() if on_cpu else device.device_kind
     return Machine(device.platform, name, jax.device_count(), flops, bandwidth)

@@ -1,4 +1,4 @@
-"""The PyTorch models to beat: the originals if there is a path to them, and else our twins."""
+"""The PyTorch models to race: our twins, or the originals if there is a path to them."""
 
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,6 @@ def module(preset: str, folder: Path | None, seq_len: int = 0) -> Any:
     if folder:
         return originals.build(config.init, fields, folder)
     return (twins.PicoDecoder if config.init == "pico" else twins.GPT)(fields)
-
-
-def name(folder: Path | None) -> str:
-    return "original" if folder else "twin"
 
 
 def device() -> str:

@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -18,7 +20,17 @@ Lap = Callable[[], Sequence[float]]
 """Does a few units of work. Returns the time at the start, and at the end of each unit."""
 Contender = Callable[[], Lap]
 
+OURS = "minillm-jax"
+MOST_STOLEN = 0.03
+"""Of a lap's CPU time. A round in which the host took more for other guests is run again."""
+
 _lap: Lap
+_peak_of_a_program = 0
+
+
+class Turn(NamedTuple):
+    rate: float
+    stolen: float
 
 
 class Result(NamedTuple):
@@ -26,6 +38,9 @@ class Result(NamedTuple):
     """Tokens a second in each round."""
     compile_seconds: float
     peak_bytes: int
+    stolen: list[float]
+    """The share of each of those rounds that the host took."""
+    repeated_rounds: int
 
     @property
     def rate(self) -> float:
@@ -62,19 +77,55 @@ def race(contenders: Mapping[str, Contender], tokens: int, rounds: int) -> dict[
             name: workers[name].submit(_begin, contender, cache).result()
             for name, contender in contenders.items()
         }
-        rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(rounds):
-            for name, worker in workers.items():
-                times = worker.submit(_again).result()
-                rates[name].append(tokens * (len(times) - 2) / (times[-1] - times[1]))
-        return {
-            name: Result(
-                rates[name],
-                max(first[name] - tokens / statistics.median(rates[name]), 0),
-                worker.submit(peak_bytes).result(),
-            )
-            for name, worker in workers.items()
-        }
+
+        def one_round() -> dict[str, Turn]:
+            return {
+                name: worker.submit(_again, tokens).result() for name, worker in workers.items()
+            }
+
+        kept, repeats = calmest(one_round, rounds)
+        results = {}
+        for name, worker in workers.items():
+            rates, stolen = map(list, zip(*(turns[name] for turns in kept), strict=True))
+            compiling = max(first[name] - tokens / statistics.median(rates), 0)
+            peak = worker.submit(peak_bytes).result()
+            results[name] = Result(rates, compiling, peak, stolen, repeats)
+        return results
+
+
+def calmest(
+    one_round: Callable[[], dict[str, Turn]], rounds: int
+) -> tuple[list[dict[str, Turn]], int]:
+    """That many rounds, out of up to twice as many, and how many more were run."""
+
+    def worst(turns: dict[str, Turn]) -> float:
+        return max(turn.stolen for turn in turns.values())
+
+    run: list[dict[str, Turn]] = []
+    while sum(worst(turns) <= MOST_STOLEN for turns in run) < rounds and len(run) < 2 * rounds:
+        run.append(one_round())
+    return sorted(run, key=worst)[:rounds], len(run) - rounds
+
+
+def turn(lap: Lap, tokens: int) -> Turn:
+    before, times = _cpu_ticks(), lap()
+    busy, stolen = (now - then for now, then in zip(_cpu_ticks(), before, strict=True))
+    return Turn(tokens * (len(times) - 2) / (times[-1] - times[1]), stolen / max(busy + stolen, 1))
+
+
+def _cpu_ticks() -> tuple[int, int]:
+    """How long all cores have worked, and how long the host has kept them waiting."""
+    line = Path("/proc/stat").read_text().split()
+    user, nice, system, _idle, _waiting, hard, soft, stolen = map(int, line[1:9])
+    return user + nice + system + hard + soft, stolen
+
+
+def output_of(command: Sequence[object]) -> str:
+    """Runs a contender that is a program of its own, and notes its memory for the race."""
+    global _peak_of_a_program
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    _peak_of_a_program = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return result.stdout
 
 
 def _begin(contender: Contender, cache: str) -> float:
@@ -89,8 +140,8 @@ def _begin(contender: Contender, cache: str) -> float:
     return times[1] - times[0]
 
 
-def _again() -> Sequence[float]:
-    return _lap()
+def _again(tokens: int) -> Turn:
+    return turn(_lap, tokens)
 
 
 def peak_bytes() -> int:
@@ -100,7 +151,7 @@ def peak_bytes() -> int:
         return torch.cuda.max_memory_allocated()
     if not torch and jax and (statistics := jax.local_devices()[0].memory_stats()):
         return statistics["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return _peak_of_a_program or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -110,15 +161,28 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
 
 def report(title: str, results: Mapping[str, Result], ceiling: float, of: str) -> None:
     """Ratios are the first contender's rate over each other's, round by round."""
-    ours, rows = next(iter(results.values())), []
-    for name, result in results.items():
-        ratios = [one / other for one, other in zip(ours.rates, result.rates, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        rows.append(
-            [
-                *(name, f"{result.rate:,.0f}", "" if result is ours else ratio),
-                *(f"{result.compile_seconds:.0f} s", f"{result.peak_bytes / 2**30:.2f} GiB"),
-                f"{result.rate / ceiling:.0%}",
-            ]
-        )
-    table(title, ["", "tokens/s", "our lead (range)", "compile", "peak memory", of], rows)
+    ours = next(iter(results.values()))
+
+    def ratio(other: Result) -> str:
+        each = [one / theirs for one, theirs in zip(ours.rates, other.rates, strict=True)]
+        return f"{statistics.median(each):.2f}x ({min(each):.2f}-{max(each):.2f})"
+
+    rows = [
+        [
+            *(name, f"{result.rate:,.{int(result.rate < 100)}f}"),
+            "" if result is ours else ratio(result),
+            *(f"{result.compile_seconds:.0f} s", f"{result.peak_bytes / 2**30:.2f} GiB"),
+            f"{result.rate / ceiling:.0%}",
+        ]
+        for name, result in results.items()
+    ]
+    table(title, ["", "tokens/s", "our ratio (range)", "compile", "peak memory", of], rows)
+    if peers := [name for name in results if not name.startswith(OURS)]:
+        fastest = max(peers, key=lambda name: results[name].rate)
+        print(f"\nAgainst the fastest peer ({fastest}): {ratio(results[fastest])}.")
+    stolen = max(max(result.stolen) for result in results.values())
+    print(
+        f"The host stole up to {stolen:.1%} of a lap's CPU time, and {ours.repeated_rounds} rounds "
+        "were run again.",
+        flush=True,
+    )

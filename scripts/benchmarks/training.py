@@ -17,7 +17,7 @@ from minillm_jax._model.config import ModelConfig
 from minillm_jax._train.settings import TrainSettings
 from scripts.benchmarks import peers
 from scripts.benchmarks.machine import machine
-from scripts.benchmarks.race import Contender, Lap, alone, race, report, table, timed
+from scripts.benchmarks.race import OURS, Contender, Lap, alone, race, report, table, timed
 
 SAVING_STEPS = 4
 
@@ -135,25 +135,25 @@ def pytorch(work: Work, originals: Path | None, compiled: bool = False, tuned: b
 
 
 def compare(work: Work, originals: Path | None, rounds: int, **more: Contender) -> None:
-    peer, platform = peers.name(originals), machine().platform
-    contenders: dict[str, Contender] = {"minillm-jax": functools.partial(loop, work), **more}
-    theirs = functools.partial(pytorch, work, originals)
+    """Our twins are the peers: the same models in PyTorch, with SDPA's flash attention."""
+    contenders: dict[str, Contender] = {OURS: functools.partial(loop, work)}
+    contenders |= {f"{OURS} in {name}": other for name, other in more.items()}
+    platform = machine().platform
     has_torch = importlib.util.find_spec("torch")
     if has_torch and alone(peers.device) == {"gpu": "cuda"}.get(platform, platform):
-        contenders[f"{peer}, eager"] = theirs
-        if platform == "cpu":
-            contenders[f"{peer}, eager, our malloc"] = functools.partial(theirs, tuned=True)
-        contenders[f"{peer}, compiled{', our malloc' * (platform == 'cpu')}"] = functools.partial(
-            theirs, compiled=True, tuned=platform == "cpu"
-        )
+        theirs = functools.partial(pytorch, work, None, tuned=platform == "cpu")
+        contenders["PyTorch, compiled"] = functools.partial(theirs, compiled=True)
+        contenders["PyTorch, eager"] = theirs
+        if originals:
+            contenders["the original, as published"] = functools.partial(pytorch, work, originals)
     _race(f"Training {work}", work, contenders, rounds)
 
 
 def overhead(work: Work, save_every: int, rounds: int) -> None:
     contenders: dict[str, Contender] = {
-        "the bare step": functools.partial(bare_step, work),
-        "the loop, between checkpoints": functools.partial(loop, work),
-        f"the loop, saving every {save_every} steps": functools.partial(
+        f"{OURS}, the bare step": functools.partial(bare_step, work),
+        f"{OURS}, between checkpoints": functools.partial(loop, work),
+        f"{OURS}, saving every {save_every} steps": functools.partial(
             loop, work, save_every=save_every
         ),
     }
