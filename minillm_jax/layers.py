@@ -112,6 +112,7 @@ class Attention(nnx.Module):
             size = count * dim if config.qk_norm_across_heads else dim
             return nnx.data(RMSNorm(config, size, rngs=rngs) if config.qk_norm else None)
 
+        # Fused, these would take more memory on a TPU and lose their gradients' reduce-scatter.
         self.q = to_heads(config.n_heads)
         self.k = to_heads(config.n_kv_heads)
         self.v = to_heads(config.n_kv_heads)

@@ -1,4 +1,4 @@
-"""The public `generate` against llama.cpp, transformers and mini-llm, greedy and with no early stop."""
+"""The public `generate` against its peers, greedy and with no early stop."""
 
 import dataclasses
 import functools
