@@ -38,12 +38,12 @@ from bridge._peft.read import named_base, read_adapter_config, read_factors
 from bridge._trainer import kept_for_the_way_back
 from minillm_jax._copies import local_copy
 from minillm_jax._data.tokenizer import GENERATION_CONFIG, SOURCE_CONFIG, TOKENIZER, read_companions
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import PathLike, exists, is_local, kind_of, locate
 from minillm_jax._hub import is_hub_id
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.skeleton import check_shapes, first_few
+from minillm_jax._model.skeleton import check_shapes
 from minillm_jax._storage.adapter import merged
 from minillm_jax._storage.lazy_array import Lazy, LazyArray
 from minillm_jax._storage.run_folder import RunFolder, find_run
@@ -268,7 +268,7 @@ def recognise(source: Source, hints: Hints, *, quietly: bool = False) -> Opened:
     unread = [key for key in source.tensors.keys() - names.keys() if key.endswith(".weight")]
     if unread:
         stated.notices.append(
-            f"Only the text model in {where} is read, and not {first_few(sorted(unread), 1)}."
+            f"Only the text model in {where} is read, and not {some_of(sorted(unread), 1)}."
         )
     for notice in () if quietly else filter(None, [doubt, *stated.notices]):
         log.warning("%s", notice)

@@ -77,6 +77,16 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def some_of(names: Collection[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return printable(", ".join(list(names)[:most])) + more
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that data cannot steer a terminal."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)

@@ -8,10 +8,9 @@ from typing import Any
 
 from bridge._layouts.layout import Layout
 from bridge._layouts.stated import Stated
-from minillm_jax._errors import InputError, require, validated
+from minillm_jax._errors import InputError, require, some_of, validated
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
-from minillm_jax._model.skeleton import first_few
 
 SETTINGS = ("context_len", "rope_theta", "norm_eps")
 """With `n_heads`, those that no shape tells and a flag can."""
@@ -136,7 +135,7 @@ def refuse_unknown_keys(stated: Stated, layout: Layout) -> None:
         unknown = [key for key in unknown if not OF_A_TRAINER.fullmatch(key)]
         if doubtful := [key for key in unknown if not OF_A_MODEL.fullmatch(key)]:
             stated.notices.append(
-                f"In {stated.where}, {first_few(doubtful, 8)} are taken for settings of the "
+                f"In {stated.where}, {some_of(doubtful)} are taken for settings of the "
                 "training, with no say in the logits."
             )
         unknown = [key for key in unknown if key not in doubtful]

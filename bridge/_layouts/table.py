@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge._layouts.layout import Layout
-from minillm_jax._errors import require
+from minillm_jax._errors import require, some_of
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.rope import paired_rows
-from minillm_jax._model.skeleton import first_few
 from minillm_jax._model.weights import weight_shapes
 from minillm_jax._storage.lazy_array import Lazy, LazyArray
 
@@ -56,7 +55,7 @@ class Table:
     def to_theirs(self, arrays: Lazy) -> Lazy:
         """For weights, and for anything else of their shapes: gradients, AdamW's moments."""
         placed, converted = {name for ours in self.names.values() for name in ours}, {}
-        unplaced = first_few([name for name in arrays if name not in placed])
+        unplaced = some_of([name for name in arrays if name not in placed])
         require(not unplaced, f"The {self.layout.name} layout has no place for {unplaced}.")
         for theirs, ours in self.names.items():
             parts = [self._paired(name, arrays[name], to_halves=False) for name in ours]

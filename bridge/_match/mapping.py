@@ -20,9 +20,8 @@ from bridge._port.jax_side import Tree, is_abstract
 from bridge._port.torch_side import Original
 from bridge._tensors import as_tensor, on_host
 from minillm_jax._destination import Destination
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import PathLike, locate
-from minillm_jax._model.skeleton import first_few
 from minillm_jax._staging import staged
 
 
@@ -143,7 +142,7 @@ class WeightMapping:
                 if name not in used and not _is_listed(name, contents.unused)
             ],
         }
-        said = "; ".join(f"{what} {first_few(names)}" for what, names in faults.items() if names)
+        said = "; ".join(f"{what} {some_of(names)}" for what, names in faults.items() if names)
         require(not said, f"The mapping does not fit these models ({said}).")
         known = self._sizes(original, every, sizes)
         return {
@@ -191,7 +190,7 @@ def left_out(contents: file.Contents, original: Original, kept: list[str]) -> li
         "No PyTorch tensor is converted into the port's {}.": kept,
         "No weight of the port takes PyTorch's {}.": unused,
     }
-    return [sentence.format(first_few(names, 3)) for sentence, names in lists.items() if names]
+    return [sentence.format(some_of(names, 3)) for sentence, names in lists.items() if names]
 
 
 class _Tensors:
@@ -223,7 +222,7 @@ class _Tensors:
 
     def state_dict(self) -> dict[str, Tensor]:
         partial = [name for name, written in self._written.items() if not written.all()]
-        require(not partial, f"The port holds only a part of {first_few(partial)}.")
+        require(not partial, f"The port holds only a part of {some_of(partial)}.")
         original, tensors = self._original, {}
         for name in dict.fromkeys(original.canonical.values()):
             array = self._arrays.pop(name, None)

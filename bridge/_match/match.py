@@ -28,8 +28,7 @@ from bridge._port.program import Program
 from bridge._port.reference import Reference
 from bridge._port.torch_side import Original, holding, telling_weights
 from bridge._port.torch_trace import trace
-from minillm_jax._errors import CheckFailed, InputError, log, require
-from minillm_jax._model.skeleton import first_few
+from minillm_jax._errors import CheckFailed, InputError, log, require, some_of
 
 
 class Unmatched(CheckFailed):
@@ -169,7 +168,7 @@ def _how_far(
         "No mapping makes the two agree.",
         f"On random weights, {len(sure)} of the port's {len(search.slots)} find their tensors.",
         *["Some may hold the right numbers in another order."] * (not left["JAX"]),
-        *(f"Left over in {side}: {first_few(names, 3)}." for side, names in left.items() if names),
+        *(f"Left over in {side}: {some_of(names, 3)}." for side, names in left.items() if names),
     ]
     if program.is_narrow:
         report.notes.append(

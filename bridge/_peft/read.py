@@ -10,10 +10,9 @@ from bridge._files.sources import ADAPTER, ADAPTER_WEIGHTS, read_tensors
 from bridge._layouts.detect import bare_names
 from bridge._layouts.layout import Layout
 from bridge._layouts.reading import unknown_keys
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import read_json
 from minillm_jax._model.initial import Shape
-from minillm_jax._model.skeleton import first_few
 from minillm_jax._storage.adapter import Factors
 
 PREFIX = "base_model.model."
@@ -60,7 +59,7 @@ def read_factors(
         raise InputError(f"{folder} has {ADAPTER}, but no {ADAPTER_WEIGHTS[0]}; copy that too.")
     tensors = read_tensors(file)
     found = {key: FACTOR.fullmatch(key.removeprefix(PREFIX)) for key in tensors}
-    others = first_few([key for key, match in found.items() if not match])
+    others = some_of([key for key, match in found.items() if not match])
     require(not others, f"{file} has {others}, which plain LoRA does not; merge it with peft.")
     parts = {(match[1], match[2]): tensors[key] for key, match in found.items() if match}
     modules = dict.fromkeys(module for module, _ in parts)

@@ -10,9 +10,8 @@ from torch import nn
 
 from bridge._port.inputs import Inputs
 from bridge._port.torch_side import Original
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._limits import require_on_host
-from minillm_jax._model.skeleton import first_few
 
 DEFAULT_LENGTH = 512
 SHORT = 64
@@ -23,7 +22,7 @@ def blind_spots(original: Original, inputs: Inputs, of_weights: bool = True) -> 
     notices = []
     if of_weights and (flat := [*_flat_weights(original)]):
         notices.append(
-            f"{first_few(flat, 3)}: each is one number repeated, as fresh norms and biases are, so "
+            f"{some_of(flat, 3)}: each is one number repeated, as fresh norms and biases are, so "
             "a port that drops or misuses them would agree too. Give randomize=True (--randomize) "
             "to check with random weights as well."
         )
@@ -51,7 +50,7 @@ def interchangeable(original: Original) -> list[str]:
     counts = Counter(flat.values())
     alike = [name for name, contents in flat.items() if counts[contents] > 1]
     notice = (
-        f"{first_few(alike, 3)}: some hold the same numbers, so no check can tell whether your "
+        f"{some_of(alike, 3)}: some hold the same numbers, so no check can tell whether your "
         "conversion swaps them. Convert with bridge.match, or check trained weights."
     )
     return [notice] * bool(alike)

@@ -17,7 +17,7 @@ from bridge._port.reference import Reference
 from bridge._port.torch_side import Original
 from bridge._port.torch_trace import trace
 from bridge._tensors import on_host
-from minillm_jax._model.skeleton import first_few
+from minillm_jax._errors import some_of
 
 
 def check(
@@ -38,7 +38,7 @@ def check(
     report = Report(type(original.module).__name__, original.precision, tokens, inputs=str(inputs))
     report.rows = reference.rows(found)
     if alone:
-        report.blind_spots.append(f"These outputs were not compared: {first_few(alone)}.")
+        report.blind_spots.append(f"These outputs were not compared: {some_of(alone)}.")
     _add_figures(report, original, inputs, reference, found[0])
     _add_advice(report, reference, found)
     if not report.ok:
@@ -83,7 +83,7 @@ def _add_gradients(
     report.rows += rows
     if unpaired:
         report.blind_spots.append(
-            f"The gradients of {first_few(unpaired, 3)} were not compared: their values are whole "
+            f"The gradients of {some_of(unpaired, 3)} were not compared: their values are whole "
             "numbers, or the port does not hold them."
         )
     if report.ok:

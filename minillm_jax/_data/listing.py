@@ -11,10 +11,10 @@ from minillm_jax._data.fields import Columns
 from minillm_jax._data.files import FORMS, HEAD_BYTES, OPENERS, DataFile
 from minillm_jax._data.places import Found, find
 from minillm_jax._data.records import record_in
-from minillm_jax._data.report import HIDDEN, METADATA, OURS, Report, some_of
+from minillm_jax._data.report import HIDDEN, METADATA, OURS, Report
 from minillm_jax._data.splits import Files, SplitName, split_in, splits_by_card, splits_by_name
 from minillm_jax._data.tables import read_rows
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import is_local, kind_of, locate, parse_json
 
 Purpose = Literal["training", "training and validation", "scoring"]

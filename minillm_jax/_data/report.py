@@ -1,13 +1,11 @@
 """What was read, skipped and left unused on the way from files to tokens."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from minillm_jax._errors import log
+from minillm_jax._errors import log, printable, some_of
 
 MOST_NAMES = 200  # Of fields, notices or characters, so that odd data cannot fill the memory.
-MOST_SHOWN = 8
 
 HIDDEN, METADATA, OURS = "hidden", "a data set's metadata", "a store or a run"
 ROUTINE = (HIDDEN, METADATA, OURS)
@@ -81,13 +79,3 @@ def cannot_encode(texts: dict[str, int]) -> str:
         f"The tokenizer cannot encode {sum(texts.values()):,} characters or words, and drops them "
         f"or gives its unknown token: {some_of(named)}."
     )
-
-
-def some_of(names: Collection[str]) -> str:
-    more = f" and {len(names) - MOST_SHOWN:,} more" if len(names) > MOST_SHOWN else ""
-    return printable(", ".join(list(names)[:MOST_SHOWN])) + more
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that data cannot steer a terminal."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

@@ -12,9 +12,9 @@ from pathlib import Path
 from etils import epath
 
 from minillm_jax._copies import require_complete
-from minillm_jax._data.report import Report, some_of
+from minillm_jax._data.report import Report
 from minillm_jax._data.store import HEADER, Store, joined_splits, open_store, tokenizer_in
-from minillm_jax._errors import require, validated
+from minillm_jax._errors import require, some_of, validated
 from minillm_jax._files import (
     children,
     exists,

@@ -12,8 +12,7 @@ from etils import epath
 
 from minillm_jax._copies import require_complete
 from minillm_jax._data.added_tokens import add_stated_tokens
-from minillm_jax._data.report import some_of
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import (
     children,
     exists,

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from minillm_jax._data.report import printable
 from minillm_jax._data.sequences import Stretch
 from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._errors import printable
 
 OPEN, CLOSE = (
     "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}",

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.pure import Split
 from minillm_jax._sharding import AXES, Axes, check_axes
@@ -144,15 +144,11 @@ def shape_faults(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> s
             if name in found and tuple(found[name]) != shape
         ],
     }
-    return "; ".join(f"{kind}: {first_few(names)}" for kind, names in faults.items() if names)
+    return "; ".join(f"{kind}: {some_of(names)}" for kind, names in faults.items() if names)
 
 
 def shapes_of(arrays: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: tuple(array.shape) for name, array in arrays.items()}
-
-
-def first_few(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _slot(name: str, held: Any, leaf: Any) -> Slot:

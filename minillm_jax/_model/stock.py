@@ -7,9 +7,10 @@ from typing import Any
 
 from flax import nnx
 
+from minillm_jax._errors import some_of
 from minillm_jax._model.config import shared_fields
 from minillm_jax._model.decoder import AS_WRITTEN, Decoder, blank_decoder
-from minillm_jax._model.skeleton import PASSING, first_few, require_module
+from minillm_jax._model.skeleton import PASSING, require_module
 
 HARMLESS = ("__init__", "__setattr__", "loss", "num_params", "weights")
 """Methods that have no say in the logits."""
@@ -21,7 +22,7 @@ def what_differs(module: nnx.Module) -> str | None:
     if not isinstance(module, Decoder):
         return f"{type(module).__name__}, which is not a Decoder"
     found = list(_differences(module, blank_decoder(shared_fields(module.config)), "", set()))
-    return f"{type(module).__name__} ({first_few(found, 3)})" if found else None
+    return f"{type(module).__name__} ({some_of(found, 3)})" if found else None
 
 
 def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[str]:

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 
 from minillm_jax._data.records import MASKED
-from minillm_jax._data.report import some_of
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.view import LEGEND, shown
-from minillm_jax._errors import log
+from minillm_jax._errors import log, some_of
 from minillm_jax._objective import Objective
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.placement import Placement

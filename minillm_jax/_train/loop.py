@@ -15,8 +15,7 @@ import numpy as np
 from etils import epath
 
 from minillm_jax._data.batches import on_devices
-from minillm_jax._data.report import some_of
-from minillm_jax._errors import CheckFailed, log, writing
+from minillm_jax._errors import CheckFailed, log, some_of, writing
 from minillm_jax._evaluate import Scorer
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.checkpoint_writer import Writer

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from minillm_jax._data.prompts import prompt_ids, stop_ids
-from minillm_jax._data.report import printable
 from minillm_jax._data.streaming import Continuation
 from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._errors import log
+from minillm_jax._errors import log, printable
 from minillm_jax._generate import generate
 from minillm_jax._train.events import Callback, Event
 from minillm_jax._train.settings import TrainSettings

@@ -14,12 +14,11 @@ from minillm_jax._data.places import find
 from minillm_jax._data.prepare import Preparation, prepare
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.reading import Reading
-from minillm_jax._data.report import some_of
 from minillm_jax._data.sample import holds_ids
 from minillm_jax._data.splits import split_in
 from minillm_jax._data.store import Header, Store, open_store, read_header, whole_header
 from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._errors import log, require
+from minillm_jax._errors import log, require, some_of
 from minillm_jax._files import holds
 from minillm_jax._train import hosts
 

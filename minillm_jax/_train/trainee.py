@@ -13,20 +13,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._model import traits
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.initial import Draw
 from minillm_jax._model.probes import keeps_examples_apart
-from minillm_jax._model.skeleton import (
-    Arrays,
-    Skeleton,
-    first_few,
-    named_arrays,
-    shape_faults,
-    shapes_of,
-)
+from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.stock import what_differs
 from minillm_jax._model.tokens import check_length
 from minillm_jax._model.weights import weight_shapes
@@ -125,7 +118,7 @@ class Trainee:
                 inside = [f"{pattern}.*"] * any(name.startswith(f"{pattern}.") for name in names)
                 nearest = inside or difflib.get_close_matches(pattern, names, n=1, cutoff=0)
                 raise InputError(
-                    f"freeze: {pattern!r} matches none of the weights ({first_few(names)}). "
+                    f"freeze: {pattern!r} matches none of the weights ({some_of(names)}). "
                     f"Did you mean {next(iter(nearest), None)!r}?"
                 )
             frozen.update(matched)
@@ -160,9 +153,9 @@ def shared_arrays(module: nnx.Module, stored: Lazy, where: str) -> Lazy:
     shared = {name: array for name, array in stored.items() if name in slots}
     faults = shape_faults(shapes_of(shared), {name: slots[name].shape for name in shared})
     require(not faults, f"The arrays in {where} do not fit the module ({faults}).")
-    require(shared, f"The module has none of the arrays in {where} ({first_few(list(stored))}).")
+    require(shared, f"The module has none of the arrays in {where} ({some_of(list(stored))}).")
     if new := [name for name in slots if name not in stored]:
-        log.warning("%s lacks %s, which start as the module made them.", where, first_few(new))
+        log.warning("%s lacks %s, which start as the module made them.", where, some_of(new))
     if unused := [name for name in stored if name not in slots]:
-        log.warning("The module has no place for %s of %s.", first_few(unused), where)
+        log.warning("The module has no place for %s of %s.", some_of(unused), where)
     return shared
