@@ -196,7 +196,10 @@ def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
         local = download(os.fspath(name), hints.revision, layout)
     local = local.parent if local.name in (ADAPTER, *ADAPTER_WEIGHTS) else local
     local = step_in(local, hints.step) if local.is_dir() or hints.step is not None else local
-    if (local / ADAPTER).exists():
+    has_factors = any((local / file).exists() for file in ADAPTER_WEIGHTS)
+    if (local / ADAPTER).exists() and not has_factors and has_weights(local):
+        log.warning("%s has an %s but no adapter's weights, so that is not used.", name, ADAPTER)
+    elif (local / ADAPTER).exists():
         return _with_its_adapter(local, dataclasses.replace(hints, revision=None, step=None))
     require(not hints.base, f"{name} is no adapter, so it has no --base.")
     source = open_source(local, layout)

@@ -16,6 +16,19 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
+ONLY_WITH_ALL = ("slow", "hub", "peer", "isolated")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help=f"also run those marked {ONLY_WITH_ALL}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("all") else items:
+        if any(map(item.get_closest_marker, ONLY_WITH_ALL)):
+            item.add_marker(pytest.mark.skip("It runs with --all."))
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

@@ -142,6 +142,7 @@ def loss_and_gradients(run):
     return jax.jit(jax.value_and_grad(loss))(named_arrays(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "mixed", "bfloat16"])
 def test_the_forms_that_save_a_gpus_bytes_are_as_exact_as_the_plain_ones(precision):
     runs = Execution(), OnGpu(precision), OnGpu(precision, shortcuts=True)

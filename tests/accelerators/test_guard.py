@@ -65,6 +65,7 @@ def test_a_right_kernel_passes_with_room_to_spare(tuning):
     assert len(findings) == 4 and all(0 < x.error < x.limit / 2 for x in findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_fails(fault, monkeypatch):
     monkeypatch.setattr(splash, "splash_attention", WRONG[fault][0])
@@ -118,6 +119,7 @@ def cudnn_on_a_cpu(counts=(1, 1), rescales=True):
     return attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "flaws", "failing"),
     [
@@ -138,6 +140,7 @@ def only_in_the_step(q, k, v, visible, dropout, run):
     return cannot_compile() if run.mesh else RIGHT(q, k, v, visible, dropout, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "notice"),
     [
@@ -184,6 +187,7 @@ def trials(said):
     return [(remat, int(size)) for remat, size in found]
 
 
+@pytest.mark.slow
 def test_the_layout_follows_the_compilers_figure_and_the_free_memory(corpus, minillm, monkeypatch):
     peaks = []
 

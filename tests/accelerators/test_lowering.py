@@ -38,6 +38,7 @@ def faults(program, case, platform):
         yield "a pointer, which keeps the program out of the cache"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", KERNELS)
 def test_every_path_lowers_to_the_right_program(platform, tmp_path):
     finish(start(platform, devices=8, module="tests.accelerators.lowered"), seconds=900)

@@ -54,6 +54,7 @@ def matches_or_is_refused(folder):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_every_causal_class_matches_or_is_refused(part):
     loaded = set()
@@ -81,6 +82,7 @@ def changed(value):
     return [8] if value is None else [None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "mistral", *ONE_OF_EACH])
 def test_with_any_key_changed_a_family_matches_or_is_refused(name):
     member(name).save_pretrained("model")

@@ -40,6 +40,7 @@ def test_each_family_matches_transformers_and_comes_back(name):
     assert error(logits_of(back, TOKENS), expected) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_the_cache_decodes_what_transformers_does_without_one(name):
     module, tokens = member(name), torch.as_tensor(TOKENS[:, :30]).long()
@@ -49,6 +50,7 @@ def test_the_cache_decodes_what_transformers_does_without_one(name):
     assert found.tolist() == tokens[:, 30:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_training_takes_pytorchs_steps(name):
     module, batches = member(name).train(), [random_tokens(2, 65, seed=n) for n in range(3)]
@@ -71,6 +73,7 @@ def test_training_takes_pytorchs_steps(name):
     assert error(bridge.load("run")(TOKENS), logits_of(module, TOKENS)) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["longrope", "olmo2", "gemma2", "gemma3"])
 def test_parity_passes_and_finds_a_wrong_option(name):
     module = member(name)

@@ -73,7 +73,9 @@ def assert_same_greedy_text(llama_cpp, source, prompt, count):
     tokenizer = Tokenizer.open(source)
     ours = generate(bridge.load(source), [tokenizer.encode(prompt)], count, top_k=1)[0][0]
     options = ["-n", str(count), "--temp", "0", "-no-cnv", "--no-display-prompt", "--ignore-eos"]
-    found = llama_cpp("completion", prompt, *options, *EXACTLY)
+    # On a busy machine it sometimes exits before its logging thread has printed everything.
+    tries = (llama_cpp("completion", prompt, *options, *EXACTLY) for _ in range(5))
+    found = next(text for text in tries if text.endswith("\n\n"))
     assert found.removesuffix("\n\n") == tokenizer.decode(ours)
 
 
@@ -123,7 +125,7 @@ def test_llama_cpp_gives_our_ids(make, llama_cpp):
 
 @pytest.mark.peer
 def test_a_model_trained_here_writes_the_same_text_there(llama_cpp, minillm, corpus):
-    minillm(f"train {TINY} --data {corpus} --out run --steps 60")
+    minillm(f"train {TINY} --data {corpus} --out run --steps 400 --lr 1e-2")
     minillm("convert run model.gguf --to gguf")
     assert_same_ids(llama_cpp, Tokenizer.open("run"))
     assert_same_greedy_text(llama_cpp, "run", "The value", 20)

@@ -103,8 +103,8 @@ def test_smollm2_matches_transformers_and_comes_back():
         assert Path("back", file).read_bytes() == (source.parent / file).read_bytes()
 
 
-def test_an_adapter_beside_the_weights_is_named(caplog):
+def test_an_adapters_config_that_a_merge_left_behind_is_named(caplog):
     hugging_face().save_pretrained("model")
     Path("model/adapter_config.json").write_text('{"peft_type": "LORA"}')
     bridge.load("model")
-    assert "has an adapter" in caplog.text
+    assert "no adapter's weights" in caplog.text

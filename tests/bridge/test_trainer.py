@@ -35,6 +35,7 @@ def logged(done, key):
     return [row[key] for row in done.state.log_history if key in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [

@@ -75,6 +75,7 @@ def test_only_the_completion_is_learnt(minillm, caplog):
     assert len(Sequences(store.train, 20)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seq_len", [64, 300])
 def test_the_packed_loss_is_the_unpacked_one(seq_len, minillm):
     rows = [

@@ -163,7 +163,7 @@ def test_a_field_that_only_describes_is_listed_without_a_notice(prepared):
         ({"input_ids": [1, 2], "loss_mask": [1]}, "has 1 values"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
         ({"input_ids": [2**70]}, "whole numbers"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen', 'rejected'"),
+        ({"prompt": "a", "chosen": "b"}, "'prompt', 'chosen'"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused(row, cause, prepared):

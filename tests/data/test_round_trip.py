@@ -135,6 +135,7 @@ def test_min_p_keeps_the_tokens_with_that_share_of_the_likeliest():
     assert jnp.isfinite(Sampler(min_p=0.2).restrict(logits)).tolist() == [[True, True, True, False]]
 
 
+@pytest.mark.slow
 def test_generate_names_the_keys_that_it_leaves_out(minillm):
     save_byte_tokenizer()
     bridge.save(

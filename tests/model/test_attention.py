@@ -22,6 +22,7 @@ def inputs(time):
 KERNELS = [("xla", 7), ("xla", 200), ("xla", 640), ("splash", 300)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "time", "packed", "causal", "window", "shortcuts"),
     [

@@ -59,6 +59,7 @@ def test_the_layers_build_themselves():
     assert block.ffn(layers.RMSNorm(shape, rngs=rngs)(x)).shape == x.shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CHANGED if name not in ("wrapper", "foreign")])
 def test_the_loss_is_cross_entropy_of_the_changed_logits(name):
     model = evaluating(CHANGED[name]())
@@ -68,6 +69,7 @@ def test_the_loss_is_cross_entropy_of_the_changed_logits(name):
     assert error(model.loss(TOKENS, TOKENS), expected) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["subclass", "unembed", "swapped", "windowed", "mixed layers"])
 def test_the_cache_goes_through_the_changes(name):
     model = evaluating(CHANGED[name]())
@@ -84,6 +86,7 @@ def test_extend_refuses_a_model_that_a_cache_would_get_wrong():
         model.new_cache(2, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CHANGED, "looks ahead"])
 def test_generate_samples_the_module_that_it_is_given(name, caplog):
     model = CHANGED.get(name, lambda: models.LooksAhead(nnx.Rngs(0)))()
@@ -197,6 +200,7 @@ def test_the_repeating_pattern_is_found(kinds, expected):
     assert list(repeats(kinds)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", ["none", "full"])
 def test_scanning_changes_nothing_when_layers_differ_and_keep_state(remat):
     model = models.swapped(models.Counting, config(n_layers=5, dropout=0.1))
@@ -217,6 +221,7 @@ def test_scanning_changes_nothing_when_layers_differ_and_keep_state(remat):
     assert dict(changed)["layers", 3, "ffn", "tokens"][...] == TOKENS.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time", [6, 140])
 def test_forward_mode_hessians_and_per_example_gradients(time):
     model, tokens = sharp_model(config(n_layers=1)), random_tokens(2, time)

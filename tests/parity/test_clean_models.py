@@ -53,6 +53,7 @@ def clean_module(seed):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(MODELS))
 def test_no_false_alarm(seed):
     module = clean_module(seed)
@@ -60,6 +61,7 @@ def test_no_false_alarm(seed):
         bridge.assert_parity(bridge.from_torch(module), module, seed=seed, precision=precision)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 @pytest.mark.parametrize("layout", ["minillm", "pico", "llama"])
 def test_every_level_holds_for_the_originals(layout, precision):
@@ -117,6 +119,7 @@ def test_a_module_may_fold_its_batch_and_register_its_head_first():
         bridge.parity(model, module, np.full((1, 16), 5), gradients=True)
 
 
+@pytest.mark.slow
 def test_a_device_with_coarse_functions_is_allowed_its_own_error(monkeypatch):
     """A TPU's exp is not exact to float32's last bits."""
 

@@ -138,6 +138,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_placed_and_named(fault):
     path, plant, cause = FAULTS[fault]
@@ -152,6 +153,7 @@ def test_a_planted_fault_is_caught_placed_and_named(fault):
         assert {row.name for row in blocks if not row.ok} <= {path}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["theta", "gate and up", "no mask", "KV head order"])
 def test_faults_are_found_in_mixed_precision_too(fault):
     path, plant, cause = FAULTS[fault]
@@ -185,6 +187,7 @@ def test_nan_on_both_sides_does_not_pass():
     assert not bridge.parity(bridge.from_torch(module), module, rtol=1e9).ok
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_backward_pass_alone_needs_gradients():
     module = twin("pico", SHAPE)
     model = bridge.from_torch(module)

@@ -33,6 +33,7 @@ def clean_pair(seed):
     return shape, module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(PORTS))
 def test_no_false_alarm(seed):
     shape, module = clean_pair(seed)
@@ -42,6 +43,7 @@ def test_no_false_alarm(seed):
         assert f"torch.{report.precision}" == str(dtype)
 
 
+@pytest.mark.slow
 def test_the_module_is_left_as_it_was_found():
     shape, module = clean_pair(1)
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}

@@ -33,6 +33,7 @@ def _files():
     Path("pair.py").write_text(PAIR)
 
 
+@pytest.mark.slow
 def test_the_guides_commands_print_what_it_shows(minillm):
     commands = re.findall("^minillm (.*)", GUIDE, re.MULTILINE)
     match, parity = (line.replace("$models", MODELS) for line in commands)

@@ -28,6 +28,7 @@ def is_inside(found, path):
     return f"{found}.".startswith(f"{path}.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_and_placed(fault):
     path, plant, _ = FAULTS[fault]

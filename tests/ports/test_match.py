@@ -28,6 +28,7 @@ def small():
     return bridge.match(fused.port(SMALL), module, IDS, params=shapes_for(module, SMALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", zoo.ZOO)
 def test_ports_in_other_styles_are_matched_and_return_bit_for_bit(make):
     port, params, module, inputs = make()
@@ -68,6 +69,7 @@ def test_numbered_names_carry_over_to_a_deeper_model():
     bridge.assert_parity(port, module, inputs, params=mapping.to_jax(module, params))
 
 
+@pytest.mark.slow
 def test_a_wrong_port_gets_no_mapping_but_hears_how_far_it_agrees():
     module = twin("pico", SMALL)
     with pytest.raises(CheckFailed) as failure:

@@ -126,6 +126,7 @@ def test_pairs_train_with_dpo_by_themselves_and_under_lora_the_base_is_stored_on
     assert "at step 9 already" in minillm(f"{line} --epochs 2 --validation-fraction 0.25").err
 
 
+@pytest.mark.slow
 def test_a_record_with_messages_too_stays_an_example_until_dpo_is_asked_for(base, minillm):
     rows = [row | {"messages": row["chosen"]} for row in FORMS["a prompt that repeats them"]]
     line = f"train --init base --data {write_lines('rows.jsonl', rows)} --batch-size 2 --steps 1"

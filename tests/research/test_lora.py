@@ -55,6 +55,7 @@ def test_training_takes_pefts_steps():
     assert error(model(TOKENS), bridge.load("run")(TOKENS)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "targets"),
     [("gemma2", "q_proj,v_proj"), ("phi3", "q v up"), ("qwen2", "layers.1.ffn.down k")],

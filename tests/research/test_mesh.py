@@ -12,6 +12,7 @@ from tests.research.on_eight_devices import METHODS, run
 from tests.support import config, error, finish, metrics, sharp_model, start, write_lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_works_on_a_mesh_and_resumes_bit_for_bit(method, corpus):
     save_byte_tokenizer()

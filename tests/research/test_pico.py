@@ -48,6 +48,7 @@ monitoring:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [original, twin])
 def test_a_yaml_run_has_the_dynamics_that_hooks_see(build, corpus, minillm):
     build("pico")

@@ -57,6 +57,7 @@ def test_a_branch_of_a_cosine_run_falls_from_the_rate_that_it_had(corpus, minill
     assert metrics("branch", "lr")[3:] == [rate, rate / 2]
 
 
+@pytest.mark.slow
 def test_named_steps_are_kept_and_open_by_their_numbers(corpus, minillm):
     line = f"{TRAIN} --out run --keep 1 --save-every 3 --eval-every 0 --schedule-steps 12"
     assert "does not reach --save-at 99" in minillm(f"{line} --steps 9 --save-at log,5 99").err
@@ -89,6 +90,7 @@ def test_a_run_resumes_from_step_0(corpus, minillm):
     assert_same_bits(stored_state("run"), expected)
 
 
+@pytest.mark.slow
 def test_a_short_pico_run_is_told_of_the_flag_that_scales_its_schedule(corpus, minillm):
     assert "inside its warmup" in (notice := minillm(f"{PICO} --out plain --steps 2").err)
     assert "--scale-schedule" in notice

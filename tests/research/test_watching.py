@@ -12,6 +12,7 @@ from tests.support import TINY, error, finish, metrics, random_tokens, sharp_mod
 TRAIN = f"train --data corpus.txt {TINY} --schedule-steps 6 --eval-every 2 --save-every 2"
 
 
+@pytest.mark.slow
 def test_samples_are_what_generate_gives_and_a_resume_repeats_none(corpus, minillm):
     prompts = ["The value", "a, b <b>"]
     minillm(f"{TRAIN} --out run --steps 4 --sample-tokens 8 --sample-prompts", *prompts)

@@ -66,6 +66,7 @@ def test_a_kill_at_each_step_of_a_save_and_a_prune(place, saving):
             assert not [name for name in place.state() if "damaged" in name]
 
 
+@pytest.mark.slow
 def test_a_failure_at_each_step_of_a_save_and_a_prune(place, saving):
     out, _, check = saving
 
@@ -123,6 +124,7 @@ def replacing(request, place, minillm, monkeypatch):
     return line.replace(" old ", " new ").replace("size 261", "size 260").split(), found
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_a_replacement(place, replacing, request):
     arguments, found = replacing
     states, seen = place.states_during(lambda: command(arguments)), set()
@@ -137,6 +139,7 @@ def test_a_kill_at_each_step_of_a_replacement(place, replacing, request):
     assert seen == {"old", "new", *[None] * has_a_gap}
 
 
+@pytest.mark.slow
 def test_a_failure_at_each_step_of_a_replacement(place, replacing, capsys):
     arguments, found = replacing
     allowed = {(0, "new"), (2, "old"), (2, "new"), *[(2, None)] * ("://" in str(place.root))}

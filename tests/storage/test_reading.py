@@ -40,6 +40,7 @@ def run(_trained, corpus, minillm):
     return Path(shutil.copytree(_trained, "run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["[lr=3e-4]", "a\\b *?#%41 'x'", "日本\n$x~", os.fsdecode(b"caf\xe9"), "gs:/x.__lock"]
 )
@@ -159,6 +160,7 @@ def variations(value):
             yield from (value | {key: inner} for inner in variations(item))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run.json", "tokens/store.json", "tokenizer_config.json"])
 def test_a_damaged_json_file_gives_its_cause_or_changes_nothing(name, run, minillm, monkeypatch):
     from minillm_jax._cli.main import run as command

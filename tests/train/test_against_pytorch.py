@@ -81,6 +81,7 @@ def test_losses_and_weight_updates_track_pytorch(layout):
     assert error(metrics("run", "grad_norm"), in_pytorch(layout)[1]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "fault"),
     [

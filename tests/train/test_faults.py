@@ -37,6 +37,7 @@ def assert_undisturbed(line, steps, minillm):
     assert_same_bits(stored_state("run"), stored_state("calm"))
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_changes_no_bit(corpus, minillm):
     line, chance = f"{TRAIN} --dropout 0.1", random.Random(0)
     for _ in range(KILLS):
@@ -51,6 +52,7 @@ def test_kill_9_at_random_moments_changes_no_bit(corpus, minillm):
     assert_undisturbed(line, steps, minillm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_at_the_next_step_and_a_second_trainer_is_refused(number, corpus, minillm):
     process = start(f"{TRAIN} --out run --steps 100000 --save-every 100000 --eval-every 0")
@@ -66,6 +68,7 @@ def test_a_signal_saves_at_the_next_step_and_a_second_trainer_is_refused(number,
     assert_undisturbed(TRAIN, steps, minillm)
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint_whole(corpus, minillm):
     minillm(f"{TRAIN} --out run --steps 2 --keep 1")
     before = stored_state("run")

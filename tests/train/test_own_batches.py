@@ -20,6 +20,7 @@ def expected(ids):
     return pytest.approx(float(MODEL.loss(ids[:, :-1], ids[:, 1:])), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [

@@ -80,6 +80,7 @@ def worst(found, expected):
     return np.max([0, *(error(found[name], expected[name]) for name in unequal)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGED)
 def test_the_module_given_is_what_trains_resumes_and_comes_back(name):
     model, options = CHANGED[name](), {"optimizer": optax.sgd(0.1, 0.9), "clip_norm": 0}
@@ -94,6 +95,7 @@ def test_the_module_given_is_what_trains_resumes_and_comes_back(name):
             without()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"scan_layers": True}, {"remat": "full"}])
 def test_variables_pass_through_microbatches_and_layers(layout):
     trained = run(model=CHANGED["swapped"](), microbatch_size=1, **layout)
@@ -136,6 +138,7 @@ def examples(corpus, minillm):
     return {"data": "store", "steps": 2, "batch_size": 4, "seq_len": 32}
 
 
+@pytest.mark.slow
 def test_a_loss_gets_the_model_bound_to_dropout_segments_and_precision(examples):
     shape = config(vocab_size=300, dropout=0.2)
     options = examples | {"model": models.subclass(models.Tempered, shape), "precision": "mixed"}
@@ -148,6 +151,7 @@ def test_a_loss_gets_the_model_bound_to_dropout_segments_and_precision(examples)
         assert metrics(name) != pytest.approx(metrics("own"), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "packed"),
     [
@@ -192,6 +196,7 @@ def test_a_subclasss_own_loss_is_used_and_remembered(minillm):
         run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -238,6 +243,7 @@ def test_frozen_weights_stay_and_have_no_state(minillm):
     assert "frozen weights" in minillm("convert run more --to llama --with-optimizer", code=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_a_frozen_weight_costs_no_gradient(scan):
     def matmuls(*freeze):
@@ -253,6 +259,7 @@ def test_a_frozen_weight_costs_no_gradient(scan):
     assert matmuls("*.ffn.*") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then", "message"),
     [
@@ -365,6 +372,7 @@ def test_a_callback_that_asks_for_nothing_reads_nothing(monkeypatch):
     assert order == [1, "read", 2, "read"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("foreign", "--seq-len 32 --batch-size 8"), ("counting", TINY), ("Tempered", TINY)],
@@ -413,6 +421,7 @@ def test_a_bad_module_flag_is_explained(flags, message, corpus, minillm):
     assert message in minillm(f"train --data corpus.txt --out run {flags}", code=2).err
 
 
+@pytest.mark.slow
 def test_a_run_with_a_ready_made_optimizer_opens_everywhere(corpus, minillm):
     pytest.importorskip("matplotlib")
     small = {"vocab_size": 300, "d_model": 32, "n_layers": 1, "context_len": 16}

@@ -90,6 +90,7 @@ def flip_a_byte(folder):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -141,6 +142,7 @@ def test_the_callers_own_batches_resume_and_leave_their_model_alone():
         train(batches=batches, steps=7, **options | {"model": sharp_model(config(n_layers=1))})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
 def test_low_precision_tracks_float32_and_keeps_float32_state(precision):
     options = OWN | {"model": sharp_model(), "steps": 5, "lr": 1e-3}
@@ -151,6 +153,7 @@ def test_low_precision_tracks_float32_and_keeps_float32_state(precision):
     assert {array.dtype.name for array in stored_state("run").values()} == {"float32"}
 
 
+@pytest.mark.slow
 def test_settings_come_from_the_preset_then_the_file_then_flags(corpus, minillm):
     settings = (
         'preset = "pico-tiny"\r\ndata = "corpus.txt"\r\nseed = 3\r\nsteps = 9\r\nn-layers = 5'

@@ -12,6 +12,7 @@ from tests.support import TINY, config, error, finish, metrics, start
 from tests.train.on_eight_devices import CASES
 
 
+@pytest.mark.slow
 def test_every_kind_of_mesh_gives_the_single_device_loss_and_gradients():
     finish(start("", devices=8, module="tests.train.on_eight_devices"))
     results = json.loads(Path("results.json").read_text())
@@ -20,6 +21,7 @@ def test_every_kind_of_mesh_gives_the_single_device_loss_and_gradients():
         assert results[name]["parts"] == 8 // MeshShape.parse(axes).data, name
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_and_to_one_device(corpus, minillm):
     line = f"train --data corpus.txt {TINY} --schedule-steps 9"
     assert "mesh data=8" in finish(start(f"{line} --out run --steps 3", devices=8))
@@ -54,6 +56,7 @@ def test_by_default_only_a_large_model_is_split():
     assert choose_mesh(None, 8, config(), 8, large=True) == MeshShape(fsdp=8)
 
 
+@pytest.mark.slow
 def test_a_foreign_module_is_split_preempted_and_resumed_on_any_mesh():
     finish(start("", devices=8, module="tests.train.foreign_on_eight_devices"))
     results = json.loads(Path("results.json").read_text())
