@@ -1,5 +1,7 @@
 """Continuing prompts, with a KV cache and a compiled loop wherever the model allows them."""
 
+import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -15,7 +17,7 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
+from minillm_jax._model.execution import FUSED_SUMS, Execution
 from minillm_jax._model.probes import decodes_with_a_cache
 from minillm_jax._model.protocol import LAST_STEPS, overrides
 from minillm_jax._model.pure import Portable, for_inference, portable
@@ -96,7 +98,7 @@ def stream(
     while made < max_new_tokens:
         if cache is not None and made < cached_until:
             stop = min(made + chunk_size, cached_until)
-            state, cache, buffer = _decode(weights, cache, state, stop, sampler, run)
+            state, cache, buffer = _compiled_decode(run)(weights, cache, state, stop, sampler)
             new = np.asarray(buffer)[:, : int(state.made) - made]
         else:
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
@@ -186,7 +188,17 @@ def _prefill(
     return sampler.draw(_next_logits(model, tokens, cache, run), state), cache.close()
 
 
-@jax.jit(static_argnames=("sampler", "run"), donate_argnames="cache")
+@functools.cache
+def _compiled_decode(run: Execution) -> jax.stages.Wrapped:
+    on_cpu = run.platform == "cpu"
+    return jax.jit(
+        functools.partial(_decode, run=dataclasses.replace(run, fuses_sums=on_cpu)),
+        static_argnames="sampler",
+        donate_argnames="cache",
+        compiler_options=FUSED_SUMS if on_cpu else None,
+    )
+
+
 def _decode(
     model: Portable, cache: KVCache, state: Progress, stop: int, sampler: Sampler, run: Execution
 ) -> tuple[Progress, KVCache, Int[Array, "batch capacity"]]:
@@ -198,7 +210,11 @@ def _decode(
     def one_token(carry: Carry) -> Carry:
         before, cache, new = carry
         opened = OpenCache(cache, cache.capacity, 1)
-        after = sampler.draw(_next_logits(model, before.last[:, None], opened, run), before)
+        weights, last = model, before.last[:, None]
+        if run.fuses_sums and run.precision == "bfloat16":
+            # Or the compiler would make float32 copies of the weights, before the loop.
+            weights, last = jax.lax.optimization_barrier((weights, last))
+        after = sampler.draw(_next_logits(weights, last, opened, run), before)
         return after, opened.close(), new.at[:, before.made - state.made].set(after.last)
 
     new = jnp.zeros((len(state.last), cache.capacity), jnp.int32)

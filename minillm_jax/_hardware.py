@@ -1,5 +1,6 @@
-"""What the makers of accelerators state about them."""
+"""What the hardware has, and what the makers of accelerators state about them."""
 
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ RATES = {
     "TPU v5p?": Rates(459e12, 2.765e12),
     "TPU v6( lite|e)": Rates(918e12, 1.64e12),
 }
+
+
+def cores() -> int:
+    """Those that this process may use, as under Slurm."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def stated_rates(device_kind: str) -> Rates | None:

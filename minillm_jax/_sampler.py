@@ -86,7 +86,7 @@ class Sampler:
         # A model may rule tokens out with -inf, but not all of them.
         finite = state.finite & jnp.isfinite(logits[:, : self.valid_vocab].max(-1)).all()
         seen = None if seen is None else seen.at[jnp.arange(len(token)), token].set(True)
-        finite &= ~jnp.isnan(logits).any()
+        finite &= ~jnp.isnan(logits.sum())  # A CPU sums ten times faster than it looks for any NaN.
         return Progress(state.made + 1, token, finished, finite, state.key, seen)
 
 

@@ -17,15 +17,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from minillm_jax._errors import HostFault
+from minillm_jax._hardware import cores
 
 T = TypeVar("T")
 
 FEWEST_JOBS = 6  # Fewer are done sooner than a process starts.
-
-
-def cores() -> int:
-    """Those that this process may use, as under Slurm."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def on_every_core(

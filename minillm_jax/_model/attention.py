@@ -11,6 +11,8 @@ from minillm_jax._model.kernels import obstacle
 from minillm_jax._model.tiled_attention import tile_size, tiled_attention
 from minillm_jax._model.visibility import Visibility, capped
 
+STAIRS = 4
+
 Queries = Float[Array, "batch time heads dim"]
 Keys = Float[Array, "batch time kv_heads dim"]
 KeysByHead = Float[Array, "batch kv_heads source dim"]
@@ -24,10 +26,26 @@ def attention(
     time, dim = q.shape[1], q.shape[3]
     if run.kernel != "xla" and not obstacle(run, visible, time, dim, dropout=dropout.active):
         return fused_attention(q, k, v, visible, dropout, run)
-    if time > 2 * tile_size(time, run):
-        return tiled_attention(q, k, v, visible, dropout, run)
     by_head = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    return plain_attention(q, *by_head, visible.mask(time), dropout, run, visible.cap)
+    if time <= 2 * tile_size(time, run):
+        return plain_attention(q, *by_head, visible.mask(time), dropout, run, visible.cap)
+    if run.platform == "cpu" and visible.causal and time <= STAIRS * tile_size(time, run):
+        return _in_stairs(q, *by_head, visible, dropout, run)
+    return tiled_attention(q, k, v, visible, dropout, run)
+
+
+def _in_stairs(
+    q: Queries, k: KeysByHead, v: KeysByHead, visible: Visibility, dropout: Dropout, run: Execution
+) -> Queries:
+    """Each tile of queries with the keys up to its end. For a few tiles, it beats a loop."""
+    time, size, parts = q.shape[1], tile_size(q.shape[1], run), []
+    for start in range(0, time, size):
+        end = start + size
+        mask, earlier = visible.mask(time)[:, start:end, :end], (k[:, :, :end], v[:, :, :end])
+        parts += [
+            plain_attention(q[:, start:end], *earlier, mask, dropout.at(start), run, visible.cap)
+        ]
+    return jnp.concatenate(parts, axis=1)
 
 
 def attention_weights(
@@ -36,7 +54,12 @@ def attention_weights(
     batch, time, heads, dim = q.shape
     # Heads go first, and the queries that share a KV head become rows of one matmul.
     rows = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
-    scores = capped(run.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32) * dim**-0.5, cap)
+    if time == 1 and run.platform == "cpu":  # It repacks the right side, so the keys go left.
+        scores = run.einsum("bhsd,bhtd->bhst", k, rows, jnp.float32)
+        scores = jax.lax.optimization_barrier(scores).mT
+    else:
+        scores = run.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32)
+    scores = capped(scores * dim**-0.5, cap)
     scores = jnp.where(mask[:, None], scores.reshape(batch, heads, time, -1), -jnp.inf)
     return jax.nn.softmax(scores, axis=-1)
 

@@ -113,4 +113,4 @@ def is_stale_after(cache: KVCache, time: int, turning_point: int | None) -> bool
 
 def cache_bytes(config: ModelConfig, tokens: int, run: Execution) -> int:
     values = 2 * config.n_layers * config.n_kv_heads * config.head_dim * tokens
-    return values * jnp.dtype(run.matmul_dtype).itemsize
+    return values * jnp.dtype(run.of_the_cache.matmul_dtype).itemsize

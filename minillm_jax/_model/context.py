@@ -77,9 +77,10 @@ class Context:
             recorded["attention_weights"].append(weights)
         if cache is not None:
             require(causal, "Attention that looks ahead cannot use a cache.")
-            keys, values = cache.write(k, v, run.matmul_dtype)
+            keys, values = cache.write(k, v, run.of_the_cache.matmul_dtype)
             if not cache.was_empty:  # A first, long prompt takes attention in linear memory.
-                return plain_attention(q, keys, values, cache.mask(visible), dropping, run, cap)
+                mask = cache.mask(visible)
+                return plain_attention(q, keys, values, mask, dropping, run.of_the_cache, cap)
         return attention(q, k, v, visible, dropping, run)
 
 

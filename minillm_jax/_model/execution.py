@@ -1,6 +1,7 @@
 """How a forward pass is carried out, as opposed to which function it computes."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -16,6 +17,12 @@ from minillm_jax._sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cudnn", "splash"]
 LANES = 128  # Every block of attention is a multiple of this.
+
+FUSED_SUMS = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+"""Options under which a CPU computes a sum in the same loop as its terms, and not from a copy."""
 
 
 class Tuning(NamedTuple):
@@ -42,6 +49,8 @@ class Execution:
     shortcuts: bool = False
     """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
     tuning: Tuning = Tuning()
+    fuses_sums: bool = False
+    """Whether it is compiled with `FUSED_SUMS`."""
 
     def __post_init__(self) -> None:
         require(
@@ -73,6 +82,11 @@ class Execution:
     @property
     def batch_shards(self) -> int:
         return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
+
+    @property
+    def of_the_cache(self) -> "Execution":
+        """A CPU would widen a bfloat16 cache whole, and round it again, for every token."""
+        return dataclasses.replace(self, precision="float32") if self.platform == "cpu" else self
 
     def as_default(self) -> contextlib.AbstractContextManager[None]:
         """Keeps float32's precision in the matmuls of layers that are not ours."""

@@ -1,14 +1,18 @@
 """Rows times a weight matrix, in the form that each device computes fastest."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from minillm_jax._hardware import cores
 from minillm_jax._model.execution import Execution
 from minillm_jax._sharding import Axes
 
 FEW_ROWS = 32
+LEAST_FOR_A_CORE = 2**15  # Weights. Fewer are done sooner than another thread wakes.
 
 Inputs = Float[Array, "rows in"]
 Weight = Float[Array, "out in"]
@@ -35,10 +39,25 @@ def matmul(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = No
 
 def _on_cpu(run: Execution, x: Inputs, weight: Weight) -> Outputs:
     """A CPU multiplies bfloat16 faster only into float32, and rounding that again costs a pass."""
-    if not 1 < len(x) <= FEW_ROWS:
+    if len(x) > FEW_ROWS:
         return run.einsum("ti,oi->to", x, weight, jnp.float32)
+    if len(x) == 1:
+        return _one_row(run, x, weight)
     # The right side is repacked for each matmul, which in decoding should not be the weight.
     return jax.lax.optimization_barrier(run.einsum("oi,ti->ot", weight, x, jnp.float32)).T
+
+
+def _one_row(run: Execution, x: Inputs, weight: Weight) -> Outputs:
+    """XLA gives a matrix-vector product one core, and widens all of a bfloat16 matrix first."""
+    if run.precision == "float32":  # A batch of products does get a core for each.
+        parts = math.gcd(len(weight), min(cores(), weight.size // LEAST_FOR_A_CORE) or 1)
+        blocks, rows = weight.reshape(parts, -1, x.shape[1]), jnp.tile(x[None], (parts, 1, 1))
+        return run.einsum("poi,pti->pot", blocks, rows).reshape(1, -1)
+    if not run.fuses_sums:
+        return _on_cpu(run, jnp.tile(x, (2, 1)), weight)[:1]
+    row, matrix = (one.astype(jnp.bfloat16).astype(jnp.float32) for one in (x, weight))
+    # Without the barrier, a later sum would be merged with this one, and read the matrix again.
+    return jax.lax.optimization_barrier((matrix * row).sum(-1))[None]
 
 
 def _backward(run: Execution, saved: tuple[Inputs, Weight], d_y: Outputs) -> tuple[Inputs, Weight]:

@@ -6,6 +6,7 @@ head's matmul is not repeated in the backward pass.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,6 +70,27 @@ def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> 
     return jnp.log(total) - (wanted - peak), jnp.exp(logits - peak[:, None]) / total[:, None]
 
 
+def _in_fewer_passes(run: Execution, head: Head) -> Callable[..., tuple[Array, Any]]:
+    """A chunk for a CPU. The head is never the side that a matmul repacks, and the softmax's sum
+    and the targets are applied to the small arrays. Barriers keep the transposes as written.
+    """
+    head_t = jax.lax.optimization_barrier(head.T)
+
+    def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        x, target, share = chunk
+        counted, target = _counted(target, len(head)), jnp.clip(target, 0, len(head) - 1)
+        logits = run.einsum("vd,dt->vt", head, jax.lax.optimization_barrier(x.T))
+        peak, weight = logits.max(0), (share * counted)[:, None]
+        total = (odds := jnp.exp(logits - peak[None])).sum(0)[:, None]
+        losses = jnp.log(total[:, 0]) - (logits[target, jnp.arange(len(x))] - peak)
+        expected = jax.lax.optimization_barrier(run.einsum("dv,vt->dt", head_t, odds)).T / total
+        d_head += run.einsum("vt,td->vd", odds, x * (weight / total))[None]
+        d_head = d_head.at[0, target].add(-weight * x)
+        return d_head, (weight * (expected - head[target]), losses * counted)
+
+    return one_chunk
+
+
 @jax.named_scope("loss")
 def _sweep(
     run: Execution,
@@ -122,7 +144,9 @@ def _sweep(
 
     pieces: tuple[Array, ...] = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
     zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
-    d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
+    is_plain = run.precision == "float32" and devices == 1 and not cap
+    each = _in_fewer_passes(run, rounded_head) if run.platform == "cpu" and is_plain else one_chunk
+    d_heads, by_chunk = jax.lax.scan(each, zero, pieces)
     d_hidden, losses = by_chunk
     if parts > 1:  # A GPU sends it rounded, as it sends every other matrix's gradient.
         d_heads = d_heads.astype(width)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from minillm_jax._hardware import cores
 from minillm_jax._model.config import ModelConfig
 from scripts import outside
 from scripts.benchmarks import peers
 from scripts.benchmarks.commands import minillm, standard_library
-from scripts.benchmarks.machine import cores, machine
+from scripts.benchmarks.machine import machine
 from scripts.benchmarks.race import (
     OURS,
     Contender,

@@ -2,12 +2,11 @@
 
 import functools
 import itertools
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from minillm_jax._hardware import stated_rates
+from minillm_jax._hardware import cores, stated_rates
 from scripts.benchmarks.race import alone, timed
 
 
@@ -41,10 +40,6 @@ def cpu_name() -> str:
     vectors = ", ".join(x for x in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if x in flags)
     model = f"family {facts.get('cpu family')}, model {facts.get('model')}; {vectors}"
     return f"{facts.get('model name', 'CPU')} ({model}) with {cores()} cores"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def measure() -> Machine:
