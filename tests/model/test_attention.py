@@ -29,6 +29,7 @@ KERNELS = [("xla", 7), ("xla", 200), ("xla", 640), ("splash", 300)]
         *((*kernel, packed, True, None, True) for kernel in KERNELS for packed in (False, True)),
         *((*kernel, True, True, window, True) for kernel in KERNELS for window in (5, 130)),
         *((*kernel, False, False, None, True) for kernel in KERNELS),
+        ("xla", 200, True, True, 66, False),
         ("xla", 300, True, False, 66, True),
         ("xla", 300, True, True, None, False),
         ("xla", 300, False, True, 65, False),

@@ -120,6 +120,7 @@ def test_the_chunked_loss_is_the_plain_one_and_never_holds_all_logits(monkeypatc
     found, expected = (jax.value_and_grad(f, (0, 1))(hidden, head) for f in (chunked, plain))
     assert max(jax.tree.leaves(jax.tree.map(error, found, expected))) < 1e-6
     program = jax.jit(jax.grad(chunked)).lower(hidden, head).as_text()
+    assert max(map(int, re.findall(r"<97x(\d+)xf32>", program))) <= 10
     assert max(map(int, re.findall(r"<(\d+)x97xf32>", program))) <= 10
 
 
