@@ -40,11 +40,18 @@ def matmul(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = No
 def _on_cpu(run: Execution, x: Inputs, weight: Weight) -> Outputs:
     """A CPU multiplies bfloat16 faster only into float32, and rounding that again costs a pass."""
     if len(x) > FEW_ROWS:
-        return run.einsum("ti,oi->to", x, weight, jnp.float32)
+        return run.einsum("ti,oi->to", x, _not_before(x, weight, run), jnp.float32)
     if len(x) == 1:
         return _one_row(run, x, weight)
     # The right side is repacked for each matmul, which in decoding should not be the weight.
     return jax.lax.optimization_barrier(run.einsum("oi,ti->ot", weight, x, jnp.float32)).T
+
+
+def _not_before(x: Array, weight: Weight, run: Execution) -> Weight:
+    """A bfloat16 weight, widened only once `x` exists. XLA would keep a float32 copy all step."""
+    if weight.dtype != jnp.bfloat16 or run.precision != "float32":
+        return weight
+    return jnp.where(x[0, 0] == x[0, 0], weight.astype(jnp.float32), jnp.nan)
 
 
 def _one_row(run: Execution, x: Inputs, weight: Weight) -> Outputs:
@@ -62,7 +69,7 @@ def _one_row(run: Execution, x: Inputs, weight: Weight) -> Outputs:
 
 def _backward(run: Execution, saved: tuple[Inputs, Weight], d_y: Outputs) -> tuple[Inputs, Weight]:
     x, weight = saved
-    d_x = run.einsum("to,oi->ti", d_y, weight, jnp.float32)
+    d_x = run.einsum("to,oi->ti", d_y, _not_before(d_y, weight, run), jnp.float32)
     d_weight = run.einsum("to,ti->oi", d_y, x, jnp.float32)
     return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
 

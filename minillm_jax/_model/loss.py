@@ -71,10 +71,11 @@ def _softmax_in_one_pass(logits: Rows, is_target: Bool[Array, "rows vocab"]) -> 
 
 
 def _in_fewer_passes(run: Execution, head: Head) -> Callable[..., tuple[Array, Any]]:
-    """A chunk for a CPU. The head is never the side that a matmul repacks, and the softmax's sum
-    and the targets are applied to the small arrays. Barriers keep the transposes as written.
+    """A chunk for a CPU. The head is the left side of the logits' matmul, which is not repacked.
+
+    The softmax's sum and the targets are applied to the small arrays, not to the logits.
     """
-    head_t = jax.lax.optimization_barrier(head.T)
+    head = jnp.asarray(head)
 
     def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
@@ -83,7 +84,7 @@ def _in_fewer_passes(run: Execution, head: Head) -> Callable[..., tuple[Array, A
         peak, weight = logits.max(0), (share * counted)[:, None]
         total = (odds := jnp.exp(logits - peak[None])).sum(0)[:, None]
         losses = jnp.log(total[:, 0]) - (logits[target, jnp.arange(len(x))] - peak)
-        expected = jax.lax.optimization_barrier(run.einsum("dv,vt->dt", head_t, odds)).T / total
+        expected = run.einsum("vt,vd->td", odds, head) / total
         d_head += run.einsum("vt,td->vd", odds, x * (weight / total))[None]
         d_head = d_head.at[0, target].add(-weight * x)
         return d_head, (weight * (expected - head[target]), losses * counted)

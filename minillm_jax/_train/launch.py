@@ -16,7 +16,11 @@ from minillm_jax._model.skeleton import require_module
 from minillm_jax._storage.companions import with_companions
 from minillm_jax._storage.run_folder import RunFolder, RunRecord
 from minillm_jax._train import hosts
-from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
+from minillm_jax._train.allocator import (
+    allocate_on_this_thread,
+    keep_freed_memory,
+    release_freed_memory,
+)
 from minillm_jax._train.announce import announce_data, announce_placement, announce_schedule
 from minillm_jax._train.branch import branch, refuse_inside_its_source
 from minillm_jax._train.claim import claimed
@@ -138,6 +142,7 @@ def launch(
             announce_placement(resolved.workload, placement, plan.objective, stored, done)
             announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps), given)
             if placement.run.platform == "cpu":
+                release_freed_memory()  # What compiling the step left.
                 keep_freed_memory()
             ceiling = tokens_at_peak(resolved.workload, resolved.cadence.peak_tflops)
             with naming_remedies(placement):

@@ -11,13 +11,6 @@ from scripts.benchmarks.race import OURS, Contender, Lap, race, report, timed
 RANK = 16
 
 
-def ours(work: training.Work) -> Lap:
-    import bridge
-
-    model = bridge.load(SMOLLM2, dtype="bfloat16")  # As it is published.
-    return training.loop(work, model=model, lora_rank=RANK)
-
-
 def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> Lap:
     """With transformers' SDPA and a fused AdamW. `tuned` gives it our malloc settings."""
     from minillm_jax._train.allocator import keep_freed_memory
@@ -62,7 +55,7 @@ def compare(rounds: int) -> None:
     work = training.Work("smollm2-135m", 32, 1024, "mixed", steps=20)
     work = training.Work("smollm2-135m", 2, 256, "float32", steps=3) if on_cpu else work
     contenders: dict[str, Contender] = {
-        OURS: functools.partial(ours, work),
+        OURS: functools.partial(training.loop, work, init=SMOLLM2, lora_rank=RANK),
         "peft, compiled": functools.partial(theirs, work, tuned=on_cpu, compiled=True),
         "peft, eager": functools.partial(theirs, work, tuned=on_cpu),
     }

@@ -85,10 +85,9 @@ def race(contenders: Mapping[str, Contender], tokens: int, rounds: int) -> dict[
 
         kept, repeats = calmest(one_round, rounds)
         results = {}
-        for name, worker in workers.items():
+        for name, (seconds, peak) in first.items():
             rates, stolen = map(list, zip(*(turns[name] for turns in kept), strict=True))
-            compiling = max(first[name] - tokens / statistics.median(rates), 0)
-            peak = worker.submit(peak_bytes).result()
+            compiling = max(seconds - tokens / statistics.median(rates), 0)
             results[name] = Result(rates, compiling, peak, stolen, repeats)
         return results
 
@@ -128,7 +127,8 @@ def output_of(command: Sequence[object]) -> str:
     return result.stdout
 
 
-def _begin(contender: Contender, cache: str) -> float:
+def _begin(contender: Contender, cache: str) -> tuple[float, int]:
+    """The first unit's time, and the peak memory of the first lap, which is one whole run."""
     global _lap
     os.environ.update(  # Empty caches, so that the first lap really compiles.
         JAX_COMPILATION_CACHE_DIR=cache,
@@ -137,7 +137,7 @@ def _begin(contender: Contender, cache: str) -> float:
     )
     _lap = contender()
     times = _lap()
-    return times[1] - times[0]
+    return times[1] - times[0], peak_bytes()
 
 
 def _again(tokens: int) -> Turn:

@@ -52,10 +52,14 @@ class Work:
 
 
 def loop(work: Work, **settings: Any) -> Lap:
-    from minillm_jax import train
+    """What `minillm train` runs, with these settings as its flags."""
+    from minillm_jax._cli.train import open_init
+    from minillm_jax._train.launch import launch
     from minillm_jax._train.metrics import MetricsLog
+    from minillm_jax._train.resolve import Parts
+    from minillm_jax._train.settings import checked
 
-    usual = {x: y for x, y in work.settings.items() if x != "preset" or "model" not in settings}
+    usual = {x: y for x, y in work.settings.items() if x != "preset" or "init" not in settings}
 
     def lap() -> list[float]:
         times, write = [time.perf_counter()], MetricsLog.write
@@ -67,7 +71,8 @@ def loop(work: Work, **settings: Any) -> Lap:
         with tempfile.TemporaryDirectory() as folder:
             np.tile(work.ids(), 2).astype(np.uint16).tofile(f"{folder}/train.bin")
             with mock.patch.object(MetricsLog, "write", write_and_note):
-                train(data=folder, out=f"{folder}/run", **usual | settings)
+                given = checked(usual | settings | {"data": folder, "out": f"{folder}/run"}, work)
+                launch(given, Parts(open_init=lambda: open_init(given)))
         return times
 
     return lap

@@ -8,7 +8,7 @@ from minillm_jax._generate import Sampler, stream
 from minillm_jax._model.execution import FUSED_SUMS, Execution
 from minillm_jax._model.linear import matmul
 from minillm_jax._model.traits import execution_for
-from tests.support import config, random_tokens, sharp_model
+from tests.support import config, error, random_tokens, sharp_model
 
 MODEL = sharp_model(config(context_len=40, tie_embeddings=False))
 
