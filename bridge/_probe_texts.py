@@ -8,7 +8,3 @@ PROBES = (
     "café cafe\u0301 \ufb01ne \uff21\uff11 Ünï 你好 привет ١٢٣ 🙂\u00a0\u2003end",
     "1",
 )
-QWENS_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)

@@ -11,13 +11,13 @@ from minillm_jax._errors import require
 from minillm_jax._files import read_json
 from minillm_jax._train.recipe import PICO_RECIPE
 
-OPTIMIZER_KEYS: tuple[str, ...] = (
+OPTIMIZER_KEYS = (
     "optimizer",
     "optimizer_state_dict",
     "_optimizer",
     "optimizer_states",
+    "optimizers",
 )
-OPTIMIZER_KEYS += ("optimizers",)
 SCHEDULER_KEYS = (
     "scheduler",
     "lr_scheduler",

@@ -7,9 +7,10 @@ from typing import Any
 
 from gguf import TokenType
 
-from bridge._probe_texts import QWENS_SPLIT
 from minillm_jax._data.answers import end_of_turn_ids
+from minillm_jax._data.streaming import BYTE_TOKEN
 from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
 from minillm_jax._errors import log, require
 
 Step = dict[str, Any]
@@ -28,7 +29,6 @@ SPLITS = {
 SPACE = "\u2581"
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 MARK_START = {"type": "Prepend", "prepend": SPACE}
-BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _entry(tokenizer: Tokenizer, model: Step, id_: int) -> tuple[str, TokenType]
         return text, TokenType.UNKNOWN
     if id_ in tokenizer.added:
         return text, TokenType.CONTROL if tokenizer.added[id_].special else TokenType.USER_DEFINED
-    is_byte = model["byte_fallback"] and BYTE.fullmatch(text)
+    is_byte = model["byte_fallback"] and BYTE_TOKEN.fullmatch(text)
     return text, TokenType.BYTE if is_byte else TokenType.NORMAL
 
 
@@ -121,7 +121,7 @@ def _sentencepiece(
         "marks spaces otherwise, or splits between them",
     )
     _require_same(not model["ignore_merges"], "skips the merges for a word that it knows")
-    _require_same(sum(map(bool, map(BYTE.fullmatch, tokens))) == 256, "lacks some bytes")
+    _require_same(sum(map(bool, map(BYTE_TOKEN.fullmatch, tokens))) == 256, "lacks some bytes")
     added = tokenizer.added.values()
     _require_same(not any(x.normalized for x in added), "looks for added tokens after spaces")
     places: dict[str, list[int]] = {}

@@ -7,10 +7,10 @@ merges, and transformers 4 rebuilds what is put around a text. Both are repeated
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
 
-from bridge._probe_texts import PROBES, QWENS_SPLIT
+from bridge._probe_texts import PROBES
 from minillm_jax._data.tokenizer import TOKENIZER_CONFIG, Companions, Tokenizer, companion_json
+from minillm_jax._data.tokenizer_classes import rebuilt_steps
 from minillm_jax._errors import log
 from minillm_jax._files import to_json
 
@@ -72,7 +72,7 @@ def _fault_in_5(tokenizer: Tokenizer, name: str, config: dict[str, Any]) -> str 
     is_byte_level = "ByteLevel" in str(tokenizer.backend.pre_tokenizer)
     if name == AS_IT_IS or (name == "LlamaTokenizer" and is_byte_level):
         return None
-    steps = _steps_in_5(name, config)
+    steps = rebuilt_steps(name, config)
     if steps is None or not isinstance(tokenizer.backend.model, tokenizers.models.BPE):
         return f"builds a {name}, which may give other token ids than we do"
     theirs = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
@@ -83,20 +83,3 @@ def _fault_in_5(tokenizer: Tokenizer, name: str, config: dict[str, Any]) -> str 
         if theirs.encode(text).ids != tokenizer.backend.encode(text).ids:
             return f"builds a {name}, which gives other token ids than we do for {text!r:.60}"
     return None
-
-
-def _steps_in_5(name: str, config: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The class's normalizer and pre-tokenizer."""
-    spaced = config.get("add_prefix_space")
-    scheme = "never" if spaced is False else "always" if config.get("legacy") else "first"
-    qwens = [
-        pre_tokenizers.Split(tokenizers.Regex(QWENS_SPLIT), "isolated"),
-        pre_tokenizers.ByteLevel(bool(spaced), use_regex=False),
-    ]
-    return {
-        "GPT2Tokenizer": (None, pre_tokenizers.ByteLevel(bool(spaced))),
-        "GPTNeoXTokenizer": (normalizers.NFC(), pre_tokenizers.ByteLevel(bool(spaced))),
-        "Qwen2Tokenizer": (normalizers.NFC(), pre_tokenizers.Sequence(qwens)),
-        "LlamaTokenizer": (None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)),
-        "GemmaTokenizer": (normalizers.Replace(" ", "▁"), None),
-    }.get(name)

@@ -4,15 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
 
 from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.tokenizer_classes import rebuilt_steps
 from minillm_jax._errors import log
 
-QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
-    r"\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 SAMPLES = (
     "Hello, WORLD'S end: it's 2026 or 1234567.\n\n    if x_1 == (y+10):\r\n\t\treturn   42\n",
     " a leading space, cafe\u0301 and 日本語",
@@ -40,7 +36,7 @@ def _oddities(tokenizer: Tokenizer) -> Iterator[str]:
     if config.get("split_special_tokens"):
         yield "The tokenizer's split_special_tokens is not applied: their spellings become them."
     name = str(config.get("tokenizer_class"))
-    rebuilt = _rebuilt(name.removesuffix("Fast"), config)
+    rebuilt = rebuilt_steps(name.removesuffix("Fast"), config)
     own = (backend.normalizer, backend.pre_tokenizer)
     if name.startswith("Llama") and "ByteLevel" in repr(backend.pre_tokenizer):
         return  # transformers sees that this class is wrong, and reads the file.
@@ -50,22 +46,6 @@ def _oddities(tokenizer: Tokenizer) -> Iterator[str]:
             "splits some texts differently. The ids here are those of tokenizer.json; for the same "
             "there, set tokenizer_class to PreTrainedTokenizerFast."
         )
-
-
-def _rebuilt(name: str, config: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The normaliser and the pre-tokeniser that the class uses, whatever tokenizer.json says."""
-    space = config.get("add_prefix_space")
-    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
-    scheme = "never" if space is False else "always" if config.get("legacy") else "first"
-    words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated")
-    unsplit = pre_tokenizers.ByteLevel(add_prefix_space=bool(space), use_regex=False)
-    return {
-        "LlamaTokenizer": (None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)),
-        "GPT2Tokenizer": (None, bytewise),
-        "GPTNeoXTokenizer": (normalizers.NFC(), bytewise),
-        "Qwen2Tokenizer": (normalizers.NFC(), pre_tokenizers.Sequence([words, unsplit])),
-        "GemmaTokenizer": (normalizers.Replace(" ", "▁"), None),
-    }.get(name)
 
 
 def _ids(backend: tokenizers.Tokenizer, normalizer: Any, splitter: Any, text: str) -> Any:

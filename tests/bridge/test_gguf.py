@@ -9,9 +9,10 @@ from tokenizers import normalizers, pre_tokenizers
 
 import bridge
 from bridge._gguf.vocabulary import LLAMA3S_SPLIT
-from bridge._probe_texts import PROBES, QWENS_SPLIT
+from bridge._probe_texts import PROBES
 from minillm_jax import InputError, RopeScaling, generate
 from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
 from scripts import outside
 from tests.bridge.vocabularies import byte_level, sentencepiece, split_by
 from tests.support import TEXT, TINY, config, error, sharp_model
