@@ -148,7 +148,7 @@ def write(
     size = sum(weight.nbytes for weight in snapshot.weights.values())
     with (
         staged(Destination(destination, output, force, reads)) as target,
-        progress(f"Writing {name}", size) as advance,
+        progress(f"Writing {name}", None if name == "peft" else size) as advance,
     ):
         writer(snapshot.replace(weights=_counted(snapshot.weights, advance)), target)
     if layout and is_file:  # What a replaced model left would be taken for this one's.
