@@ -42,7 +42,7 @@ def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
 
 def typed(parsed: object, arguments: Sequence[str]) -> dict[str, Any]:
     """Those of the parsed settings whose flags were given, even with their default values."""
-    flags, given = set(flags_in(arguments)), {}
+    flags, given = set(flags_in(arguments)), dict[str, Any]()
     for name, value in vars(parsed).items():
         if dataclasses.is_dataclass(value):
             given |= typed(value, arguments)

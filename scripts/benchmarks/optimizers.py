@@ -61,6 +61,6 @@ def _train(store: str, settings: dict[str, Any], core: int) -> tuple[float, floa
 
     with tempfile.TemporaryDirectory() as run:
         once = dict.fromkeys(("eval_every", "save_every", "eval_sequences"), 10**6)
-        train(data=store, out=run, **once, **settings)
+        train(data=store, out=run, **(settings | once))
         rows = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
     return rows[-1]["val_loss"], sum(16 * 128 / row["tokens_per_s"] for row in rows[1:])
