@@ -60,7 +60,7 @@ def _train(store: str, settings: dict[str, Any], core: int) -> tuple[float, floa
     from minillm_jax import train
 
     with tempfile.TemporaryDirectory() as run:
-        once = dict.fromkeys(("eval_every", "save_every", "eval_sequences"), 10**6)
-        train(data=store, out=run, **(settings | once))
+        once: dict[str, Any] = dict.fromkeys(("eval_every", "save_every", "eval_sequences"), 10**6)
+        train(data=store, out=run, **once, **settings)
         rows = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
     return rows[-1]["val_loss"], sum(16 * 128 / row["tokens_per_s"] for row in rows[1:])
