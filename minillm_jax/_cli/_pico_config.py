@@ -72,8 +72,9 @@ def read_pico_config(path: str, flags: Collection[str]) -> dict[str, Any]:
     if keys.get("model.attention_n_kv_heads", 0) is None:
         keys["model.attention_n_kv_heads"] = 0  # As many as there are heads.
     for key in RENAMED.keys() & keys.keys():
-        if (value := keys.pop(key)) is not None:
-            settings |= checked({RENAMED[key]: value}, f"{path}, {key}")
+        value = keys.pop(key)
+        require(value is not None, f"{path} gives {key} no value; give one, or remove the line.")
+        settings |= checked({RENAMED[key]: value}, f"{path}, {key}")
     settings |= {"schedule_steps": settings["steps"], "eval_every": settings["save_every"]}
     settings["learning_dynamics"] = settings.get("dynamics_layers") != ()
     precision = str(keys.pop("training.fabric.precision", "bf16-mixed"))

@@ -129,6 +129,7 @@ def test_what_a_file_leaves_out_has_pico_trains_default(caplog):
         ("training: {optimization: {optimizer: sgd}}", "optimizer 'sgd'"),
         ("training: {fabric: {precision: 16-mixed}}", "give --precision"),
         ("training: {max_steps: many}", "training.max_steps"),
+        ("training:\n  optimization:\n    lr:\n", "optimization.lr no value"),
         ("model: {d_model: 8, d_model: 16}", "stands twice"),
         ("model: 3", "indented keys"),
         ("steps: 3", "TOML"),
