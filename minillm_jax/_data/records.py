@@ -113,9 +113,9 @@ class _Reading:
             ("messages",): lambda: self._conversation(*self._turns("messages")),
             ("prompt", "completion"): self._completion,
             ("text",): self._text,
+            ANSWERS: self._pair,  # After the forms above, which released commands read as they do.
             ("conversations",): lambda: self._conversation(*self._turns("conversations")),
             ("instruction", "output"): self._alpaca,
-            ANSWERS: self._pair,
         }
         column = self._columns.text_only
         if column in self._left:

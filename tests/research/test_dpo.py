@@ -88,6 +88,28 @@ def test_the_tokens_are_trls(form, base, minillm):
         assert ids[learnt == 1].tolist() == row[("chosen_ids", "rejected_ids")[at % 2]]
 
 
+def test_sharegpts_and_alpacas_pairs_are_pairs_without_a_flag(base, minillm):
+    def said(speaker, text):
+        return {"from": speaker, "value": text}
+
+    def tokens(name, rows):
+        write_lines(f"{name}.jsonl", rows)
+        minillm(f"prepare {name}.jsonl --out {name} --tokenizer base --validation-fraction 0")
+        stored = Sequences(open_prepared(name).train, 1000)
+        return [np.array(stored[at]).tolist() for at in range(len(stored))]
+
+    sharegpt = [
+        {"conversations": [said("human", row["prompt"])]}
+        | {name: said("gpt", row[name]) for name in ("chosen", "rejected")}
+        for row in TEXTS
+    ]
+    alpaca = [
+        {"instruction": row["prompt"], "chosen": row["chosen"], "rejected": row["rejected"]}
+        for row in TEXTS
+    ]
+    assert tokens("sharegpt", sharegpt) == tokens("alpaca", alpaca) == tokens("chats", CHATS)
+
+
 @pytest.mark.parametrize("form", ["texts", "chats"])
 def test_the_loss_its_metrics_and_its_gradient_are_trls(form, base):
     options = {"data": write_lines("rows.jsonl", FORMS[form]), "validation_fraction": 0}
