@@ -39,7 +39,7 @@ def parity(
     randomize: bool = False,
     layout: str | Layout | None = None,
 ) -> Report:
-    """Compare a JAX port with a PyTorch module, and say where they first part.
+    """Compare a JAX port with a PyTorch module, and say where they first differ.
 
     `model` is an NNX module, a function of the inputs, or with `params` a function of those and the
     inputs. `tokens` is an array of ids or floats, a tuple of arrays, or a dict of keywords. Without

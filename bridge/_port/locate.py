@@ -1,4 +1,4 @@
-"""Finds where two forward passes first part, by following their values."""
+"""Finds where two forward passes first differ, by following their values."""
 
 import linecache
 import math

@@ -26,7 +26,7 @@ def command(
 
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
-        data: Files, which are scored whole, or a store or data set, whose validation split is.
+        data: Files are scored whole. Of a store or a data set, the validation split is scored.
         seq_len: Tokens read at a time. The model's context by default, up to 2,048.
         batch_size: Sequences scored at once. By default about 4,096 tokens a device.
         precision: The precision of the forward pass.

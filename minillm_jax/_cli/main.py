@@ -20,7 +20,7 @@ COMMANDS = {
     "eval": "Score a model: loss, perplexity and bits per byte.",
     "convert": "Move a model, or a run with its optimizer, to another layout.",
     "inspect": "Describe a checkpoint, or show data as a model will see it.",
-    "parity": "Compare JAX with PyTorch, and say where the two first part.",
+    "parity": "Compare JAX with PyTorch, and say where they first differ.",
     "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
     "plan": "Compile a training step for GPUs or a TPU slice, without having them.",
     "plot": "Draw the loss, learning rate and throughput of runs.",

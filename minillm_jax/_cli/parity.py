@@ -40,7 +40,7 @@ def command(
     report: str | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
-    """Run a checkpoint, or your own port, in JAX and in PyTorch, and say where they first part.
+    """Run a checkpoint, or your own port, in JAX and in PyTorch, and say where they differ.
 
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id. With
