@@ -43,6 +43,18 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     log.handlers, log.propagate, log.level = [], True, logging.NOTSET
 
 
+@pytest.fixture(autouse=True)
+def _compiled_quickly(request, monkeypatch):
+    """LLVM takes half of a tiny model's time. XLA's own passes, fusion included, always run."""
+    import jax
+
+    quickly = not any(map(request.node.get_closest_marker, ("optimized", "hub")))
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quickly))
+    if quickly != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", quickly)
+        jax.clear_caches()
+
+
 @pytest.fixture
 def minillm(capsys):
     """Runs the command in this process, and checks its exit code."""

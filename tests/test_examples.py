@@ -14,6 +14,7 @@ TRAINING = {file.stem for file in ROOT.glob("examples/*.py")} - {"own_layout"}
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", sorted(TRAINING))
 def test_each_example_learns(name, capsys):
     run, metric, words = EXAMPLES[name]

@@ -52,6 +52,7 @@ def run(*command):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_the_commands_run(page):
     pytest.importorskip("peft")

@@ -17,6 +17,7 @@ from tests.support import TINY
 
 HAS_PLUGIN = importlib.util.find_spec("jax_plugins") or "NEEDS_GPU_COMPILER" in os.environ
 compiles = pytest.mark.skipif(not HAS_PLUGIN, reason="No CUDA plugin here.")
+pytestmark = pytest.mark.optimized
 
 PROGRAM = """HloModule step
 

@@ -14,7 +14,7 @@ from minillm_jax._plan.topology import parse_topology
 from tests.support import TINY, finish, start
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="No libtpu here.")
-pytestmark = pytest.mark.isolated
+pytestmark = [pytest.mark.isolated, pytest.mark.optimized]
 
 
 def plan(line, code=0):

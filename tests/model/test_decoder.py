@@ -104,24 +104,26 @@ def test_every_float32_matmul_asks_for_full_precision():
     assert all("precision = [HIGHEST, HIGHEST]" in matmul for matmul in matmuls)
 
 
-def test_the_chunked_loss_is_the_plain_one_and_never_holds_all_logits(monkeypatch):
+@pytest.mark.parametrize("cap", [None, 3.0])  # A cap takes the path that other devices take.
+def test_the_chunked_loss_is_the_plain_one_and_never_holds_all_logits(cap, monkeypatch):
     monkeypatch.setitem(loss_module.LOGITS_PER_DEVICE, "cpu", 1000)
     random = np.random.default_rng(0)
     hidden, head, shares = (random.random(s, np.float32) for s in [(2, 37, 8), (97, 8), (2, 37)])
     targets = random_tokens(2, 37)
 
     def chunked(hidden, head):
-        return loss_module.chunked_cross_entropy(Execution(), None, hidden, head, targets, shares)
+        return loss_module.chunked_cross_entropy(Execution(), cap, hidden, head, targets, shares)
 
     def plain(hidden, head):
-        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, targets)
+        logits = cap * jnp.tanh(hidden @ head.T / cap) if cap else hidden @ head.T
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return (losses * shares).sum()
 
     found, expected = (jax.value_and_grad(f, (0, 1))(hidden, head) for f in (chunked, plain))
     assert max(jax.tree.leaves(jax.tree.map(error, found, expected))) < 1e-6
     program = jax.jit(jax.grad(chunked)).lower(hidden, head).as_text()
-    assert max(map(int, re.findall(r"<97x(\d+)xf32>", program))) <= 10
-    assert max(map(int, re.findall(r"<(\d+)x97xf32>", program))) <= 10
+    shapes = [list(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xf32>", program)]
+    assert max(np.prod(shape) for shape in shapes if 97 in shape) <= 1000
 
 
 def test_it_is_an_ordinary_nnx_module():

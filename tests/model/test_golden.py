@@ -8,6 +8,8 @@ import bridge
 from minillm_jax import generate
 from tests.support import ROOT, error
 
+pytestmark = pytest.mark.optimized
+
 GOLDEN = ROOT / "tests/golden"
 
 

@@ -11,6 +11,8 @@ from minillm_jax import train
 from tests.pytorch import original, torch
 from tests.support import error, metrics, random_tokens
 
+pytestmark = pytest.mark.optimized
+
 STEPS, WARMUP, LR = 50, 5, 1e-3
 RECIPES = {
     "minillm": {},
