@@ -67,6 +67,6 @@ def test_help_explains_every_flag_without_loading_jax(command):
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, encoding="utf-8", check=True
     )
-    entries = re.split(r"\n│ -(?=-[a-z-]+[ ,].*│|h)", done.stdout)[1:]
+    entries = re.split(r"\n│ (?=--[a-z-]+[ ,].*│|-h|[A-Z]+  )", done.stdout)[1:]
     assert len(entries) > 1
     assert all(re.search(r"\S\.\s|show this help", entry) for entry in entries)
