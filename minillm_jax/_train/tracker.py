@@ -25,6 +25,7 @@ class Tracker(Callback):
         self._options = {"entity": entity or None, "project": project, "name": run.name}
         self._folder, self._record = run if is_local(run) else cache_folder(), record
         self._session: Any = None
+        self._first_unlogged_step = 0
         self._waiting: Event | None = None
 
     def on_start(self, step: int, model: Callable[[], Any]) -> None:
@@ -42,6 +43,7 @@ class Tracker(Callback):
                     "WANDB_MODE=offline, or give --wandb '' to do without."
                 ) from None
             self._session.config.update(record.settings, allow_val_change=True)
+            self._first_unlogged_step = self._session.step
 
     def __call__(self, event: Event) -> None:
         self._send()
@@ -56,7 +58,7 @@ class Tracker(Callback):
     def _send(self) -> None:
         event, self._waiting = self._waiting, None
         # After a kill, it has some of the steps that are taken again.
-        if event is None or self._session is None or event.step < self._session.starting_step:
+        if event is None or self._session is None or event.step < self._first_unlogged_step:
             return
         row: dict[str, Any] = {name: x for name, x in event.metrics.items() if name != "step"}
         if event.samples:
