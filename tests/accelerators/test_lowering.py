@@ -24,7 +24,8 @@ def faults(program, case, platform):
         if not (is_mask and is_fused and case.packed and platform == "cuda"):
             yield f"a matrix of {shape}"
     signature = re.search(r"func.func public @main\((.*?)\) ->", program)[1]
-    state = signature.split("%arg")[1 : -5 - case.packed]  # Then the batch, the step and the rate.
+    arguments = [x for x in signature.split("%arg")[1:] if "jax.const" not in x]
+    state = arguments[: -5 - case.packed]  # Then the batch, the step and the rate.
     if not state or not all(re.search("aliasing_output|buffer_donor", x) for x in state):
         yield "the donation"
     matmuls = re.findall(r"stablehlo.dot_general.*", program)

@@ -9,9 +9,8 @@ import pytest
 import bridge
 from bridge._layouts.hugging_face.families import FAMILIES
 from minillm_jax import InputError
-from scripts.record_golden import sharpen
 from tests.bridge.families import ONE_OF_EACH, edit_config, member
-from tests.pytorch import logits_of, torch
+from tests.pytorch import logits_of, sharpen, torch
 from tests.support import error, random_tokens
 
 transformers = pytest.importorskip("transformers")
