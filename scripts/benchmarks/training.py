@@ -44,7 +44,8 @@ class Work:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"context_len": self.seq_len, "warmup_steps": 0}
+        schedule = {"warmup_steps": 0, "schedule_steps": self.steps}
+        return dataclasses.asdict(self) | {"context_len": self.seq_len} | schedule
 
     def ids(self) -> np.ndarray:
         shape = (self.batch_size, self.seq_len + 1)
