@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import json
 import tempfile
 from dataclasses import dataclass
@@ -80,20 +79,15 @@ def hugging_face(work: Work, compiled: bool) -> Lap:
 
 def llama_cpp(work: Work, program: Path, file: str, flash_attention: bool) -> Lap:
     """Its own benchmark, which times the prompt and each step, and draws no tokens."""
-    sizes = ["-npp", PROMPT_LENGTH, "-ntg", work.new_tokens, "-npl", f"{work.batch_size}," * 2]
-    options = [
-        "-t",
-        cores(),
-        "-fa",
-        "on" if flash_attention else "off",
-        "-c",
-        256 * work.batch_size,
-    ]
+    # Two passes count. It can exit before its last line is written, so it is asked for three.
+    sizes = ["-npp", PROMPT_LENGTH, "-ntg", work.new_tokens, "-npl", f"{work.batch_size}," * 3]
+    attention = "on" if flash_attention else "off"
+    options = ["-t", cores(), "-fa", attention, "-c", 256 * work.batch_size]
 
     def lap() -> list[float]:
         lines = output_of([program, "-m", file, *sizes, *options, "--output-format", "jsonl"])
-        seconds = (json.loads(line)["t"] for line in lines.splitlines() if line.startswith("{"))
-        return [0, *itertools.accumulate(seconds)]
+        first, second = [json.loads(x)["t"] for x in lines.splitlines() if x.startswith("{")][:2]
+        return [0, first, first + second]
 
     return lap
 
