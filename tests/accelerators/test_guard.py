@@ -167,6 +167,7 @@ def test_eval_checks_the_kernel_too(corpus, minillm, monkeypatch):
     assert "The splash kernel differs" in found.err and found.out == expected
 
 
+@pytest.mark.slow
 def test_the_check_is_at_each_layers_own_mask(monkeypatch, caplog):
     checked = []
     monkeypatch.setattr(fit, "check_kernel", lambda run, use, _: checked.append(use) or [])

@@ -51,6 +51,7 @@ def write_metas(state, shards=1, embedding_axis=0, **params):
 
 
 @pytest.mark.parametrize(("shards", "embedding_axis"), [(1, 0), (2, 0), (2, 1)])
+@pytest.mark.slow
 def test_metas_checkpoints_come_in_and_go_back(shards, embedding_axis, minillm):
     module, state = metas(vocab_size=98, rope_theta=5e5)
     write_metas(state, shards, embedding_axis, rope_theta=5e5)

@@ -160,6 +160,7 @@ def test_a_class_gets_a_notice_just_when_transformers_gives_other_ids(name, styl
     "stated",
     [{"repetition_penalty": 1.7}, {"repetition_penalty": 0.7}, {"stop_strings": ["q", "zz"]}],
 )
+@pytest.mark.slow
 def test_greedy_text_follows_the_generation_config(stated, minillm):
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(97 + i): i for i in range(26)}, []))
     letters.decoder = tokenizers.decoders.Fuse()

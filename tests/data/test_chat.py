@@ -99,6 +99,7 @@ def test_the_packed_loss_is_the_unpacked_one(seq_len, minillm):
     assert scored["loss"] == pytest.approx(metrics("run")[0], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_model_answers_and_stops_at_its_end_of_turn(minillm):
     Path("chat.jinja").write_text(TEMPLATES["plain"])
     bridge.save(sharp_model(config(vocab_size=302)), "model", tokenizer="words")

@@ -81,6 +81,7 @@ def test_each_kernel_caps_the_scores(kernel, time):
 
 
 @pytest.mark.parametrize("shortcuts", [False, True])
+@pytest.mark.slow
 def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
     q, k, v, weights = inputs(640)
     dropout = Dropout(0.3, jax.random.key(0))

@@ -106,6 +106,7 @@ def test_no_false_alarm_on_smollm2(precision, minillm):
     assert json.loads(minillm(line).out)["ok"]
 
 
+@pytest.mark.slow
 def test_a_module_may_fold_its_batch_and_register_its_head_first():
     module = twin("minillm")
     module._modules = {"head": module.head} | module._modules

@@ -17,6 +17,7 @@ def _model():
     bridge.save(MODEL, "model", "pico")
 
 
+@pytest.mark.slow
 def test_the_table_and_the_json(minillm):
     assert "Parity holds: on 40 tokens" in minillm("parity model").out
     report = json.loads(minillm("parity model --seq-len 9 --rtol 1e-5 --json").out)

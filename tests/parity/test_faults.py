@@ -173,6 +173,7 @@ def test_a_wrong_model_cannot_widen_its_own_tolerance():
         assert row.tolerance <= 2 * clean[row.name]
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_flax_config_is_placed_in_a_transformers_model():
     module = hugging_face("qwen3")
     model = bridge.from_torch(module)

@@ -58,6 +58,7 @@ def test_the_guides_commands_print_what_it_shows(minillm):
     assert not Path("wrong.toml").exists()
 
 
+@pytest.mark.slow
 def test_the_guides_python(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     names = {}

@@ -111,6 +111,7 @@ def test_fresh_weights_get_a_notice_and_random_ones_show_what_they_hid(caplog):
     assert module[1].weight.eq(1).all()
 
 
+@pytest.mark.slow
 def test_random_weights_serve_the_stock_decoder_too():
     model = Decoder(SMALL, rngs=nnx.Rngs(0))
     module = twin("pico", SMALL)
@@ -205,6 +206,7 @@ def test_what_a_passing_check_could_not_see_is_told():
 
 
 @pytest.mark.parametrize("fault", ["theta", "gate and up", "no mask", "KV head order"])
+@pytest.mark.slow
 def test_large_faults_are_caught_in_bfloat16_too(fault):
     path, plant, _ = FAULTS[fault]
     module = twin("pico", SHAPE).bfloat16()

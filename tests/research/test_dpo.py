@@ -132,6 +132,7 @@ def test_the_loss_its_metrics_and_its_gradient_are_trls(form, base):
         assert error((before[name] - after[name]) / 0.002, parameter.grad) < 5e-3, name
 
 
+@pytest.mark.slow
 def test_pairs_train_with_dpo_by_themselves_and_under_lora_the_base_is_stored_once(base, minillm):
     write_lines("rows.jsonl", CHATS * 3)
     line = "train --init base --data rows.jsonl --batch-size 4 --lora-rank 2 --lr 0.01 --out run"

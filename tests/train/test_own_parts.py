@@ -431,6 +431,7 @@ def test_a_run_with_a_ready_made_optimizer_opens_everywhere(corpus, minillm):
     assert "own optimizer=" in minillm("convert run more --to jax --with-optimizer", code=2).err
 
 
+@pytest.mark.slow
 def test_a_tokenizer_is_trained_only_for_weights_that_know_none(corpus):
     options = {"data": corpus, "steps": 1, "seq_len": 8}
     with pytest.raises(InputError, match="no tokenizer"):
