@@ -8,6 +8,7 @@ from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.execution import Execution
 from minillm_jax._model.fused import fused_attention
 from minillm_jax._model.kernels import obstacle
+from minillm_jax._model.stepped_attention import stepped_attention
 from minillm_jax._model.tiled_attention import tile_size, tiled_attention
 from minillm_jax._model.visibility import Visibility, capped
 
@@ -30,6 +31,9 @@ def attention(
     if time <= 2 * tile_size(time, run):
         return plain_attention(q, *by_head, visible.mask(time), dropout, run, visible.cap)
     if run.platform == "cpu" and visible.causal and time <= STAIRS * tile_size(time, run):
+        if run.shortcuts and run.precision != "float32" and not (dropout.active or visible.cap):
+            wide = (x.astype(jnp.float32) for x in (q, k, v))
+            return stepped_attention(run, tile_size(time, run), *wide, visible.mask(time))
         return _in_stairs(q, *by_head, visible, dropout, run)
     return tiled_attention(q, k, v, visible, dropout, run)
 

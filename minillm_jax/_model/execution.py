@@ -106,6 +106,11 @@ class Execution:
             preferred_element_type=out or self.matmul_dtype,
         )
 
+    def written_out(self, x: Array) -> Array:
+        """A transposed side of a matmul, really moved. XLA would fold that into a slower matmul."""
+        flat = x.astype(self.matmul_dtype).reshape(-1)
+        return jax.lax.optimization_barrier(flat).reshape(x.shape)
+
     def shard(self, x: Array, *axes: str | None) -> Array:
         if self.mesh is None:
             return x

@@ -70,8 +70,17 @@ def _one_row(run: Execution, x: Inputs, weight: Weight) -> Outputs:
 def _backward(run: Execution, saved: tuple[Inputs, Weight], d_y: Outputs) -> tuple[Inputs, Weight]:
     x, weight = saved
     d_x = run.einsum("to,oi->ti", d_y, _not_before(d_y, weight, run), jnp.float32)
-    d_weight = run.einsum("to,ti->oi", d_y, x, jnp.float32)
-    return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
+    return d_x.astype(x.dtype), _summed_over_rows(run, d_y, x).astype(weight.dtype)
+
+
+def _summed_over_rows(run: Execution, d_y: Outputs, x: Inputs) -> Weight:
+    """A CPU widens bfloat16 if the left side is transposed, so the narrower side is moved."""
+    if run.precision == "float32":
+        return run.einsum("to,ti->oi", d_y, x, jnp.float32)
+    if d_y.shape[1] > x.shape[1]:
+        return _summed_over_rows(run, x, d_y).T
+    product = run.einsum("ot,ti->oi", run.written_out(d_y.T), x, jnp.float32)
+    return jax.lax.optimization_barrier(product)  # Or a later transpose would swap the sides back.
 
 
 _with_own_backward = jax.custom_vjp(_on_cpu, nondiff_argnums=(0,))

@@ -75,19 +75,30 @@ def _in_fewer_passes(run: Execution, head: Head) -> Callable[..., tuple[Array, A
 
     The softmax's sum and the targets are applied to the small arrays, not to the logits.
     """
-    head = jnp.asarray(head)
+    head, einsum = jnp.asarray(head), functools.partial(run.einsum, out=jnp.float32)
+    head_t = run.written_out(head.T)
+
+    def weighted_rows(odds: Float[Array, "vocab rows"]) -> Float[Array, "rows d_model"]:
+        if run.precision == "float32":
+            return einsum("vt,vd->td", odds, head)
+        return jax.lax.optimization_barrier(einsum("dv,vt->dt", head_t, odds)).T
 
     def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
         counted, target = _counted(target, len(head)), jnp.clip(target, 0, len(head) - 1)
-        logits = run.einsum("vd,dt->vt", head, jax.lax.optimization_barrier(x.T))
+        logits = einsum("vd,dt->vt", head, run.written_out(x.T))
         peak, weight = logits.max(0), (share * counted)[:, None]
         total = (odds := jnp.exp(logits - peak[None])).sum(0)[:, None]
         losses = jnp.log(total[:, 0]) - (logits[target, jnp.arange(len(x))] - peak)
-        expected = run.einsum("vt,vd->td", odds, head) / total
-        d_head += run.einsum("vt,td->vd", odds, x * (weight / total))[None]
-        d_head = d_head.at[0, target].add(-weight * x)
-        return d_head, (weight * (expected - head[target]), losses * counted)
+        expected = weighted_rows(odds) / total
+        # For a token that is all but certain, the two terms cancel, so both are rounded alike.
+        bits = jnp.finfo(run.matmul_dtype)
+        scaled = jax.lax.reduce_precision(
+            x.astype(jnp.float32) * (weight / total), bits.nexp, bits.nmant
+        )
+        d_head += einsum("vt,td->vd", odds, scaled)[None]
+        d_head = d_head.at[0, target].add(-scaled * total)
+        return d_head, (weight * (expected - head[target].astype(jnp.float32)), losses * counted)
 
     return one_chunk
 
@@ -145,8 +156,8 @@ def _sweep(
 
     pieces: tuple[Array, ...] = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
     zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
-    is_plain = run.precision == "float32" and devices == 1 and not cap
-    each = _in_fewer_passes(run, rounded_head) if run.platform == "cpu" and is_plain else one_chunk
+    is_plain = run.platform == "cpu" and devices == 1 and not cap
+    each = _in_fewer_passes(run, rounded_head) if is_plain else one_chunk
     d_heads, by_chunk = jax.lax.scan(each, zero, pieces)
     d_hidden, losses = by_chunk
     if parts > 1:  # A GPU sends it rounded, as it sends every other matrix's gradient.
