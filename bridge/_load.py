@@ -314,10 +314,10 @@ def checked_weights(weights: Lazy, dtype: DTypeLike | None) -> Lazy:
 
 
 def _count_not_finite(array: np.ndarray) -> int:
-    blocks = np.array_split(
-        np.atleast_1d(array), 1 + array.size // 2**22
-    )  # No second copy of a large matrix.
-    return sum(int(np.count_nonzero(~np.isfinite(block.astype(np.float32)))) for block in blocks)
+    # In blocks, so that there is no second copy of a large matrix.
+    blocks = np.array_split(np.atleast_1d(array), 1 + array.size // 2**22)
+    finite = (np.isfinite(block.astype(np.float32, copy=False)) for block in blocks)
+    return array.size - sum(int(np.count_nonzero(each)) for each in finite)
 
 
 def _tie(tensors: Lazy, layout: Layout, stated: Stated) -> bool:

@@ -27,8 +27,10 @@ class Progress(NamedTuple):
 
     @classmethod
     def start(cls, batch: int, seed: int) -> "Progress":
-        last, finished = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)
-        return cls(jnp.int32(0), last, finished, jnp.bool(True), jax.random.key(seed))
+        # From NumPy, as each of JAX's own would be one more program to compile or load.
+        arrays = (np.int32(0), np.zeros(batch, np.int32), np.zeros(batch, bool), np.bool_(True))
+        made, last, finished, finite = jax.device_put(arrays)
+        return cls(made, last, finished, finite, jax.random.key(seed))
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Sampler:
         """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
         logits = logits[:, : self.valid_vocab] / max(self.temperature, 1e-5)
         logits -= logits.max(-1, keepdims=True)  # So that exp cannot overflow.
-        if self.top_k and self.top_k < logits.shape[-1]:
+        if self.top_k == 1:  # The likeliest token's logit is 0, so there is nothing to search for.
+            logits = jnp.where(logits < 0, -jnp.inf, logits)
+        elif self.top_k and self.top_k < logits.shape[-1]:
             lowest = jax.lax.top_k(logits, self.top_k)[0].min(-1, keepdims=True)
             logits = jnp.where(logits < lowest, -jnp.inf, logits)
         if self.top_p is not None and self.top_p < 1:

@@ -1,6 +1,7 @@
 """Picks the command, and turns errors into a sentence and an exit code."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -89,4 +90,6 @@ def main() -> NoReturn:
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     if sys.argv[1:2] in (["convert"], ["prepare"], ["match"]):  # They remove unfinished files.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if sys.argv[1:2] == ["generate"]:  # Importing and tracing make many objects and little garbage.
+        gc.set_threshold(100_000)
     sys.exit(run(sys.argv[1:]))

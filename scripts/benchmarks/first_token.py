@@ -31,7 +31,9 @@ def compare(rounds: int) -> None:
     for dtype in ("float32", "bfloat16"):
         commands[f"transformers in {dtype}"] = ["-c", TRANSFORMERS, folder, PROMPT, dtype]
     with tempfile.TemporaryDirectory() as cache:
-        environment = {k: x for k, x in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+        # pip has compiled the peer's source, so a checkout must be allowed to keep its bytecode.
+        unset = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
+        environment = {name: x for name, x in os.environ.items() if name not in unset}
         environment["XDG_CACHE_HOME"] = cache
         laps = [
             [_to_first_output(command, environment) for command in commands.values()]
