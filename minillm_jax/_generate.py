@@ -17,7 +17,8 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import FUSED_SUMS, Execution
+from minillm_jax._model.execution import EIGEN_MATMULS, FUSED_SUMS, Execution
+from minillm_jax._model.linear import FEW_ROWS
 from minillm_jax._model.probes import decodes_with_a_cache
 from minillm_jax._model.protocol import LAST_STEPS, overrides
 from minillm_jax._model.pure import Portable, for_inference, portable
@@ -111,7 +112,8 @@ def stream(
                 cached_until = min(max_new_tokens, max(made + 1, reach - longest + 1))
                 room = cached_until - made - 1
                 capacity, padded = width + (room and _bucket(room)), _left_padded(windows, width)
-                state, cache = _prefill(weights, *padded, state, sampler, run, capacity)
+                prefill = _compiled_prefill(run, len(rows) * width <= FEW_ROWS)
+                state, cache = prefill(weights, *padded, state, sampler, capacity)
             else:
                 state = sampler.draw(reread(windows, width), state)
             new = np.asarray(state.last)[:, None]
@@ -174,15 +176,25 @@ def _next_logits(
         return decoder.unembed(decoder.hidden_states(tokens)[:, -1:])[:, 0]
 
 
-@jax.jit(static_argnames=("sampler", "run", "capacity"))
+@functools.cache
+def _compiled_prefill(run: Execution, is_short: bool) -> jax.stages.Wrapped:
+    """XLA's usual matmuls on a CPU take longer to set up than a short prompt takes to read."""
+    on_eigen = is_short and run.platform == "cpu" and run.precision == "float32"
+    return jax.jit(
+        functools.partial(_prefill, run=run),
+        static_argnames=("sampler", "capacity"),
+        compiler_options=EIGEN_MATMULS if on_eigen else None,
+    )
+
+
 def _prefill(
     model: Portable,
     tokens: Int[Array, "batch time"],
     padding: Int[Array, " batch"],
     state: Progress,
     sampler: Sampler,
-    run: Execution,
     capacity: int,
+    run: Execution,
 ) -> tuple[Progress, KVCache]:
     cache = OpenCache.empty(padding, capacity, tokens.shape[1])
     return sampler.draw(_next_logits(model, tokens, cache, run), state), cache.close()

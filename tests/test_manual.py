@@ -52,10 +52,10 @@ def run(*command):
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 @pytest.mark.parametrize("page", pages_with("sh"))
-def test_the_commands_run(page):
+def test_the_commands_run(page, monkeypatch):
     pytest.importorskip("peft")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(page != "README.md"))
     run("bash", "-euxc", at_a_tiny_size(code(page, "sh")))
 
 

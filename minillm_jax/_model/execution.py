@@ -23,6 +23,8 @@ FUSED_SUMS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 """Options under which a CPU computes a sum in the same loop as its terms, and not from a copy."""
+EIGEN_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+"""The option under which a CPU multiplies matrices with Eigen. It has no bfloat16 kernels."""
 
 
 class Tuning(NamedTuple):

@@ -9,7 +9,6 @@ from scripts.benchmarks import bucket, commands, decoding, first_token, lora, op
 from scripts.benchmarks.machine import machine
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
-EIGEN_MATMULS = "xla_cpu_experimental_ynn_fusion_type=LIBRARY_FUSION_TYPE_REDUCE"
 USUAL = {
     "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-bfloat16 decode-135m-batch "
     "decode-12m first-token loop-profile longer-output longer-input",
@@ -21,11 +20,8 @@ USUAL = {
 def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], None]]:
     train = functools.partial(training.compare, originals=originals, rounds=rounds)
     decode = functools.partial(decoding.compare, originals=originals, rounds=rounds)
-    eigen = {"Eigen": functools.partial(training.loop, SMALL, compiler_options=[EIGEN_MATMULS])}
     return {
-        "train-12m": lambda: training.compare(
-            SMALL, originals, rounds, **(eigen if machine().platform == "cpu" else {})
-        ),
+        "train-12m": lambda: training.compare_libraries(SMALL, originals, rounds),
         "train-pico": lambda: train(training.Work("pico-tiny", 1, 2048, "float32", steps=3)),
         "train-bfloat16": lambda: train(
             dataclasses.replace(SMALL, precision="mixed"),

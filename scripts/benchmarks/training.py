@@ -155,6 +155,15 @@ def compare(work: Work, originals: Path | None, rounds: int, **more: Contender) 
     _race(f"Training {work}", work, contenders, rounds)
 
 
+def compare_libraries(work: Work, originals: Path | None, rounds: int) -> None:
+    """`compare`, and on a CPU also our loop with XLA's other library for matmuls."""
+    from minillm_jax._model.execution import EIGEN_MATMULS
+
+    options = [f"{name}={value}" for name, value in EIGEN_MATMULS.items()]
+    eigen = {"Eigen": functools.partial(loop, work, compiler_options=options)}
+    compare(work, originals, rounds, **(eigen if machine().platform == "cpu" else {}))
+
+
 def overhead(work: Work, save_every: int, rounds: int) -> None:
     contenders: dict[str, Contender] = {
         f"{OURS}, the bare step": functools.partial(bare_step, work),

@@ -65,7 +65,8 @@ def test_each_row_stops_at_whichever_eos_it_meets():
 
 def test_prompts_of_similar_length_share_their_programs():
     generate(MODEL, random_tokens(1, 3), 10)
-    functions = _generate._prefill, _generate._compiled_decode(execution_for(MODEL, None))
+    run = execution_for(MODEL, None)
+    functions = _generate._compiled_prefill(run, True), _generate._compiled_decode(run)
     programs = [function._cache_size() for function in functions]
     for length in (4, 9, 16):
         generate(MODEL, random_tokens(1, length), length // 2 + 2, seed=length)

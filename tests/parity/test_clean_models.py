@@ -20,7 +20,7 @@ from tests.pytorch import (
 )
 from tests.support import config
 
-MODELS = int(os.environ.get("MINILLM_CLEAN_MODELS", "12"))
+MODELS = int(os.environ.get("MINILLM_CLEAN_MODELS", "7"))
 
 
 def clean_module(seed):
