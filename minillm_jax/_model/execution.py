@@ -110,6 +110,7 @@ class Execution:
 
     def written_out(self, x: Array) -> Array:
         """A transposed side of a matmul, really moved. XLA would fold that into a slower matmul."""
+        # Flat, because a CPU widens a bfloat16 array that still has a transposed layout.
         flat = x.astype(self.matmul_dtype).reshape(-1)
         return jax.lax.optimization_barrier(flat).reshape(x.shape)
 
