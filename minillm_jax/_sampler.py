@@ -60,21 +60,22 @@ class Sampler:
         return state._replace(seen=jnp.asarray(np.stack(seen)))
 
     def restrict(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch valid"]:
-        """Log-probabilities but for a constant. The order of the steps is mini-llm's."""
-        logits = logits[:, : self.valid_vocab] / max(self.temperature, 1e-5)
-        logits -= logits.max(-1, keepdims=True)  # So that exp cannot overflow.
-        if self.top_k == 1:  # The likeliest token's logit is 0, so there is nothing to search for.
-            logits = jnp.where(logits < 0, -jnp.inf, logits)
-        elif self.top_k and self.top_k < logits.shape[-1]:
-            lowest = jax.lax.top_k(logits, self.top_k)[0].min(-1, keepdims=True)
-            logits = jnp.where(logits < lowest, -jnp.inf, logits)
+        """Log-probabilities but for a constant. The order of the steps is mini-llm's.
+
+        Each limit is one of the logits, and meets the others before any arithmetic rounds them.
+        """
+        logits, temperature = logits[:, : self.valid_vocab], max(self.temperature, 1e-5)
+        peak = logits.max(-1, keepdims=True)
+        if self.top_k and self.top_k < logits.shape[-1]:
+            top = peak if self.top_k == 1 else jax.lax.top_k(logits, self.top_k)[0]
+            logits = jnp.where(logits < top.min(-1, keepdims=True), -jnp.inf, logits)
         if self.top_p is not None and self.top_p < 1:
             ranked = jnp.sort(logits, descending=True)
-            shares = jax.nn.softmax(ranked)
-            needed = jnp.cumsum(shares, -1) - shares < self.top_p
-            lowest = jnp.where(needed, ranked, jnp.inf).min(-1, keepdims=True)
-            logits = jnp.where(logits < lowest, -jnp.inf, logits)
-        if self.min_p:  # The likeliest token's logit is 0 by now.
+            reached = jnp.cumsum(jax.nn.softmax((ranked - peak) / temperature), -1)
+            last = (reached[:, :-1] < self.top_p).sum(-1, keepdims=True)
+            logits = jnp.where(logits < jnp.take_along_axis(ranked, last, -1), -jnp.inf, logits)
+        logits = (logits - peak) / temperature
+        if self.min_p:
             logits = jnp.where(logits < math.log(self.min_p), -jnp.inf, logits)
         return logits
 
@@ -84,13 +85,18 @@ class Sampler:
             logits = jnp.where(
                 seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits
             )
-        drawn = _categorical(jax.random.fold_in(state.key, state.made), self.restrict(logits))
-        token = jnp.where(state.finished, state.last, drawn)
-        finished = jnp.isin(token, jnp.array(self.eos_ids, jnp.int32))
         # A model may rule tokens out with -inf, but not all of them.
         finite = state.finite & jnp.isfinite(logits[:, : self.valid_vocab].max(-1)).all()
+        finite &= ~jnp.isnan(logits.sum())
+        key = jax.random.fold_in(state.key, state.made)
+        # A branch reads its logits from memory. Outside one, XLA may compute them anew for each
+        # use and round them differently, and then the likeliest need not equal their maximum.
+        drawn = jax.lax.cond(
+            finite, lambda x: _categorical(key, self.restrict(x)), lambda _: state.last, logits
+        )
+        token = jnp.where(state.finished, state.last, drawn)
+        finished = jnp.isin(token, jnp.array(self.eos_ids, jnp.int32))
         seen = None if seen is None else seen.at[jnp.arange(len(token)), token].set(True)
-        finite &= ~jnp.isnan(logits.sum())  # A CPU sums ten times faster than it looks for any NaN.
         return Progress(state.made + 1, token, finished, finite, state.key, seen)
 
 
@@ -99,4 +105,5 @@ def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[
     padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
     blocks, keys = padded.reshape(len(logits), -1, BLOCK), jax.random.split(key)
     block = jax.random.categorical(keys[0], jnp.log(jnp.exp(blocks).sum(-1)))
-    return block * BLOCK + jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])
+    within = jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])
+    return (block * BLOCK + within).astype(jnp.int32)
