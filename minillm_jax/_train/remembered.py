@@ -35,7 +35,9 @@ def with_remembered(
     given: Mapping[str, Any], record: RunRecord, devices: int, where: object
 ) -> dict[str, Any]:
     """Settings that are not given again stay as the run stored them."""
-    stored = checked(record.settings or {}, where)
+    # A run never stores these. In someone else's run.json, `module` would name code to import.
+    held = {name: x for name, x in (record.settings or {}).items() if name not in OF_ONE_LAUNCH}
+    stored = checked(held, where)
     if record.data is None:
         return _adopted(given, stored)
     _require_whole(record, where)
