@@ -7,11 +7,11 @@ from pathlib import Path
 import optax
 import pytest
 from flax import nnx
-from tensorboardX.event_file_writer import EventsWriter
 
 import bridge
 from minillm_jax import Decoder, InputError, ModelConfig, generate, train
 from minillm_jax._storage import checkpoint_writer
+from minillm_jax._train import tfevents
 from tests.models import Bigram
 from tests.support import TINY, error, metrics, random_tokens, sharp_model
 
@@ -21,12 +21,18 @@ def run(*callbacks, **more):
     train(batches=lambda _: random_tokens(2, 5), out="run", callbacks=callbacks, **options)
 
 
-@pytest.mark.parametrize("method", ["__init__", "write_event", "flush"])
-def test_trouble_with_tensorboard_gives_one_notice(method, monkeypatch, caplog):
+@pytest.mark.parametrize("when", ["start", "scalars", "flush"])
+def test_trouble_with_tensorboard_gives_one_notice(when, monkeypatch, caplog):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(EventsWriter, method, full)
+    def on_a_full_disk(path, *mode, usual=Path.open, **options):
+        return usual(Path("/dev/full") if "tfevents" in path.name else path, *mode, **options)
+
+    if when == "flush":
+        monkeypatch.setattr(Path, "open", on_a_full_disk)
+    else:
+        monkeypatch.setattr(tfevents, when, full)
     run(save_every=2)
     assert len(metrics("run")) == 6 and caplog.text.count("TensorBoard log stops here") == 1
 
