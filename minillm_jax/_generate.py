@@ -1,7 +1,5 @@
 """Continuing prompts, with a KV cache and a compiled loop wherever the model allows them."""
 
-import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -17,13 +15,12 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import EIGEN_MATMULS, FUSED_SUMS, Execution
-from minillm_jax._model.linear import FEW_ROWS
 from minillm_jax._model.probes import decodes_with_a_cache
 from minillm_jax._model.protocol import LAST_STEPS, overrides
 from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.tokens import check_ids, check_length
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sampler import Progress, Sampler
 from minillm_jax._uncached import Rereader
 
@@ -99,7 +96,7 @@ def stream(
     while made < max_new_tokens:
         if cache is not None and made < cached_until:
             stop = min(made + chunk_size, cached_until)
-            state, cache, buffer = _compiled_decode(run)(weights, cache, state, stop, sampler)
+            state, cache, buffer = _decode(weights, cache, state, stop, sampler, run)
             new = np.asarray(buffer)[:, : int(state.made) - made]
         else:
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
@@ -112,8 +109,7 @@ def stream(
                 cached_until = min(max_new_tokens, max(made + 1, reach - longest + 1))
                 room = cached_until - made - 1
                 capacity, padded = width + (room and _bucket(room)), _left_padded(windows, width)
-                prefill = _compiled_prefill(run, len(rows) * width <= FEW_ROWS)
-                state, cache = prefill(weights, *padded, state, sampler, capacity)
+                state, cache = _prefill(weights, *padded, state, sampler, capacity, run)
             else:
                 state = sampler.draw(reread(windows, width), state)
             new = np.asarray(state.last)[:, None]
@@ -176,17 +172,7 @@ def _next_logits(
         return decoder.unembed(decoder.hidden_states(tokens)[:, -1:])[:, 0]
 
 
-@functools.cache
-def _compiled_prefill(run: Execution, is_short: bool) -> jax.stages.Wrapped:
-    """XLA's usual matmuls on a CPU take longer to set up than a short prompt takes to read."""
-    on_eigen = is_short and run.platform == "cpu" and run.precision == "float32"
-    return jax.jit(
-        functools.partial(_prefill, run=run),
-        static_argnames=("sampler", "capacity"),
-        compiler_options=EIGEN_MATMULS if on_eigen else None,
-    )
-
-
+@jax.jit(static_argnames=("sampler", "capacity", "run"))
 def _prefill(
     model: Portable,
     tokens: Int[Array, "batch time"],
@@ -200,17 +186,7 @@ def _prefill(
     return sampler.draw(_next_logits(model, tokens, cache, run), state), cache.close()
 
 
-@functools.cache
-def _compiled_decode(run: Execution) -> jax.stages.Wrapped:
-    on_cpu = run.platform == "cpu"
-    return jax.jit(
-        functools.partial(_decode, run=dataclasses.replace(run, fuses_sums=on_cpu)),
-        static_argnames="sampler",
-        donate_argnames="cache",
-        compiler_options=FUSED_SUMS if on_cpu else None,
-    )
-
-
+@jax.jit(static_argnames=("sampler", "run"), donate_argnames="cache")
 def _decode(
     model: Portable, cache: KVCache, state: Progress, stop: int, sampler: Sampler, run: Execution
 ) -> tuple[Progress, KVCache, Int[Array, "batch capacity"]]:
@@ -222,11 +198,7 @@ def _decode(
     def one_token(carry: Carry) -> Carry:
         before, cache, new = carry
         opened = OpenCache(cache, cache.capacity, 1)
-        weights, last = model, before.last[:, None]
-        if run.fuses_sums and run.precision == "bfloat16":
-            # Or the compiler would make float32 copies of the weights, before the loop.
-            weights, last = jax.lax.optimization_barrier((weights, last))
-        after = sampler.draw(_next_logits(weights, last, opened, run), before)
+        after = sampler.draw(_next_logits(model, before.last[:, None], opened, run), before)
         return after, opened.close(), new.at[:, before.made - state.made].set(after.last)
 
     new = jnp.zeros((len(state.last), cache.capacity), jnp.int32)

@@ -1,7 +1,9 @@
 """What the hardware has, and what the makers of accelerators state about them."""
 
+import functools
 import os
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -38,6 +40,13 @@ RATES = {
 def cores() -> int:
     """Those that this process may use, as under Slurm."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def has_amx() -> bool:
+    """Whether the CPU has Intel's unit for bfloat16 matrices."""
+    facts = Path("/proc/cpuinfo")
+    return facts.exists() and "amx_bf16" in facts.read_text()
 
 
 def stated_rates(device_kind: str) -> Rates | None:

@@ -18,12 +18,12 @@ from minillm_jax._files import PathLike
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder, Logits, Options
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.loss import log_probs
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import Portable, Split, for_inference, portable
 from minillm_jax._model.tokens import Tokens, checked_tokens
 from minillm_jax._model.traits import context_len, execution_for, vocab_size
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import log_probs
 from minillm_jax._storage.companions import companions_of
 
 

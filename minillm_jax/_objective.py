@@ -16,9 +16,9 @@ from minillm_jax._data.batches import Batch
 from minillm_jax._errors import require
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.protocol import overrides
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays
+from minillm_jax._ops.execution import Execution
 from minillm_jax.losses import LossFn, Scalar
 
 TRAINERS_METRICS = ("step", "loss", "lr", "grad_norm", "tokens_per_s")

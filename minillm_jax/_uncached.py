@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._model.binding import Binding, bind
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.probes import ROUNDING, agree
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import Portable, for_inference
+from minillm_jax._ops.execution import Execution
 
 BFLOAT16_ROUNDING = 0.03
 

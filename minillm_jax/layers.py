@@ -13,15 +13,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from minillm_jax import _ops as ops
 from minillm_jax._errors import require
 from minillm_jax._model.binding import Bindable
 from minillm_jax._model.config import ModelConfig, layer_windows, layers_with_rope
 from minillm_jax._model.context import Context
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.initial import Draw
-from minillm_jax._model.lean import gated, lean_norm
-from minillm_jax._model.linear import linear
 from minillm_jax._model.rope import Rope
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sharding import Axes
 
 __all__ = ["Attention", "Block", "Context", "Linear", "RMSNorm", "SwiGLU"]
@@ -57,7 +56,7 @@ class Linear(Bindable):
     def __call__(self, x: Float[Array, "*rest in"]) -> Float[Array, "*rest out"]:
         run = self._binding.run if self._binding else Execution.natural_for(self.weight.dtype)
         axes = self.weight.get_metadata("axes", None)
-        y = linear(run, x.reshape(-1, x.shape[-1]), self.weight[...], axes)
+        y = ops.linear(run, x.reshape(-1, x.shape[-1]), self.weight[...], axes)
         y = checkpoint_name(y, "projection").reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + _like(y, self.bias[...])
 
@@ -74,14 +73,13 @@ class RMSNorm(Bindable):
 
     @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
-        run = _run_of(self)
-        if run.saves_bytes and run.precision != "float32" and not self.offset:
-            return lean_norm(x, self.weight[...], self.eps)
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        run, weight = _run_of(self), self.weight[...]
         if self.offset:  # In bfloat16, 1 + weight would lose most of a small weight.
-            return (normed * (1 + _like(wide, self.weight[...]))).astype(x.dtype)
-        return normed.astype(x.dtype) * _like(x, self.weight[...])
+            wide = ops.rms_norm(
+                run, x.astype(jnp.float32), 1 + weight.astype(jnp.float32), self.eps
+            )
+            return wide.astype(x.dtype)
+        return ops.rms_norm(run, x, weight, self.eps)
 
 
 class Attention(nnx.Module):
@@ -125,7 +123,7 @@ class Attention(nnx.Module):
     @jax.named_scope("attention")
     def __call__(self, x: Hidden, context: Context) -> Hidden:
         by_head = (*x.shape[:2], -1, self.rope.head_dim)
-        x = _rounded_once(x, self.q, self.k, self.v)
+        x = _shared_by(x, self.q, self.k, self.v)
         q, k, v = (project(x).reshape(by_head) for project in (self.q, self.k, self.v))
         q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
         q, k = context.rotate(q, self.rope), context.rotate(k, self.rope)
@@ -150,8 +148,8 @@ class SwiGLU(Bindable):
 
     @jax.named_scope("ffn")
     def __call__(self, x: Hidden) -> Hidden:
-        x = _rounded_once(x, self.gate, self.up)
-        return self.down(gated(_run_of(self), self.activation, self.gate(x), self.up(x)))
+        x = _shared_by(x, self.gate, self.up)
+        return self.down(ops.gated(_run_of(self), self.activation, self.gate(x), self.up(x)))
 
 
 class Block(nnx.Module):
@@ -202,11 +200,9 @@ def _run_of(layer: Bindable) -> Execution:
     return layer._binding.run if layer._binding else Execution()
 
 
-def _rounded_once(x: Hidden, *projections: Linear) -> Hidden:
-    """Each would round it alike. Done first, their gradients add up inside a GPU's matmuls."""
-    if all(type(one) is Linear and _run_of(one).saves_bytes for one in projections):
-        return x.astype(_run_of(projections[0]).matmul_dtype)
-    return x
+def _shared_by(x: Hidden, *projections: Linear) -> Hidden:
+    is_stock = all(type(one) is Linear for one in projections)
+    return ops.shared_input(_run_of(projections[0]), x) if is_stock else x
 
 
 def _like(x: Float[Array, "*rest dim"], vector: Float[Array, " dim"]) -> Float[Array, "*rest dim"]:

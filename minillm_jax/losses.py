@@ -20,8 +20,8 @@ from jaxtyping import Array, Float
 
 from minillm_jax._data.batches import Batch
 from minillm_jax._errors import require
-from minillm_jax._model.loss import log_probs, shares_of_mean
 from minillm_jax._model.protocol import summed_loss, target_log_probs
+from minillm_jax._ops.plain import log_probs, shares_of_mean
 
 __all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over", "target_log_probs"]
 

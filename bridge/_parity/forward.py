@@ -21,10 +21,10 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.pure import Split
 from minillm_jax._model.rope import Rope
 from minillm_jax._model.rope_scaling import turning_point
+from minillm_jax._ops.execution import Execution
 
 LEVELS = {"embed": "embedding", "attention": "attention", "ffn": "feed-forward", "head": "head"}
 SINGLE_TOKENS = 4

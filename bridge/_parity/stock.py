@@ -34,10 +34,10 @@ from minillm_jax._errors import InputError, require
 from minillm_jax._limits import require_on_host
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.stock import what_differs
 from minillm_jax._model.tokens import check_length, checked_tokens
+from minillm_jax._ops.execution import Execution
 from minillm_jax._storage.companions import companions_of
 from minillm_jax._storage.snapshot import Snapshot
 

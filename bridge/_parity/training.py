@@ -20,9 +20,10 @@ from bridge._parity.pytorch import TorchSide
 from bridge._parity.tolerance import Judge, as_float64
 from minillm_jax._data.batches import Batch
 from minillm_jax._model.decoder import BLANK, Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.skeleton import Skeleton
 from minillm_jax._objective import Objective
+from minillm_jax._ops import with_fast_forms
+from minillm_jax._ops.execution import Execution
 from minillm_jax._train.optimizers import Optimizer
 from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.state import TrainState
@@ -96,7 +97,9 @@ class Trainers:
 
     def _plan(self) -> StepPlan:
         model = Decoder(dataclasses.replace(self.model.config, dropout=0.0), weights=BLANK)
-        objective = Objective(Skeleton.of(model), dataclasses.replace(self.run, shortcuts=True))
+        objective = Objective(
+            Skeleton.of(model), with_fast_forms(dataclasses.replace(self.run, shortcuts=True))
+        )
         return StepPlan(objective, Optimizer.of("adamw", RECIPE))
 
     def _flax_weights(self) -> dict[str, jax.Array]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from minillm_jax._errors import require
 from minillm_jax._model.cache import OpenCache
-from minillm_jax._model.execution import Execution
+from minillm_jax._ops.execution import Execution
 
 M = TypeVar("M", bound=nnx.Module)
 

@@ -2,39 +2,18 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
+from minillm_jax import _ops as ops
 from minillm_jax._errors import require
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import Keys, LayerCache, Queries
+from minillm_jax._ops.visibility import Visibility
 
 OTHER_MODELS = "The cache has another number of layers; make it with this model's new_cache."
-
-
-class LayerCache(NamedTuple):
-    keys: Float[Array, "batch kv_heads capacity dim"]
-    values: Float[Array, "batch kv_heads capacity dim"]
-
-    def write(
-        self,
-        keys: Float[Array, "batch time kv_heads dim"],
-        values: Float[Array, "batch time kv_heads dim"],
-        slot: int | Int[Array, ""],
-    ) -> "LayerCache":
-        def put(buffer: Array, new: Array) -> Array:
-            new = new.swapaxes(1, 2).astype(buffer.dtype)
-            if new.shape[0] == new.shape[2] == 1:
-                # For one token of one row, XLA's CPU backend would copy the buffer to update a
-                # slice of it. It scatters in place.
-                heads = jnp.arange(new.shape[1])
-                return buffer.at[0, heads, slot].set(new[0, :, 0], unique_indices=True)
-            return jax.lax.dynamic_update_slice_in_dim(buffer, new, slot, axis=2)
-
-        return LayerCache(put(self.keys, keys), put(self.values, values))
 
 
 class KVCache(NamedTuple):
@@ -80,22 +59,23 @@ class OpenCache:
         # Padding sees itself, so that its softmax has something to normalise.
         return visible.in_reach(reader, slot) & ((slot >= 0) | (slot == reader))
 
-    def write(
-        self,
-        keys: Float[Array, "batch time kv_heads dim"],
-        values: Float[Array, "batch time kv_heads dim"],
-        dtype: DTypeLike,
-    ) -> LayerCache:
-        def buffer(x: Array) -> Array:
-            return jnp.zeros((len(x), x.shape[2], self.capacity, x.shape[3]), dtype)
-
-        if self.was_empty:
-            layer = LayerCache(buffer(keys), buffer(values))
-        else:
-            require(len(self.written) < len(self.before.layers), OTHER_MODELS)
-            layer = self.before.layers[len(self.written)]
-        self.written.append(layer.write(keys, values, self.before.length))
-        return self.written[-1]
+    def attend(
+        self, q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout, run: Execution
+    ) -> Queries:
+        """Adds the keys and values to the next layer, and attends to all that it then holds."""
+        require(visible.causal, "Attention that looks ahead cannot use a cache.")
+        if self.was_empty:  # A first, long prompt takes attention in linear memory.
+            shapes = [(len(x), x.shape[2], self.capacity, x.shape[3]) for x in (k, v)]
+            layer = LayerCache(*(jnp.zeros(shape, run.matmul_dtype) for shape in shapes))
+            self.written.append(layer.write(k, v, self.before.length))
+            return ops.attention(q, k, v, visible, dropout, run)
+        require(len(self.written) < len(self.before.layers), OTHER_MODELS)
+        layer, slot = self.before.layers[len(self.written)], self.before.length
+        out, layer = ops.cached_attention(
+            q, k, v, layer, slot, self.mask(visible), dropout, run, visible.cap
+        )
+        self.written.append(layer)
+        return out
 
     def close(self) -> KVCache:
         require(self.written, "The model's attention does not use context.attend, so has no cache.")
@@ -113,4 +93,4 @@ def is_stale_after(cache: KVCache, time: int, turning_point: int | None) -> bool
 
 def cache_bytes(config: ModelConfig, tokens: int, run: Execution) -> int:
     values = 2 * config.n_layers * config.n_kv_heads * config.head_dim * tokens
-    return values * jnp.dtype(run.of_the_cache.matmul_dtype).itemsize
+    return values * jnp.dtype(run.matmul_dtype).itemsize

@@ -6,18 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from minillm_jax import _ops as ops
 from minillm_jax._errors import require
-from minillm_jax._model.attention import (
-    Keys,
-    Queries,
-    attention,
-    attention_weights,
-    plain_attention,
-)
 from minillm_jax._model.binding import Binding
-from minillm_jax._model.dropout import Dropout
 from minillm_jax._model.rope import Rope, rotate, rotation_at
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.plain import Keys, Queries, attention_weights
+from minillm_jax._ops.visibility import Visibility
 
 
 @jax.tree_util.register_static
@@ -75,13 +70,7 @@ class Context:
         if recorded is not None:
             weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run, cap)
             recorded["attention_weights"].append(weights)
-        if cache is not None:
-            require(causal, "Attention that looks ahead cannot use a cache.")
-            keys, values = cache.write(k, v, run.of_the_cache.matmul_dtype)
-            if not cache.was_empty:  # A first, long prompt takes attention in linear memory.
-                mask = cache.mask(visible)
-                return plain_attention(q, keys, values, mask, dropping, run.of_the_cache, cap)
-        return attention(q, k, v, visible, dropping, run)
+        return (cache.attend if cache else ops.attention)(q, k, v, visible, dropping, run)
 
 
 def _layout(

@@ -13,16 +13,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from minillm_jax import _ops as ops
 from minillm_jax._errors import require
 from minillm_jax._limits import require_on_devices
 from minillm_jax._model.binding import Bindable, Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes, is_stale_after
 from minillm_jax._model.config import ModelConfig, Precision, shared_fields
 from minillm_jax._model.context import Context
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.initial import Draw
-from minillm_jax._model.linear import matmul
-from minillm_jax._model.loss import Head, shares_of_mean
 from minillm_jax._model.protocol import summed_loss
 from minillm_jax._model.pure import Portable, Split, for_inference, portable, write_back
 from minillm_jax._model.rope import Rope
@@ -30,7 +28,10 @@ from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
-from minillm_jax._model.visibility import capped
+from minillm_jax._ops.chunked_loss import Head
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import shares_of_mean
+from minillm_jax._ops.visibility import capped
 from minillm_jax.layers import _AS_WRITTEN, Attention, Block, Hidden, Linear, RMSNorm, _times
 
 T = TypeVar("T")
@@ -89,8 +90,8 @@ class Decoder(Bindable):
     def embed_tokens(self, tokens: Tokens) -> Hidden:
         if isinstance(self.embed, nnx.Module):
             x = self.embed(tokens)
-        else:  # An id that no check could see gives NaN, never another token's row.
-            x = self.embed[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        else:
+            x = ops.embed(self._execution(), self.embed[...], tokens)
         if self.config.embedding_scale != 1:  # A narrow table must not round a wider stream.
             x = x.astype(jnp.promote_types(x.dtype, self._execution().residual_dtype))
         return _times(x, self.config.embedding_scale)
@@ -104,7 +105,7 @@ class Decoder(Bindable):
             logits = self.head(hidden).astype(jnp.float32)
         else:
             rows = hidden.reshape(-1, hidden.shape[-1])
-            logits = matmul(self._execution(), rows, self._head_matrix(), jnp.float32)
+            logits = ops.linear(self._execution(), rows, self._head_matrix(), out=jnp.float32)
             logits = logits.reshape(*hidden.shape[:-1], -1)
         return capped(_times(logits, 1 / self.config.logit_divisor), self.config.logit_cap)
 
@@ -177,7 +178,8 @@ class Decoder(Bindable):
             f"Past {point} tokens, longrope turns the earlier ones at other rates too; read them "
             "all again into a new cache.",
         )
-        result, changed = _extend(portable(self), tokens, cache, self._execution(precision))
+        run = ops.with_fast_forms(self._execution(precision))
+        result, changed = _extend(portable(self), tokens, cache, run)
         write_back(self, changed)
         return result
 

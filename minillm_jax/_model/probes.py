@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import OpenCache
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.skeleton import Skeleton, named_arrays
 from minillm_jax._model.stock import what_differs
+from minillm_jax._ops.execution import Execution
 
 ROUNDING = 1e-4  # Relative L2, between two orders of the same float32 arithmetic.
 EXAMPLE_LENGTH = 512

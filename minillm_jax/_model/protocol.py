@@ -6,16 +6,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from minillm_jax._errors import require
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.loss import (
+from minillm_jax._model.tokens import Tokens
+from minillm_jax._ops import loss_form
+from minillm_jax._ops.chunked_loss import (
+    Form,
     Head,
     Hidden,
     PerToken,
     chunked_cross_entropy,
     chunked_log_probs,
-    log_probs,
 )
-from minillm_jax._model.tokens import Tokens
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import log_probs
 
 LAST_STEPS = ("__call__", "unembed")
 """The methods that have a say after the hidden states."""
@@ -47,7 +49,9 @@ def target_log_probs(model: Any, tokens: Tokens, targets: Tokens) -> PerToken:
     return log_probs(logits_of(model, tokens), jnp.asarray(targets))
 
 
-def _factors(model: Any, tokens: Tokens) -> tuple[Execution, float | None, Hidden, Head] | None:
+def _factors(
+    model: Any, tokens: Tokens
+) -> tuple[Form, Execution, float | None, Hidden, Head] | None:
     factors, cap = None, None
     if _vouches_for_its_logits(model, "_under_the_cap", "hidden_and_head"):
         factors, cap = model._under_the_cap(tokens), model.config.logit_cap
@@ -57,7 +61,7 @@ def _factors(model: Any, tokens: Tokens) -> tuple[Execution, float | None, Hidde
         return None
     binding = getattr(model, "_binding", None)
     run = binding.run if binding else Execution.natural_for(factors[1].dtype)
-    return run, cap, factors[0], factors[1]
+    return loss_form(run), run, cap, factors[0], factors[1]
 
 
 def overrides(model: object, base: type, method: str) -> bool:

@@ -10,8 +10,8 @@ from jaxtyping import Array, Int
 
 from minillm_jax._model.binding import Binding
 from minillm_jax._model.context import Context
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.pure import Split, write_back
+from minillm_jax._ops.execution import Execution
 from minillm_jax.layers import Hidden, Linear
 
 Number = int | Int[Array, ""]

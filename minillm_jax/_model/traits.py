@@ -9,10 +9,11 @@ from flax import nnx
 from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import ModelConfig, Precision
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import for_inference, portable
 from minillm_jax._model.skeleton import require_module
+from minillm_jax._ops import with_fast_forms
+from minillm_jax._ops.execution import Execution
 from minillm_jax.layers import Linear
 
 
@@ -47,9 +48,13 @@ def require_reaches(module: nnx.Module, setting: str, reaches: object) -> None:
 def execution_for(module: nnx.Module, precision: Precision | None) -> Execution:
     """For a pass of which no derivative is taken."""
     if (decoder := decoder_in(module)) is not None:
-        return dataclasses.replace(decoder._execution(precision), shortcuts=True)
-    require_reaches(module, "precision", precision in (None, "float32") or has_our_layers(module))
-    return Execution(precision or "float32", shortcuts=True)
+        run = decoder._execution(precision)
+    else:
+        reaches = precision in (None, "float32") or has_our_layers(module)
+        require_reaches(module, "precision", reaches)
+        run = Execution(precision or "float32")
+    run = dataclasses.replace(run, shortcuts=True)
+    return with_fast_forms(run) if has_our_layers(module) else run
 
 
 def vocab_size(module: nnx.Module, time: int) -> int:

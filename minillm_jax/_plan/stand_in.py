@@ -21,7 +21,7 @@ def stand_in_for_cudnn() -> contextlib.AbstractContextManager[Any]:
     def attention(q: Array, k: Array, v: Array, mask: Array | None, **_: Any) -> Array:
         return _stand_in(q, k, v, None if mask is None else jnp.where(mask, 0, -1).astype(q.dtype))
 
-    return mock.patch("minillm_jax._model.cudnn.dot_product_attention", attention)
+    return mock.patch("minillm_jax._ops.gpu.dot_product_attention", attention)
 
 
 @jax.named_scope("stand-in")

@@ -11,6 +11,7 @@ from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.view import LEGEND, shown
 from minillm_jax._errors import log, some_of
 from minillm_jax._objective import Objective
+from minillm_jax._ops import cpu
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.placement import Placement
 from minillm_jax._train.recipe import Recipe
@@ -55,6 +56,12 @@ def announce_placement(
     )
     if work.config:
         log.info("Attention: %s (%s).", placement.run.kernel, placement.why_this_kernel)
+    if work.config and (run := placement.run).platform == "cpu":
+        if run.forms == "cpu":
+            log.info("Products and loss: our kernels for CPUs.")
+        else:
+            why = cpu.obstacle(run) or placement.why_this_kernel
+            log.info("Products and loss: xla (our faster kernels are off, as %s).", why)
     if done:
         log.info("Resuming from step %d.", done)
     if moved := [name for name, now in layout.items() if stored.get(name) not in (None, now)]:

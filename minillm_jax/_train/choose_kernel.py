@@ -7,14 +7,15 @@ import numpy as np
 
 from minillm_jax._errors import require
 from minillm_jax._hardware import compute_capability
-from minillm_jax._model.execution import Execution, Kernel, Tuning
-from minillm_jax._model.kernels import obstacle
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops.execution import Execution, Kernel, Tuning
+from minillm_jax._ops.fused import obstacle
+from minillm_jax._ops.visibility import Visibility
 from minillm_jax._train.workload import Workload
 
 FUSED: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 USUAL_REASONS = {
-    "xla": "a CPU has no fused kernel",
+    "xla": "no fused kernel is at hand",
+    "cpu": "our fused kernel for CPUs",
     "cudnn": "the fused kernel for NVIDIA GPUs",
     "splash": "the fused kernel for TPUs",
 }
@@ -22,7 +23,8 @@ USUAL_REASONS = {
 
 def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tuple[Execution, str]:
     """Also says why this one. One that was named and cannot serve the run is refused."""
-    kernel = FUSED.get(device.platform, "xla") if work.attention == "auto" else work.attention
+    usual = FUSED.get(device.platform, "xla" if work.attention_block else run.kernel)
+    kernel = usual if work.attention == "auto" else work.attention
     # cuDNN's dropout counts its calls, so each backward call must follow its own forward call.
     in_step = work.is_stock and not (work.deterministic or run.scan or run.remat != "none")
     tuning = Tuning(
@@ -33,6 +35,8 @@ def with_kernel(run: Execution, work: Workload, device: Any, packed: bool) -> tu
     )
     run = dataclasses.replace(run, kernel=kernel, tuning=tuning)
     why, reason = USUAL_REASONS[kernel], _obstacle(run, work, device, packed)
+    if kernel == "xla" and work.attention_block:
+        why = "which has the blocks that --attention-block sets"
     if work.attention != "auto":
         require(not reason, f"--attention {kernel} cannot be used, as {reason}; give auto.")
         why = "as --attention asks"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from minillm_jax._errors import InputError, cause_of
-from minillm_jax._model.execution import Execution
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sharding import sharding
 from minillm_jax._train.workload import Workload
 

@@ -17,11 +17,11 @@ from jaxtyping import Array, Float
 from minillm_jax._data.batches import Batch, BatchSource, on_devices
 from minillm_jax._errors import require
 from minillm_jax._model.binding import Binding, bind
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.protocol import summed_loss
 from minillm_jax._model.rope import paired_rows
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays
 from minillm_jax._model.traits import decoder_config
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sharding import sharding
 from minillm_jax._storage.dynamics_files import Tensors, is_recorded, write_dynamics
 from minillm_jax._train import hosts

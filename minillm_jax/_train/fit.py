@@ -13,8 +13,8 @@ import jax
 
 from minillm_jax._errors import InputError, cause_of, log, require
 from minillm_jax._limits import GIB, free_on_device
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.fused import Use, noting_uses
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.fused import ACCELERATORS, Use, noting_uses
 from minillm_jax._train import hosts
 from minillm_jax._train.compiled import Compiled, compile_ahead, is_out_of_memory
 from minillm_jax._train.kernel_check import check_kernel
@@ -40,7 +40,7 @@ def fit(resolved: Resolved, packed: bool, memory: int | None) -> tuple[Placement
     work, trials = resolved.workload, Trials(resolved, packed)
     if memory is None:
         placement = place(work, jax.devices(), packed=packed)
-        if placement.run.kernel == "xla" and work.is_stock:
+        if placement.run.kernel not in ACCELERATORS and work.is_stock:
             return placement, resolved.plan(placement)
         found = trials.compiled(work)
         return found.placement, found.plan
@@ -75,7 +75,9 @@ class Trials:
         is_barred = isinstance(error, TypeError | ValueError | NotImplementedError)
         if is_barred and placement.run.shortcuts and not work.is_stock:
             why = "the loss takes derivatives of its own"  # Which our own backward passes bar.
-            self._fall_back = lambda placed: placed.without_kernel(why, shortcuts=False)
+            self._fall_back = lambda placed: placed.without_kernel(
+                why, shortcuts=False, forms="xla"
+            )
             return self.compiled(work)
         found = None
         if step is not None:
@@ -114,7 +116,7 @@ def kernel_fault(run: Execution, uses: list[Use], options: Mapping[str, Any]) ->
 
 def with_checked_kernel(placement: Placement, trace: Callable[[], object]) -> Placement:
     """For work other than a step, which `trace` traces."""
-    if placement.run.kernel == "xla":
+    if placement.run.kernel not in ACCELERATORS:
         return placement
     with noting_uses() as uses:
         _caught(trace)  # A fault of the module's own is raised when it runs.

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from minillm_jax._model.attention import plain_attention
-from minillm_jax._model.dropout import Dropout
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.fused import Use, fused_attention
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops import plain
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.fused import Use, fused_attention
+from minillm_jax._ops.visibility import Visibility
 
 LIMIT = 0.05  # Rounding to bfloat16 gives about 0.01.
 MOST_SCORES = 2**26  # That plain attention may hold at once.
@@ -71,9 +71,7 @@ def _affordable(use: Use) -> Use:
 
 
 def _plain(q: Array, k: Array, v: Array, visible: Visibility) -> Array:
-    by_head = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    mask = visible.mask(q.shape[1])
-    return plain_attention(q, *by_head, mask, Dropout(), Execution("float32"), visible.cap)
+    return plain.attention(q, k, v, visible, Dropout(), Execution("float32"))
 
 
 def _both_ways(

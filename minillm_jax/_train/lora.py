@@ -11,9 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from minillm_jax._errors import InputError, require
-from minillm_jax._model.linear import linear
 from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import Arrays
+from minillm_jax._ops import linear
 from minillm_jax._storage.adapter import A, B
 from minillm_jax._train.trainee import Trainee
 from minillm_jax.layers import Linear, _run_of
@@ -35,7 +35,7 @@ class LowRank(Linear):
     def __call__(self, x: Float[Array, "*rest in"]) -> Float[Array, "*rest out"]:
         y, change = super().__call__(x), x.reshape(-1, x.shape[-1])
         for factor in (self.lora_a[...], self.scale * self.lora_b[...]):
-            change = linear(_run_of(self), change, factor, None)
+            change = linear(_run_of(self), change, factor)
         return y + change.reshape(y.shape).astype(y.dtype)
 
 

@@ -9,7 +9,8 @@ import jax
 
 from minillm_jax._hardware import lacks_bfloat16
 from minillm_jax._limits import require_within
-from minillm_jax._model.execution import Execution, Tuning
+from minillm_jax._ops import with_fast_forms
+from minillm_jax._ops.execution import Execution, Tuning
 from minillm_jax._sharding import MeshShape, make_mesh
 from minillm_jax._train.choose_kernel import with_kernel
 from minillm_jax._train.workload import Workload
@@ -57,6 +58,6 @@ def place(work: Workload, devices: Sequence[jax.Device], *, packed: bool = False
         scan=device.platform == "tpu" if work.scan_layers is None else work.scan_layers,
         shortcuts=True,
     )
-    run, why = with_kernel(run, work, device, packed)
+    run, why = with_kernel(with_fast_forms(run) if work.config else run, work, device, packed)
     rows = work.batch_size // shape.batch_shards
     return Placement(run, shape, microbatch, rows // microbatch, why)

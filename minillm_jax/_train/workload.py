@@ -8,7 +8,7 @@ import jax
 
 from minillm_jax._errors import require
 from minillm_jax._model.config import ModelConfig, Precision, Remat
-from minillm_jax._model.execution import Kernel
+from minillm_jax._ops.execution import Kernel
 from minillm_jax._sharding import MeshShape, choose_mesh, count_slices, divisors
 
 LARGE_MODEL = 300_000_000  # Parameters. With gradients and AdamW, a third of the smallest TPU.

@@ -14,8 +14,8 @@ from minillm_jax._errors import cause_of, log
 from minillm_jax._files import locate
 from minillm_jax._hardware import lacks_bfloat16
 from minillm_jax._model.accuracy import function_error
-from minillm_jax._model.execution import Execution, Tuning
-from minillm_jax._model.fused import Use
+from minillm_jax._ops.execution import Execution, Tuning
+from minillm_jax._ops.fused import Use
 from minillm_jax._train.choose_kernel import FUSED
 from minillm_jax._train.compiler_options import FOR_CUDNN_DROPOUT
 from minillm_jax._train.kernel_check import Finding, check_kernel

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from minillm_jax._model.execution import Execution
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sharding import make_mesh
 
 

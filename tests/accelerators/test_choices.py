@@ -1,26 +1,18 @@
-"""What `train` chooses on each kind of device, and that a GPU's forms compute the same."""
+"""What `train` chooses on each kind of device."""
 
 import itertools
 from types import SimpleNamespace
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from minillm_jax import InputError
-from minillm_jax._data.batches import Batch
 from minillm_jax._hardware import stated_rates
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.loss import chunked_cross_entropy
-from minillm_jax._model.skeleton import Skeleton, named_arrays
-from minillm_jax._objective import Objective
 from minillm_jax._sharding import MeshShape, choose_mesh, device_grid
 from minillm_jax._train.compiler_options import compiler_options
 from minillm_jax._train.placement import place
 from minillm_jax._train.workload import Workload
 from tests.accelerators.devices import A100, CPU, H100, MI300, T4, TPU, pretending
-from tests.support import config, error, random_tokens, sharp_model
+from tests.support import config
 
 
 def workload(head_dim=8, dropout=0.0, **settings):
@@ -53,7 +45,9 @@ def placed(device, packed=False, **settings):
         (MI300, {}, "xla"),
         (TPU, {"precision": "bfloat16", "packed": True}, "splash"),
         (TPU, {"dropout": 0.1}, "xla"),
-        (CPU, {"precision": "mixed"}, "xla"),
+        (CPU, {"precision": "mixed"}, "cpu"),
+        (CPU, {"dropout": 0.1}, "xla"),
+        (CPU, {"attention_block": 128}, "xla"),
     ],
 )
 def test_a_kernel_is_chosen_only_where_it_is_right(device, settings, kernel):
@@ -124,44 +118,3 @@ def test_only_the_batch_is_split_across_tpu_slices(grid):
         assert [x.slice_index for x in laid_out.flat] == [x.slice_index for x in devices]
     with pytest.raises(InputError, match="across the 2 slices"):
         device_grid(MeshShape(tensor=len(devices)), devices)
-
-
-class OnGpu(Execution):
-    platform = "gpu"
-
-
-def loss_and_gradients(run):
-    model, ids = sharp_model(config(qk_norm=True)), random_tokens(4, 66)
-    batch = Batch(ids[:, :-1], ids[:, 1:], np.ones((4, 65), np.float32))
-
-    def loss(arrays):
-        return Objective(Skeleton.of(model), run)(arrays, batch, jax.random.key(0), training=True)[
-            0
-        ]
-
-    return jax.jit(jax.value_and_grad(loss))(named_arrays(model))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "mixed", "bfloat16"])
-def test_the_forms_that_save_a_gpus_bytes_are_as_exact_as_the_plain_ones(precision):
-    runs = Execution(), OnGpu(precision), OnGpu(precision, shortcuts=True)
-    (exact_loss, exact), (_, plain), (loss, lean) = map(loss_and_gradients, runs)
-    assert error(loss, exact_loss) < (1e-6 if precision == "float32" else 1e-3)
-    ours, usual = (np.array([error(x[name], exact[name]) for name in exact]) for x in (lean, plain))
-    # Rounding falls otherwise, and a norm has so few weights that its error swings widely.
-    assert ours.mean() < 1.1 * usual.mean() + 1e-6 and ours.max() < 1.5 * usual.max() + 1e-6
-
-
-@pytest.mark.parametrize("scale", [1, 1000])
-def test_the_softmax_of_one_pass_takes_any_logits_and_ignored_targets(scale):
-    random = np.random.default_rng(0)
-    hidden, head = (random.standard_normal(x, np.float32) for x in ((2, 9, 16), (97, 16)))
-    targets, shares = random_tokens(2, 9), jnp.full((2, 9), 1 / 18)
-    targets[0, :3] = -100
-
-    def both(run):
-        loss = jax.value_and_grad(chunked_cross_entropy, argnums=(2, 3))
-        return jax.tree.leaves(loss(run, None, scale * hidden, head, targets, shares))
-
-    assert max(map(error, both(OnGpu(shortcuts=True)), both(Execution()))) < 1e-5

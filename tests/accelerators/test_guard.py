@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from minillm_jax import train
-from minillm_jax._model import cudnn, splash
-from minillm_jax._model.execution import Execution, Tuning
-from minillm_jax._model.fused import Use
 from minillm_jax._model.weights import flops_per_token
+from minillm_jax._ops import gpu, tpu
+from minillm_jax._ops.execution import Execution, Tuning
+from minillm_jax._ops.fused import Use
 from minillm_jax._sharding import MeshShape
 from minillm_jax._train import choose_kernel, fit, kernel_check, loop
 from minillm_jax._train.compiled import Compiled, compile_ahead
@@ -27,7 +27,7 @@ from tests.support import TINY, assert_same_bits, config, metrics, sharp_model, 
 
 TRAIN = f"train --data corpus.txt {TINY} --n-layers 1 --steps 2 --eval-every 0"
 SPLASH = f"{TRAIN} --precision mixed --attention splash"
-RIGHT = splash.splash_attention
+RIGHT = tpu.attention
 
 
 def scaled_backward(x):
@@ -68,7 +68,7 @@ def test_a_right_kernel_passes_with_room_to_spare(tuning):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_fails(fault, monkeypatch):
-    monkeypatch.setattr(splash, "splash_attention", WRONG[fault][0])
+    monkeypatch.setattr(tpu, "attention", WRONG[fault][0])
     assert (
         failures(Execution("mixed", "splash"), Use(256, 4, 2, 16, 100, True))[0] == WRONG[fault][1]
     )
@@ -86,7 +86,7 @@ def cudnn_on_a_cpu(counts=(1, 1), rescales=True):
     calls = [0, 0]
 
     def attention(q, k, v, *, mask, scale, mask_type, sliding_window_length, dropout_rate, seed):
-        assert mask_type == cudnn.MaskType.CAUSAL and q.shape[1] % 2 == 0
+        assert mask_type == gpu.MaskType.CAUSAL and q.shape[1] % 2 == 0
         assert not (sliding_window_length and (dropout_rate or mask is not None))
         back = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
         seen = (back >= 0) & (back < (sliding_window_length or np.inf))
@@ -132,7 +132,7 @@ def cudnn_on_a_cpu(counts=(1, 1), rescales=True):
     ],
 )
 def test_what_cudnn_is_given_and_the_check_of_its_dropout(use, flaws, failing, monkeypatch):
-    monkeypatch.setattr(cudnn, "dot_product_attention", cudnn_on_a_cpu(**flaws))
+    monkeypatch.setattr(gpu, "dot_product_attention", cudnn_on_a_cpu(**flaws))
     assert failures(Execution("mixed", "cudnn", tuning=Tuning(dropout_seed=0)), use) == failing
 
 
@@ -150,19 +150,20 @@ def only_in_the_step(q, k, v, visible, dropout, run):
     ],
 )
 def test_a_run_falls_back_and_says_so(kernel, notice, corpus, minillm, monkeypatch):
-    monkeypatch.setattr(splash, "splash_attention", kernel)
+    monkeypatch.setattr(tpu, "attention", kernel)
     said = minillm(f"{SPLASH} --out run").err
     assert f"The splash kernel {notice}" in said and "Attention: xla (splash failed" in said
-    minillm(f"{TRAIN} --precision mixed --out plain")
+    minillm(f"{TRAIN} --precision mixed --attention xla --out plain")
     assert_same_bits(stored_state("run"), stored_state("plain"))
 
 
 def test_eval_checks_the_kernel_too(corpus, minillm, monkeypatch):
     minillm(f"{TRAIN} --out run")
     line = "eval run --data corpus.txt --precision mixed --json"
+    monkeypatch.setitem(choose_kernel.FUSED, "cpu", "xla")
     expected = minillm(line).out
     monkeypatch.setitem(choose_kernel.FUSED, "cpu", "splash")
-    monkeypatch.setattr(splash, "splash_attention", WRONG["scale"][0])
+    monkeypatch.setattr(tpu, "attention", WRONG["scale"][0])
     found = minillm(line)
     assert "The splash kernel differs" in found.err and found.out == expected
 

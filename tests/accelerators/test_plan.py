@@ -15,7 +15,7 @@ from minillm_jax._plan.program import Program
 from minillm_jax._plan.topology import parse_topology
 from tests.support import TINY
 
-HAS_PLUGIN = importlib.util.find_spec("jax_plugins") or "NEEDS_GPU_COMPILER" in os.environ
+HAS_PLUGIN = importlib.util.find_spec("jax_plugins")
 compiles = pytest.mark.skipif(not HAS_PLUGIN, reason="No CUDA plugin here.")
 pytestmark = pytest.mark.optimized
 

@@ -15,12 +15,12 @@ from minillm_jax import Decoder, InputError, ModelConfig, activations, generate,
 from minillm_jax._data.tokenizer import Tokenizer, write_companions
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.config import PRESETS
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.probes import keeps_examples_apart
 from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import named_arrays
 from minillm_jax._model.stack import repeats
 from minillm_jax._model.stock import what_differs
+from minillm_jax._ops.execution import Execution
 from tests import models
 from tests.models import CHANGED, evaluating
 from tests.support import TEXT, assert_same_bits, config, error, random_tokens, sharp_model

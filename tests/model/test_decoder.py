@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 from minillm_jax import Decoder, InputError, ModelConfig
-from minillm_jax._model import loss as loss_module
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.weights import count_parameters
+from minillm_jax._ops import chunked_loss
+from minillm_jax._ops.execution import Execution
 from tests.support import config, error, random_tokens, sharp_model
 
 PARAMETERS = {
@@ -104,15 +104,17 @@ def test_every_float32_matmul_asks_for_full_precision():
     assert all("precision = [HIGHEST, HIGHEST]" in matmul for matmul in matmuls)
 
 
-@pytest.mark.parametrize("cap", [None, 3.0])  # A cap takes the path that other devices take.
+@pytest.mark.parametrize("cap", [None, 3.0])
 def test_the_chunked_loss_is_the_plain_one_and_never_holds_all_logits(cap, monkeypatch):
-    monkeypatch.setitem(loss_module.LOGITS_PER_DEVICE, "cpu", 1000)
+    monkeypatch.setitem(chunked_loss.LOGITS_PER_DEVICE, "cpu", 1000)
     random = np.random.default_rng(0)
     hidden, head, shares = (random.random(s, np.float32) for s in [(2, 37, 8), (97, 8), (2, 37)])
     targets = random_tokens(2, 37)
 
     def chunked(hidden, head):
-        return loss_module.chunked_cross_entropy(Execution(), cap, hidden, head, targets, shares)
+        return chunked_loss.chunked_cross_entropy(
+            chunked_loss.Form(), Execution(), cap, hidden, head, targets, shares
+        )
 
     def plain(hidden, head):
         logits = cap * jnp.tanh(hidden @ head.T / cap) if cap else hidden @ head.T

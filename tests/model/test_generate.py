@@ -5,10 +5,8 @@ import pytest
 
 from minillm_jax import Decoder, InputError, _generate, generate
 from minillm_jax._generate import Sampler, stream
-from minillm_jax._model.execution import FUSED_SUMS, Execution
-from minillm_jax._model.linear import matmul
 from minillm_jax._model.traits import execution_for
-from tests.support import config, error, random_tokens, sharp_model
+from tests.support import config, random_tokens, sharp_model
 
 MODEL = sharp_model(config(context_len=40, tie_embeddings=False))
 
@@ -65,23 +63,11 @@ def test_each_row_stops_at_whichever_eos_it_meets():
 
 def test_prompts_of_similar_length_share_their_programs():
     generate(MODEL, random_tokens(1, 3), 10)
-    run = execution_for(MODEL, None)
-    functions = _generate._compiled_prefill(run, True), _generate._compiled_decode(run)
+    functions = _generate._prefill, _generate._decode
     programs = [function._cache_size() for function in functions]
     for length in (4, 9, 16):
         generate(MODEL, random_tokens(1, length), length // 2 + 2, seed=length)
     assert [function._cache_size() for function in functions] == programs and all(programs)
-
-
-@pytest.mark.parametrize(
-    ("precision", "fuses_sums"), [("float32", False), ("bfloat16", False), ("bfloat16", True)]
-)
-def test_one_row_on_a_cpu_gives_the_product_of_the_rounded_values(precision, fuses_sums):
-    random, run = np.random.default_rng(0), Execution(precision, fuses_sums=fuses_sums)
-    x, weight = (random.standard_normal(shape, np.float32) for shape in ((1, 300), (512, 300)))
-    found = jax.jit(matmul, static_argnums=0, compiler_options=FUSED_SUMS)(run, x, weight)
-    x, weight = (one.astype(run.matmul_dtype).astype(np.float64) for one in (x, weight))
-    assert error(found, x @ weight.T) < 1e-6
 
 
 def test_decoding_bfloat16_weights_makes_no_float32_copy_of_them():
@@ -89,7 +75,7 @@ def test_decoding_bfloat16_weights_makes_no_float32_copy_of_them():
     model = jax.tree.map(lambda weight: weight.astype("bfloat16"), sharp_model(shape))
     sampler, cache = Sampler(), model.new_cache(1, 16)
     arguments = model, cache, sampler.start(random_tokens(1, 3), 4096, 0), 8, sampler
-    program = _generate._compiled_decode(execution_for(model, None)).lower(*arguments).compile()
+    program = _generate._decode.lower(*arguments, execution_for(model, None)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 192 * 1024
 
 

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from minillm_jax._data.batches import Batch, on_devices
-from minillm_jax._model.execution import Execution
 from minillm_jax._model.skeleton import Skeleton
 from minillm_jax._objective import Objective
+from minillm_jax._ops.execution import Execution
 from minillm_jax._sharding import MeshShape, make_mesh
 from minillm_jax._train.optimizers import Optimizer
 from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.state import TrainState, blank_arrays
 from minillm_jax._train.step import StepPlan, loss_and_gradients
-from tests.model.test_attention import Float32
+from tests.ops.test_attention import Float32
 from tests.support import config, error, random_tokens, sharp_model
 
 CASES = {

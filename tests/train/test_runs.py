@@ -30,7 +30,7 @@ def checkpoints(run="run"):
 
 def test_from_text_to_samples(corpus, minillm):
     err = minillm(f"train --data corpus.txt --out run {TINY} --steps 60 --eval-every 30").err
-    assert "Attention: xla (a CPU has no fused kernel)" in err
+    assert "Attention: cpu" in err and "Products and loss: our kernels" in err
     assert metrics("run", "step") == list(range(1, 61))
     assert metrics("run")[0] == pytest.approx(np.log(300), abs=0.1)
     assert metrics("run")[-1] < 4.5 and len(metrics("run", "val_loss")) == 2
@@ -186,3 +186,16 @@ def test_a_run_without_validation_has_numbers_on_its_loss_axis(minillm):
     write_lines("run/metrics.jsonl", [{"step": step, "loss": 9.0 - step} for step in range(1, 5)])
     minillm("plot run --out run.svg")
     assert "<!-- 7.5 -->" in Path("run.svg").read_text()
+
+
+@pytest.mark.parametrize("command", ["--out run --steps 3", "--out branch --cooldown-from run"])
+def test_no_code_is_run_because_a_stored_run_names_it(command, corpus, minillm):
+    minillm(f"{TRAIN} --out run --steps 2")
+    Path("extra.py").write_text("open('ran', 'w').close()\nfrom minillm_jax import Decoder\n")
+    record = json.loads(Path("run/run.json").read_text())
+    record["settings"] |= {"module": "extra.py:Decoder", "profile": True}
+    Path("run/run.json").write_text(json.dumps(record))
+    minillm(f"train {command}")
+    out = command.split()[1]
+    assert metrics(out, "step") == [1, 2, 3] and not Path("ran").exists()
+    assert "module" not in json.loads(Path(out, "run.json").read_text())["settings"]

@@ -1,18 +1,18 @@
-"""Splash attention, the fused kernel for TPUs. On a CPU, Pallas interprets it, for tests."""
+"""The TPU's form of attention, which is splash. On a CPU, Pallas interprets it, for tests."""
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float
 
-from minillm_jax._model.dropout import Dropout
-from minillm_jax._model.execution import LANES, Execution
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import LANES, Execution
+from minillm_jax._ops.visibility import Visibility
 
 BLOCKS = (512, 256, LANES)  # Larger blocks keep the matrix unit busier.
 
 
-def splash_attention(
+def attention(
     q: Float[Array, "batch time heads dim"],
     k: Float[Array, "batch time kv_heads dim"],
     v: Float[Array, "batch time kv_heads dim"],

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from minillm_jax._model.dropout import Dropout
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.visibility import Visibility, capped, slope_of_cap
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.visibility import Visibility, capped, slope_of_cap
 
 MASKED = -1e30  # Finite, so that a tile with nothing visible gives no NaN.
 

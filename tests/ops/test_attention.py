@@ -3,11 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from minillm_jax._model.attention import attention
-from minillm_jax._model.dropout import Dropout
-from minillm_jax._model.execution import Execution
-from minillm_jax._model.visibility import Visibility
+from minillm_jax._ops import attention
+from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.visibility import Visibility
 from tests.support import error
+
+pytestmark = pytest.mark.optimized
 
 
 class Float32(Execution):

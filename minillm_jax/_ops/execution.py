@@ -1,7 +1,6 @@
 """How a forward pass is carried out, as opposed to which function it computes."""
 
 import contextlib
-import dataclasses
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -15,16 +14,8 @@ from minillm_jax._errors import require
 from minillm_jax._model.config import Precision, Remat
 from minillm_jax._sharding import MeshShape, sharding
 
-Kernel = Literal["xla", "cudnn", "splash"]
+Kernel = Literal["xla", "cpu", "cudnn", "splash"]
 LANES = 128  # Every block of attention is a multiple of this.
-
-FUSED_SUMS = {
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
-"""Options under which a CPU computes a sum in the same loop as its terms, and not from a copy."""
-EIGEN_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-"""The option under which a CPU multiplies matrices with Eigen. It has no bfloat16 kernels."""
 
 
 class Tuning(NamedTuple):
@@ -43,6 +34,7 @@ class Tuning(NamedTuple):
 class Execution:
     precision: Precision = "float32"
     kernel: Kernel = "xla"
+    """Attention's."""
     mesh: Mesh | None = None
     remat: Remat = "none"
     """How much of each layer the backward pass computes again instead of keeping."""
@@ -51,8 +43,8 @@ class Execution:
     shortcuts: bool = False
     """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
     tuning: Tuning = Tuning()
-    fuses_sums: bool = False
-    """Whether it is compiled with `FUSED_SUMS`."""
+    forms: Literal["xla", "cpu", "gpu"] = "xla"
+    """Which device's fast forms the other operations take."""
 
     def __post_init__(self) -> None:
         require(
@@ -77,18 +69,8 @@ class Execution:
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
 
     @property
-    def saves_bytes(self) -> bool:
-        """Whether to take the forms that spare a GPU's memory bandwidth, which it waits on."""
-        return self.shortcuts and self.platform == "gpu"
-
-    @property
     def batch_shards(self) -> int:
         return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
-
-    @property
-    def of_the_cache(self) -> "Execution":
-        """A CPU would widen a bfloat16 cache whole, and round it again, for every token."""
-        return dataclasses.replace(self, precision="float32") if self.platform == "cpu" else self
 
     def as_default(self) -> contextlib.AbstractContextManager[None]:
         """Keeps float32's precision in the matmuls of layers that are not ours."""
@@ -107,12 +89,6 @@ class Execution:
             precision="highest" if self.precision == "float32" else "default",
             preferred_element_type=out or self.matmul_dtype,
         )
-
-    def written_out(self, x: Array) -> Array:
-        """A transposed side of a matmul, really moved. XLA would fold that into a slower matmul."""
-        # Flat, because a CPU widens a bfloat16 array that still has a transposed layout.
-        flat = x.astype(self.matmul_dtype).reshape(-1)
-        return jax.lax.optimization_barrier(flat).reshape(x.shape)
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         if self.mesh is None:
