@@ -1,4 +1,4 @@
-from scripts.benchmarks import race
+from scripts.benchmarks import race, record
 
 
 def rounds(*stolen):
@@ -27,3 +27,9 @@ def test_the_headline_is_against_the_fastest_peer_even_if_we_lose(capsys):
     race.report("", results, 100, "")
     out = capsys.readouterr().out
     assert "fastest peer (fast): 0.50x" in out and "stole up to 2.0%" in out
+
+
+def test_the_readmes_ratios_are_those_of_the_performance_page():
+    page, readme = (x.read_text(encoding="utf-8") for x in (record.PAGE, record.README))
+    assert record.readme_for(page) == readme
+    assert all(work in readme for work in record.HEADLINES.values())

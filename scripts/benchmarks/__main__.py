@@ -7,21 +7,26 @@ from pathlib import Path
 
 from scripts.benchmarks import bucket, commands, decoding, first_token, lora, optimizers, training
 from scripts.benchmarks.machine import machine
+from scripts.benchmarks.record import record
 
 SMALL = training.Work("minillm-12m", 8, 256, "float32", steps=6)
 USUAL = {
     "cpu": "train-12m train-pico train-bfloat16 decode-135m decode-bfloat16 decode-135m-batch "
-    "decode-12m first-token loop-profile longer-output longer-input",
+    "lora first-token loop-profile longer-output longer-input",
     "gpu": "train-124m decode-bfloat16",
     "tpu": "train-124m",
 }
 
 
-def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], None]]:
-    train = functools.partial(training.compare, originals=originals, rounds=rounds)
-    decode = functools.partial(decoding.compare, originals=originals, rounds=rounds)
+def benchmarks(
+    originals: Path | None, rounds: int, against: Path | None
+) -> dict[str, Callable[[], None]]:
+    train = functools.partial(training.compare, originals=originals, rounds=rounds, against=against)
+    decode = functools.partial(
+        decoding.compare, originals=originals, rounds=rounds, against=against
+    )
     return {
-        "train-12m": lambda: training.compare_libraries(SMALL, originals, rounds),
+        "train-12m": lambda: train(SMALL),
         "train-pico": lambda: train(training.Work("pico-tiny", 1, 2048, "float32", steps=3)),
         "train-bfloat16": lambda: train(
             dataclasses.replace(SMALL, precision="mixed"),
@@ -43,7 +48,7 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
         "longer-input": lambda: training.growth(
             training.Work("minillm-12m", 1, 512, "float32", steps=3), rounds
         ),
-        "lora": lambda: lora.compare(rounds),
+        "lora": lambda: lora.compare(rounds, against),
         "muon": optimizers.compare,
         "convert": commands.convert,
         "prepare": commands.prepare,
@@ -59,21 +64,25 @@ def benchmarks(originals: Path | None, rounds: int) -> dict[str, Callable[[], No
 
 
 def main() -> None:
-    known = list(benchmarks(None, 0))
+    known = list(benchmarks(None, 0, None))
     parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
     parser.add_argument(
         "names", nargs="*", help=f"of {', '.join(known)}; by default, those for this device"
     )
     parser.add_argument("--originals", type=Path, help="the originals' folder, to race them too")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
+    parser.add_argument("--against", type=Path, help="a checkout of another commit, to race it too")
+    parser.add_argument("--record", action="store_true", help="also put the tables in the docs")
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
     if flags.names in (["tpu"], ["gpu-compiler"]):  # They only compile, and must seek no device.
         os.environ["JAX_PLATFORMS"] = "cpu"
-    print(machine())
+    run = record if flags.record else lambda _, benchmark: benchmark()
+    known_here = benchmarks(flags.originals, flags.rounds, flags.against)
+    run(f"{machine().platform} machine", lambda: print(machine()))
     for name in flags.names or USUAL[machine().platform].split():
-        benchmarks(flags.originals, flags.rounds)[name]()
+        run(f"{machine().platform} {name}", known_here[name])
 
 
 if __name__ == "__main__":

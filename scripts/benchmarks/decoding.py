@@ -16,10 +16,9 @@ from scripts.benchmarks import peers
 from scripts.benchmarks.commands import minillm, standard_library
 from scripts.benchmarks.machine import machine
 from scripts.benchmarks.race import (
-    OURS,
-    Contender,
     Lap,
     alone,
+    our_versions,
     output_of,
     race,
     report,
@@ -49,7 +48,7 @@ def ours(work: Work) -> Lap:
     import jax
     from flax import nnx
 
-    from minillm_jax import Decoder, generate
+    from minillm_jax import Decoder, ModelConfig, generate
 
     fresh = Decoder(ModelConfig.preset(work.preset), rngs=nnx.Rngs(0))
     model = jax.tree.map(lambda weight: weight.astype(work.dtype), fresh)
@@ -57,9 +56,7 @@ def ours(work: Work) -> Lap:
 
 
 def hugging_face(work: Work, compiled: bool) -> Lap:
-    from minillm_jax._train.allocator import keep_freed_memory
-
-    keep_freed_memory()
+    peers.tune()
     import torch
     import transformers
 
@@ -108,10 +105,10 @@ def mini_llm(work: Work, originals: Path | None) -> Lap:
     return timed(without_a_cache, 2)
 
 
-def compare(work: Work, originals: Path | None, rounds: int) -> None:
+def compare(work: Work, originals: Path | None, rounds: int, against: Path | None) -> None:
     from minillm_jax._model.weights import count_parameters
 
-    contenders: dict[str, Contender] = {OURS: functools.partial(ours, work)}
+    contenders = our_versions(functools.partial(ours, work), against)
     with tempfile.TemporaryDirectory() as folder:
         if machine().platform == "cpu":
             file, program = alone(_exported, work, folder), outside.native_llama_cpp()

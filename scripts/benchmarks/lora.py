@@ -1,22 +1,21 @@
 """LoRA on SmolLM2-135M: the real `train` loop against peft's."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 from scripts.benchmarks import peers, training
 from scripts.benchmarks.commands import SMOLLM2
 from scripts.benchmarks.machine import machine
-from scripts.benchmarks.race import OURS, Contender, Lap, race, report, timed
+from scripts.benchmarks.race import Contender, Lap, our_versions, race, report, timed
 
 RANK = 16
 
 
 def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> Lap:
-    """With transformers' SDPA and a fused AdamW. `tuned` gives it our malloc settings."""
-    from minillm_jax._train.allocator import keep_freed_memory
-
+    """With transformers' SDPA and a fused AdamW."""
     if tuned:
-        keep_freed_memory()
+        peers.tune()
     import peft
     import torch
     import transformers
@@ -48,19 +47,22 @@ def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> 
     return timed(take, work.steps)
 
 
-def compare(rounds: int) -> None:
+def compare(rounds: int, against: Path | None) -> None:
     from minillm_jax._model.weights import flops_per_token
 
     on_cpu = machine().platform == "cpu"
     work = training.Work("smollm2-135m", 32, 1024, "mixed", steps=20)
     work = training.Work("smollm2-135m", 2, 256, "float32", steps=3) if on_cpu else work
+    ours = functools.partial(training.loop, work, init=SMOLLM2, lora_rank=RANK)
     contenders: dict[str, Contender] = {
-        OURS: functools.partial(training.loop, work, init=SMOLLM2, lora_rank=RANK),
-        "peft, compiled": functools.partial(theirs, work, tuned=on_cpu, compiled=True),
-        "peft, eager": functools.partial(theirs, work, tuned=on_cpu),
+        **our_versions(ours, against),
+        peers.tuned_name("peft, compiled", on_cpu): functools.partial(
+            theirs, work, tuned=on_cpu, compiled=True
+        ),
+        peers.tuned_name("peft, eager", on_cpu): functools.partial(theirs, work, tuned=on_cpu),
     }
     if on_cpu:  # It takes less memory so.
-        contenders["peft, eager, the usual malloc"] = functools.partial(theirs, work)
+        contenders["peft, eager, as installed"] = functools.partial(theirs, work)
     flops = flops_per_token(work.config, work.seq_len) * 2 / 3  # The base has no gradient.
     ceiling = machine().flops["float32" if on_cpu else "bfloat16"] / flops
     results = race(contenders, work.tokens, rounds)

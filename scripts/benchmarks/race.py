@@ -1,6 +1,7 @@
 """Contenders timed in turn, each in a process of its own, so that noise falls on all alike."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import resource
@@ -56,6 +57,22 @@ def timed(unit: Callable[[], object], count: int) -> Lap:
         return times
 
     return lap
+
+
+def our_versions(contender: Contender, checkout: Path | None) -> dict[str, Contender]:
+    """This checkout's, and the same work with another checkout's packages if there is one."""
+    if checkout is None:
+        return {OURS: contender}
+    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"])
+    other = functools.partial(_from_checkout, checkout, contender)
+    return {OURS: contender, f"{OURS} at {commit.decode().strip()}": other}
+
+
+def _from_checkout(checkout: Path, contender: Contender) -> Lap:
+    for name in [x for x in sys.modules if x.partition(".")[0] in ("minillm_jax", "bridge")]:
+        del sys.modules[name]
+    sys.path.insert(0, str(checkout.resolve()))
+    return contender()
 
 
 def process() -> ProcessPoolExecutor:
@@ -160,12 +177,12 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
 
 
 def report(title: str, results: Mapping[str, Result], ceiling: float, of: str) -> None:
-    """Ratios are the first contender's rate over each other's, round by round."""
+    """Ratios are the first contender's rate over each other's, with their range by round."""
     ours = next(iter(results.values()))
 
     def ratio(other: Result) -> str:
         each = [one / theirs for one, theirs in zip(ours.rates, other.rates, strict=True)]
-        return f"{statistics.median(each):.2f}x ({min(each):.2f}-{max(each):.2f})"
+        return f"{ours.rate / other.rate:.2f}x ({min(each):.2f}-{max(each):.2f})"
 
     rows = [
         [

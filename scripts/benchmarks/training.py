@@ -17,7 +17,17 @@ from minillm_jax._model.config import ModelConfig
 from minillm_jax._train.settings import TrainSettings
 from scripts.benchmarks import peers
 from scripts.benchmarks.machine import machine
-from scripts.benchmarks.race import OURS, Contender, Lap, alone, race, report, table, timed
+from scripts.benchmarks.race import (
+    OURS,
+    Contender,
+    Lap,
+    alone,
+    our_versions,
+    race,
+    report,
+    table,
+    timed,
+)
 
 SAVING_STEPS = 4
 
@@ -109,11 +119,8 @@ def bare_step(work: Work) -> Lap:
 
 
 def pytorch(work: Work, originals: Path | None, compiled: bool = False, tuned: bool = False) -> Lap:
-    """`tuned` gives it the malloc settings that our trainer gives itself."""
-    from minillm_jax._train.allocator import keep_freed_memory
-
     if tuned:
-        keep_freed_memory()
+        peers.tune()
     import torch
 
     device = peers.device()
@@ -140,28 +147,22 @@ def pytorch(work: Work, originals: Path | None, compiled: bool = False, tuned: b
     return timed(take, work.steps)
 
 
-def compare(work: Work, originals: Path | None, rounds: int, **more: Contender) -> None:
+def compare(
+    work: Work, originals: Path | None, rounds: int, against: Path | None = None, **more: Contender
+) -> None:
     """Our twins are the peers: the same models in PyTorch, with SDPA's flash attention."""
-    contenders: dict[str, Contender] = {OURS: functools.partial(loop, work)}
+    contenders = our_versions(functools.partial(loop, work), against)
     contenders |= {f"{OURS} in {name}": other for name, other in more.items()}
     platform = machine().platform
     has_torch = importlib.util.find_spec("torch")
     if has_torch and alone(peers.device) == {"gpu": "cuda"}.get(platform, platform):
-        theirs = functools.partial(pytorch, work, None, tuned=platform == "cpu")
-        contenders["PyTorch, compiled"] = functools.partial(theirs, compiled=True)
-        contenders["PyTorch, eager"] = theirs
+        theirs = functools.partial(pytorch, work, None, tuned=(on_cpu := platform == "cpu"))
+        compiled = functools.partial(theirs, compiled=True)
+        contenders[peers.tuned_name("PyTorch, compiled", on_cpu)] = compiled
+        contenders[peers.tuned_name("PyTorch, eager", on_cpu)] = theirs
         if originals:
             contenders["the original, as published"] = functools.partial(pytorch, work, originals)
     _race(f"Training {work}", work, contenders, rounds)
-
-
-def compare_libraries(work: Work, originals: Path | None, rounds: int) -> None:
-    """`compare`, and on a CPU also our loop with XLA's other library for matmuls."""
-    from minillm_jax._model.execution import EIGEN_MATMULS
-
-    options = [f"{name}={value}" for name, value in EIGEN_MATMULS.items()]
-    eigen = {"Eigen": functools.partial(loop, work, compiler_options=options)}
-    compare(work, originals, rounds, **(eigen if machine().platform == "cpu" else {}))
 
 
 def overhead(work: Work, save_every: int, rounds: int) -> None:
