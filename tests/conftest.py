@@ -1,6 +1,8 @@
+import gc
 import logging
 import os
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,24 +11,62 @@ import pytest
 # Set before JAX loads, and inherited by every process that a test starts.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-if "PYTEST_XDIST_WORKER" not in os.environ:
+if "MINILLM_TEST_CACHE" not in os.environ:  # CI names one, which all its runs of pytest share.
     CACHE = tempfile.TemporaryDirectory(prefix="minillm-tests-", ignore_cleanup_errors=True)
-    os.environ["XDG_CACHE_HOME"] = CACHE.name
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{CACHE.name}/compiled"
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
-
+    os.environ["MINILLM_TEST_CACHE"] = CACHE.name
+os.environ["XDG_CACHE_HOME"] = os.environ["MINILLM_TEST_CACHE"]
+os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{os.environ['MINILLM_TEST_CACHE']}/compiled"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 ONLY_WITH_ALL = ("slow", "hub", "peer", "isolated")
+# What depends most on the versions of JAX, Flax and Orbax. It gets the mark `newest`.
+QUICK_ON_THE_NEWEST = ("tests/model/", "tests/ops/", "tests/train/", "tests/accelerators/")
+ALL_ON_THE_NEWEST = (
+    "tests/accelerators/test_lowering.py",
+    "tests/cli/test_frozen_formats.py",
+    "tests/cli/test_plan.py",
+    "tests/train/test_sharding.py::test_every_kind_of_mesh",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help=f"also run those marked {ONLY_WITH_ALL}")
+    parser.addoption("--allowed-skips", help="a list in .ci/skips.toml; any other skip then fails")
 
 
+def is_optimized(item):
+    return any(map(item.get_closest_marker, ("optimized", "hub")))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in () if config.getoption("all") else items:
-        if any(map(item.get_closest_marker, ONLY_WITH_ALL)):
-            item.add_marker(pytest.mark.skip("It runs with --all."))
+    quick = {item for item in items if not any(map(item.get_closest_marker, ONLY_WITH_ALL))}
+    for item in items:
+        if item.nodeid.startswith(ALL_ON_THE_NEWEST + QUICK_ON_THE_NEWEST * (item in quick)):
+            item.add_marker("newest")
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[item for item in items if item not in quick])
+        items[:] = [item for item in items if item in quick]
+    items.sort(key=is_optimized)  # Each change of the setting empties JAX's caches.
+
+
+def failed_unless_allowed(report, config):
+    if report.skipped and (name := config.getoption("allowed_skips")):
+        allowed = tomllib.loads((config.rootpath / ".ci/skips.toml").read_text())[name]
+        if not any(words in (reason := report.longrepr[2]) for words in allowed):
+            report.outcome, report.longrepr = "failed", f"Not in .ci/skips.toml: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_unless_allowed((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_unless_allowed((yield), collector.config)
 
 
 class Outcome(NamedTuple):
@@ -48,7 +88,7 @@ def _compiled_quickly(request, monkeypatch):
     """LLVM takes half of a tiny model's time. XLA's own passes, fusion included, always run."""
     import jax
 
-    quickly = not any(map(request.node.get_closest_marker, ("optimized", "hub")))
+    quickly = not is_optimized(request.node)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quickly))
     if quickly != jax.config.read("jax_disable_most_optimizations"):
         jax.config.update("jax_disable_most_optimizations", quickly)

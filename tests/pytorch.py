@@ -35,6 +35,10 @@ def twin(layout, shape=None, seed=0):
     return _sharp(kind(fields(layout, shape)), seed)
 
 
+def original_or_twin(layout):
+    return (original if originals.FOLDER.exists() else twin)(layout)
+
+
 def hugging_face(family="llama", seed=0, **changes):
     import transformers
 
@@ -56,7 +60,7 @@ def hugging_face(family="llama", seed=0, **changes):
 
 
 def any_module(layout):
-    return hugging_face() if layout == "llama" else original(layout)
+    return hugging_face() if layout == "llama" else original_or_twin(layout)
 
 
 def logits_of(module, tokens):

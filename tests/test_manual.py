@@ -27,10 +27,9 @@ def code(page, language):
 
 def pages_with(language):
     pages = [x for x in PAGES if code(x, language) and x != CHECKED_WITH_ITS_OUTPUT]
-    return [
-        pytest.param(page, marks=[pytest.mark.hub] * bool(SMOLLM2.search(code(page, language))))
-        for page in pages
-    ]
+    marks = {x: [pytest.mark.hub] * bool(SMOLLM2.search(code(x, language))) for x in pages}
+    marks["README.md"] = [pytest.mark.optimized]
+    return [pytest.param(page, marks=marks[page]) for page in pages]
 
 
 def at_a_tiny_size(script):

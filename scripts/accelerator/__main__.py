@@ -114,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/check_accelerator", description=__doc__)
     parser.add_argument("--out", type=Path, default="accelerator.md", help="the report's file")
     parser.add_argument("--minutes", type=float, default=8, help="when to stop (default: 8)")
+    parser.add_argument("--no-timing", action="store_true", help="only check the results")
     flags = parser.parse_args()
     out = Path(os.environ.get("CALLED_FROM", "."), flags.out)
     if not 0 < flags.minutes < 1e4:
@@ -135,7 +136,8 @@ def main() -> None:
         if machine.platform == "cpu":
             report.say("\nJAX sees no GPU or TPU (install the cuda or tpu extra), so a CPU runs.")
         check(report)
-        time_choices(report, machine)
+        if not flags.no_timing:
+            time_choices(report, machine)
     report.say("\nA check FAILED." if report.failed else "\nEvery check passed.")
     print(f"The report is in {out}.")
     sys.exit(report.failed)

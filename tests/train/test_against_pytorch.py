@@ -1,4 +1,7 @@
-"""50 steps of the real trainer against the originals under PyTorch's AdamW."""
+"""50 steps of the real trainer against the originals under PyTorch's AdamW.
+
+Where the originals are absent, our twins stand in, which `tests/golden` ties to them.
+"""
 
 import functools
 import math
@@ -8,7 +11,7 @@ import pytest
 
 import bridge
 from minillm_jax import train
-from tests.pytorch import original, torch
+from tests.pytorch import original_or_twin, torch
 from tests.support import error, metrics, random_tokens
 
 pytestmark = pytest.mark.optimized
@@ -35,7 +38,7 @@ def batch(step):
 
 @functools.cache
 def in_pytorch(layout):
-    module = original(layout)
+    module = original_or_twin(layout)
     if layout == "minillm":
         optimizer = module.configure_optimizer(LR, 0.1)
     else:
@@ -63,7 +66,7 @@ def distances(layout, **changes):
     """The largest difference in loss, and the largest error of any tensor's update."""
     losses, norms, trained = in_pytorch(layout)
     assert min(norms) > 1  # So clipping, where it is on, always acts.
-    start = original(layout)
+    start = original_or_twin(layout)
     model = train(
         model=bridge.from_torch(start),
         batches=batch,
