@@ -75,10 +75,8 @@ class RMSNorm(Bindable):
     def __call__(self, x: Float[Array, "*rest dim"]) -> Float[Array, "*rest dim"]:
         run, weight = _run_of(self), self.weight[...]
         if self.offset:  # In bfloat16, 1 + weight would lose most of a small weight.
-            wide = ops.rms_norm(
-                run, x.astype(jnp.float32), 1 + weight.astype(jnp.float32), self.eps
-            )
-            return wide.astype(x.dtype)
+            wide, scale = x.astype(jnp.float32), 1 + weight.astype(jnp.float32)
+            return ops.rms_norm(run, wide, scale, self.eps).astype(x.dtype)
         return ops.rms_norm(run, x, weight, self.eps)
 
 

@@ -68,13 +68,10 @@ def einsum(
     columns = right.shape[1] if right_down else len(right)
     if not rows * depth * columns or depth != right.shape[not right_down]:
         return run.einsum(equation, left, right, out)
+    is_large = min(rows, depth, columns) > FEW_ROWS
     if rows <= FEW_ROWS and not (left_down or right_down):
         [result] = _kernel("few_rows", [(rows, columns)])(left, right)
-    elif (
-        left.dtype == right.dtype == jnp.bfloat16
-        and has_amx()
-        and min(rows, depth, columns) > FEW_ROWS
-    ):
+    elif is_large and left.dtype == right.dtype == jnp.bfloat16 and has_amx():
         result = _on_amx(left, right, left_down, right_down)
     else:
         parts = min(max(depth // (8 * max(rows, columns)), 1), MOST_PARTS)
@@ -134,16 +131,17 @@ LOSS = chunked_loss.Form(einsum, _cross_entropy)
 
 
 def takes_heads(q: Queries, k: Keys, v: Keys, cache: LayerCache | None = None) -> bool:
-    """The kernels trust these shapes. Any others go to XLA, which computes or refuses them."""
+    """The kernels trust these shapes and dtypes. Any others go to XLA, which computes or refuses them."""
     (batch, time, heads, dim), kv_heads = q.shape, k.shape[2]
-    held = [x.shape for x in cache or ()]
-    fits = all(shape == (batch, kv_heads, held[0][2], dim) for shape in held)
+    held = {(x.shape[:2], x.shape[3], x.dtype.name) for x in cache or ()}
+    fits = any(held <= {((batch, kv_heads), dim, dtype)} for dtype in ("float32", "bfloat16"))
+    fits &= cache is None or cache.keys.shape == cache.values.shape
     return fits and k.shape == v.shape == (batch, time, kv_heads, dim) and heads % kv_heads == 0
 
 
 def attention(q: Queries, k: Keys, v: Keys, visible: Visibility, run: Execution) -> Queries:
     batch, time = q.shape[:2]
-    before = min(visible.window or time, time) - 1
+    before = int(min(visible.window or time, time)) - 1
     segments = jnp.broadcast_to(0 if visible.segments is None else visible.segments, (batch, time))
     q, k, v = (x.astype(run.matmul_dtype).astype(jnp.float32) for x in (q, k, v))
     out = _attention(before, 0 if visible.causal else before, q, k, v, segments.astype(jnp.int32))

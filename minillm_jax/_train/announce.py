@@ -56,10 +56,9 @@ def announce_placement(
     )
     if work.config:
         log.info("Attention: %s (%s).", placement.run.kernel, placement.why_this_kernel)
-    if work.config and (run := placement.run).platform == "cpu":
-        if run.forms == "cpu":
+        if (run := placement.run).forms == "cpu":
             log.info("Products and loss: our kernels for CPUs.")
-        else:
+        elif run.platform == "cpu":
             why = cpu.obstacle(run) or placement.why_this_kernel
             log.info("Products and loss: xla (our faster kernels are off, as %s).", why)
     if done:

@@ -58,6 +58,6 @@ def place(work: Workload, devices: Sequence[jax.Device], *, packed: bool = False
         scan=device.platform == "tpu" if work.scan_layers is None else work.scan_layers,
         shortcuts=True,
     )
-    run, why = with_kernel(with_fast_forms(run) if work.config else run, work, device, packed)
+    run, why = with_kernel(with_fast_forms(run), work, device, packed)
     rows = work.batch_size // shape.batch_shards
     return Placement(run, shape, microbatch, rows // microbatch, why)

@@ -103,6 +103,9 @@ def test_shapes_that_a_kernel_would_misread_go_to_xla():
         ops.attention(q, k, v, Visibility(), Dropout(), run) for run in (fast(), Execution())
     )
     assert error(found, expected) < 1e-6
+    attend, (*new, cache, slot, mask) = cases.cached(fast(), 1, 2, 1, 8, 20)
+    halves = jax.tree.map(lambda x: x.astype(np.float16), cache)
+    assert "minillm_" not in str(jax.make_jaxpr(attend)(*new, halves, slot, mask))
     with pytest.raises(ValueError, match="does not match"):
         ops.linear(fast(), *normal((20, 8), (4, 9)))
 
