@@ -36,6 +36,7 @@ from minillm_jax._train.resolve import Parts, resolve
 from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
+from minillm_jax._train.trusted import trust
 from minillm_jax._train.utilisation import tokens_at_peak
 from minillm_jax._train.watchers import check_watchers, watchers
 from minillm_jax.losses import LossFn
@@ -115,6 +116,7 @@ def launch(
         model = resolved.model
         require_room(resolved)  # A bad mesh or size is refused before the data is read.
         check_watchers(resolved, given)
+        trust(given)
         if parts.batches is None:
             feed = from_files(resolved.data, model, run.path)
         else:

@@ -42,6 +42,7 @@ from minillm_jax._train.sets import DataSettings
 from minillm_jax._train.settings import TrainSettings, piece
 from minillm_jax._train.step import StepPlan
 from minillm_jax._train.trainee import Trainee
+from minillm_jax._train.trusted import only_trusted
 from minillm_jax._train.workload import Workload
 
 
@@ -86,7 +87,9 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
     if kind:
         _require_reaches(given, kind)
     if run and before:
-        values = with_remembered(given, before, jax.device_count(), run.path / RECORD)
+        values = only_trusted(
+            with_remembered(given, before, jax.device_count(), run.path / RECORD), given
+        )
         source: Saved | None = Saved(before.model, before.module, {}, companions=run.companions())
     else:
         values, source = dict(given), parts.open_init()

@@ -189,13 +189,18 @@ def test_a_run_without_validation_has_numbers_on_its_loss_axis(minillm):
 
 
 @pytest.mark.parametrize("command", ["--out run --steps 3", "--out branch --cooldown-from run"])
-def test_no_code_is_run_because_a_stored_run_names_it(command, corpus, minillm):
+def test_a_stored_run_supplies_no_code_and_no_destination(command, corpus, minillm, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
     minillm(f"{TRAIN} --out run --steps 2")
     Path("extra.py").write_text("open('ran', 'w').close()\nfrom minillm_jax import Decoder\n")
     record = json.loads(Path("run/run.json").read_text())
-    record["settings"] |= {"module": "extra.py:Decoder", "profile": True}
+    record["settings"] |= {"module": "extra.py:Decoder", "profile": True, "wandb": "their/project"}
+    options = ["xla_dump_to=theirs", "xla_gpu_cuda_data_dir=run", "xla_dump_hlo_as_text=false"]
+    record["settings"]["compiler_options"] = options
     Path("run/run.json").write_text(json.dumps(record))
-    minillm(f"train {command}")
-    out = command.split()[1]
-    assert metrics(out, "step") == [1, 2, 3] and not Path("ran").exists()
-    assert "module" not in json.loads(Path(out, "run.json").read_text())["settings"]
+    said, out = minillm(f"train {command}").err, command.split()[1]
+    assert metrics(out, "step") == [1, 2, 3] and said.count("never given on this machine") == 3
+    assert not any(Path(x).exists() for x in ("ran", "theirs", f"{out}/profile", f"{out}/wandb"))
+    settings = json.loads(Path(out, "run.json").read_text())["settings"]
+    assert "module" not in settings and not settings["wandb"]
+    assert settings["compiler_options"] == options[2:]
