@@ -76,7 +76,7 @@ class RMSNorm(Bindable):
         run, weight = _run_of(self), self.weight[...]
         if self.offset:  # In bfloat16, 1 + weight would lose most of a small weight.
             wide, scale = x.astype(jnp.float32), 1 + weight.astype(jnp.float32)
-            return ops.rms_norm(run, wide, scale, self.eps).astype(x.dtype)
+            return ops.plain.rms_norm(wide, scale, self.eps).astype(x.dtype)
         return ops.rms_norm(run, x, weight, self.eps)
 
 

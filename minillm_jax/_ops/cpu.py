@@ -131,7 +131,7 @@ LOSS = chunked_loss.Form(einsum, _cross_entropy)
 
 
 def takes_heads(q: Queries, k: Keys, v: Keys, cache: LayerCache | None = None) -> bool:
-    """The kernels trust these shapes and dtypes. Any others go to XLA, which computes or refuses them."""
+    """The kernels trust these shapes and dtypes. XLA computes or refuses any others."""
     (batch, time, heads, dim), kv_heads = q.shape, k.shape[2]
     held = {(x.shape[:2], x.shape[3], x.dtype.name) for x in cache or ()}
     fits = any(held <= {((batch, kv_heads), dim, dtype)} for dtype in ("float32", "bfloat16"))

@@ -49,7 +49,7 @@ def _load(compiler: str) -> str | None:
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines() or [f"code {error.returncode}"]
         return f"{compiler} failed: {next((x for x in lines if 'error' in x), lines[0])}"
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         return f"they could not be built or loaded: {error}"
     for name in KERNELS:
         kernel = jax.ffi.pycapsule(getattr(library, name))

@@ -76,7 +76,7 @@ def tiled_attention(
     attend = _with_own_backward if run.shortcuts else _attend
     out = attend(how, *map(heads_first, (q, k, v)), segments, dropout.key)
     out = out.reshape(-1, batch, heads, size, dim).transpose(1, 0, 3, 2, 4)
-    return out.reshape(batch, -1, heads, dim)[:, :time]
+    return out.reshape(batch, -1, heads, dim)[:, :time].astype(run.matmul_dtype)
 
 
 def _scores(

@@ -35,7 +35,9 @@ def dpo_loss(beta: float) -> LossFn:
         now = of_answers(model)
         chosen, rejected = beta * (now - first).T
         metrics = {"rewards/chosen": chosen, "rewards/rejected": rejected}
-        metrics |= {"rewards/margins": chosen - rejected, "rewards/accuracies": chosen > rejected}
+        # Before the first update the two passes tie, but for how each happens to be rounded.
+        is_ahead = chosen - rejected > beta * 1e-6 * abs(first).sum(-1)
+        metrics |= {"rewards/margins": chosen - rejected, "rewards/accuracies": is_ahead}
         metrics |= {"logps/chosen": now[:, 0], "logps/rejected": now[:, 1]}
         return mean(-jax.nn.log_sigmoid(chosen - rejected)), jax.tree.map(mean, metrics)
 

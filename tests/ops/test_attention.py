@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,3 +99,13 @@ def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
 
     slopes = [(total(1 + 0.01 * step) - total(1 - 0.01 * step)) / 0.02 for step in np.eye(3)]
     assert error(jax.grad(total)(jnp.ones(3)), slopes) < 1e-3
+
+
+def test_the_tiled_form_returns_the_plain_ones_dtype():
+    def dtype(time):
+        attend = functools.partial(
+            attention, visible=Visibility(), dropout=Dropout(), run=Execution("mixed")
+        )
+        return jax.eval_shape(attend, *inputs(time)[:3]).dtype
+
+    assert dtype(7) == dtype(640) == jnp.bfloat16

@@ -139,6 +139,7 @@ def test_pairs_train_with_dpo_by_themselves_and_under_lora_the_base_is_stored_on
     output = minillm(f"{line} --epochs 2 --validation-fraction 0.25").err
     assert output.count("<|im_end|>") >= 4  # It shows both answers.
     assert metrics("run")[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert metrics("run", "rewards/accuracies")[0] == 0
     assert metrics("run", "val_rewards/accuracies") == [1] and metrics("run", "val_loss")[0] < 0.5
     settings = json.loads(Path("run/run.json").read_text())["settings"]
     assert (settings["dpo_beta"], settings["seq_len"]) == (0.1, 192)
