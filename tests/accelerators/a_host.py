@@ -13,7 +13,7 @@ from jax._src.clusters import cloud_tpu_cluster, cluster
 
 import bridge
 import minillm_jax
-from minillm_jax._model import splash
+from minillm_jax._ops import tpu
 from minillm_jax._train import fit
 from tests.support import config
 
@@ -24,8 +24,8 @@ if "asks-the-server" in sys.argv:
     assert os.environ["GCE_METADATA_IP"].startswith("127.")  # The test's own.
     os.environ.pop("TPU_SKIP_MDS_QUERY", None)  # JAX set it, as it saw no chips.
 if "wrong-kernel" in sys.argv:
-    right = splash.splash_attention
-    splash.splash_attention = lambda q, *rest: right(2 * q, *rest)
+    right = tpu.attention
+    tpu.attention = lambda q, *rest: right(2 * q, *rest)
 fit.free_on_device = lambda: 2**23 if "little-memory" in sys.argv else 2**34
 
 if "started" in sys.argv:

@@ -252,7 +252,7 @@ def test_a_frozen_weight_costs_no_gradient(scan):
         step = trace_step(resolved.plan(place(resolved.workload, jax.devices())), (2, 8), False)
         program = step.lower().compile().as_text()
         # A gradient of a feed-forward matrix is the one product of that shape.
-        return len(re.findall(r"f32\[(?:64,48|48,64)\]\S* dot\(", program))
+        return len(re.findall(r"= f32\[(?:1,)?(?:64,48|48,64)\]\S* (?:dot|custom-call)\(", program))
 
     assert matmuls() == (3 if scan else 12)
     assert matmuls("layers.[01].*") == (3 if scan else 6)
