@@ -3,11 +3,14 @@
 import functools
 import itertools
 import re
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from minillm_jax._hardware import cores, stated_rates
 from scripts.benchmarks.race import alone, timed
+
+SECONDS = 4
 
 
 class Machine(NamedTuple):
@@ -54,8 +57,12 @@ def measure() -> Machine:
     )
 
     def best_seconds(left: jax.Array, right: jax.Array) -> float:
-        times = timed(lambda: multiply(left, right).block_until_ready(), 20)()
-        return min(after - before for before, after in itertools.pairwise(times))
+        """Over several seconds, since a shared host can run at half its speed for a moment."""
+        lap, times = timed(lambda: multiply(left, right).block_until_ready(), 20), []
+        end = time.perf_counter() + SECONDS
+        while time.perf_counter() < end:
+            times += [after - before for before, after in itertools.pairwise(lap())]
+        return min(times)
 
     square = jax.random.normal(jax.random.key(0), (size, size))
     flops = {
