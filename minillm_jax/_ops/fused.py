@@ -7,10 +7,11 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution, Kernel
+from minillm_jax._ops.plain import Keys, Queries
 from minillm_jax._ops.visibility import Visibility
 from minillm_jax._sharding import sharding
 
@@ -89,13 +90,13 @@ def noting_uses() -> Iterator[list[Use]]:
 
 @jax.named_scope("kernel")
 def fused_attention(
-    q: Float[Array, "batch time heads dim"],
-    k: Float[Array, "batch time kv_heads dim"],
-    v: Float[Array, "batch time kv_heads dim"],
+    q: Queries,
+    k: Keys,
+    v: Keys,
     visible: Visibility,
     dropout: Dropout,
     run: Execution,
-) -> Float[Array, "batch time heads dim"]:
+) -> Queries:
     """Each device runs the kernel on its own part of the batch and the heads."""
     # Imported only now, as Pallas is slow to load.
     kernel = importlib.import_module(f"minillm_jax._ops.{ACCELERATORS[run.kernel]}").attention

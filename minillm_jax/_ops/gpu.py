@@ -16,7 +16,7 @@ from minillm_jax._ops import chunked_loss, plain
 from minillm_jax._ops.chunked_loss import Logits, PerRow
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import Vectors
+from minillm_jax._ops.plain import Keys, Queries, Vectors
 from minillm_jax._ops.visibility import Visibility
 
 Scale = Float[Array, " dim"]
@@ -24,13 +24,13 @@ Saved = tuple[Vectors, Float[Array, "*rest 1"], Scale]
 
 
 def attention(
-    q: Float[Array, "batch time heads dim"],
-    k: Float[Array, "batch time kv_heads dim"],
-    v: Float[Array, "batch time kv_heads dim"],
+    q: Queries,
+    k: Keys,
+    v: Keys,
     visible: Visibility,
     dropout: Dropout,
     run: Execution,
-) -> Float[Array, "batch time heads dim"]:
+) -> Queries:
     """On one device's part of the batch and the heads."""
     time, dim, window = q.shape[1], q.shape[3], visible.window
     padding = time % 2  # The backward pass wants an even length. Nothing sees what comes after it.

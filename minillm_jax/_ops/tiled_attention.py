@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import Keys, Queries
 from minillm_jax._ops.visibility import Visibility, capped, slope_of_cap
 
 MASKED = -1e30  # Finite, so that a tile with nothing visible gives no NaN.
@@ -50,13 +51,13 @@ def tile_size(time: int, run: Execution) -> int:
 
 
 def tiled_attention(
-    q: Float[Array, "batch time heads dim"],
-    k: Float[Array, "batch time kv_heads dim"],
-    v: Float[Array, "batch time kv_heads dim"],
+    q: Queries,
+    k: Keys,
+    v: Keys,
     visible: Visibility,
     dropout: Dropout,
     run: Execution,
-) -> Float[Array, "batch time heads dim"]:
+) -> Queries:
     batch, time, heads, dim = q.shape
     size = tile_size(time, run)
 

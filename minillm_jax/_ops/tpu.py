@@ -3,23 +3,24 @@
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import LANES, Execution
+from minillm_jax._ops.plain import Keys, Queries
 from minillm_jax._ops.visibility import Visibility
 
 BLOCKS = (512, 256, LANES)  # Larger blocks keep the matrix unit busier.
 
 
 def attention(
-    q: Float[Array, "batch time heads dim"],
-    k: Float[Array, "batch time kv_heads dim"],
-    v: Float[Array, "batch time kv_heads dim"],
+    q: Queries,
+    k: Keys,
+    v: Keys,
     visible: Visibility,
     dropout: Dropout,
     run: Execution,
-) -> Float[Array, "batch time heads dim"]:
+) -> Queries:
     """On one device's part of the batch and the heads."""
     assert not dropout.active
     (_, time, heads, dim), segments = q.shape, visible.segments

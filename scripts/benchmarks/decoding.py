@@ -108,7 +108,7 @@ def mini_llm(work: Work, originals: Path | None) -> Lap:
 def compare(work: Work, originals: Path | None, rounds: int, against: Path | None) -> None:
     from minillm_jax._model.weights import count_parameters
 
-    contenders = our_versions(functools.partial(ours, work), against)
+    contenders = our_versions(functools.partial(ours, work), against, machine().platform == "cpu")
     with tempfile.TemporaryDirectory() as folder:
         if machine().platform == "cpu":
             file, program = alone(_exported, work, folder), outside.native_llama_cpp()

@@ -55,7 +55,7 @@ def compare(rounds: int, against: Path | None) -> None:
     work = training.Work("smollm2-135m", 2, 256, "float32", steps=3) if on_cpu else work
     ours = functools.partial(training.loop, work, init=SMOLLM2, lora_rank=RANK)
     contenders: dict[str, Contender] = {
-        **our_versions(ours, against),
+        **our_versions(ours, against, on_cpu),
         peers.tuned_name("peft, compiled", on_cpu): functools.partial(
             theirs, work, tuned=on_cpu, compiled=True
         ),

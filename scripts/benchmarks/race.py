@@ -59,13 +59,21 @@ def timed(unit: Callable[[], object], count: int) -> Lap:
     return lap
 
 
-def our_versions(contender: Contender, checkout: Path | None) -> dict[str, Contender]:
-    """This checkout's, and the same work with another checkout's packages if there is one."""
-    if checkout is None:
-        return {OURS: contender}
-    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"])
-    other = functools.partial(_from_checkout, checkout, contender)
-    return {OURS: contender, f"{OURS} at {commit.decode().strip()}": other}
+def our_versions(contender: Contender, checkout: Path | None, on_cpu: bool) -> dict[str, Contender]:
+    """This checkout's, what a CPU with no compiler gets, and another checkout's if there is one."""
+    versions = {OURS: contender}
+    if on_cpu:
+        versions[f"{OURS} with no kernels"] = functools.partial(_with_no_kernels, contender)
+    if checkout:
+        commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"])
+        other = functools.partial(_from_checkout, checkout, contender)
+        versions[f"{OURS} at {commit.decode().strip()}"] = other
+    return versions
+
+
+def _with_no_kernels(contender: Contender) -> Lap:
+    os.environ["MINILLM_CPU_KERNELS"] = "0"
+    return contender()
 
 
 def _from_checkout(checkout: Path, contender: Contender) -> Lap:

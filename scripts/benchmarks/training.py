@@ -151,7 +151,7 @@ def compare(
     work: Work, originals: Path | None, rounds: int, against: Path | None = None, **more: Contender
 ) -> None:
     """Our twins are the peers: the same models in PyTorch, with SDPA's flash attention."""
-    contenders = our_versions(functools.partial(loop, work), against)
+    contenders = our_versions(functools.partial(loop, work), against, machine().platform == "cpu")
     contenders |= {f"{OURS} in {name}": other for name, other in more.items()}
     platform = machine().platform
     has_torch = importlib.util.find_spec("torch")
