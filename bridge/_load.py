@@ -22,6 +22,7 @@ from bridge._files.sources import (
     download,
     has_weights,
     open_source,
+    other_weights,
     step_in,
 )
 from bridge._hints import Hints
@@ -34,17 +35,18 @@ from bridge._layouts.reading import Tensors, read_config, refuse_unknown_keys
 from bridge._layouts.stated import Stated
 from bridge._layouts.table import Table
 from bridge._optimizer import import_optimizer
-from bridge._peft.read import named_base, read_adapter_config, read_factors
+from bridge._peft.base import KEY as BASE_KEY
+from bridge._peft.read import named_base, read_adapter_config, require_its_base, with_adapter
+from bridge._same_weights import are_the_same
 from bridge._trainer import kept_for_the_way_back
 from minillm_jax._copies import local_copy
-from minillm_jax._data.tokenizer import GENERATION_CONFIG, SOURCE_CONFIG, TOKENIZER, read_companions
+from minillm_jax._data.tokenizer import OF_THE_MODEL, TOKENIZER, read_companions
 from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import PathLike, exists, is_local, kind_of, locate
 from minillm_jax._hub import is_hub_id
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.skeleton import check_shapes
-from minillm_jax._storage.adapter import merged
 from minillm_jax._storage.lazy_array import Lazy, LazyArray
 from minillm_jax._storage.run_folder import RunFolder, find_run
 from minillm_jax._storage.saved import Saved
@@ -54,7 +56,6 @@ if TYPE_CHECKING:
     import torch
 
 M = TypeVar("M", bound=nnx.Module)
-OF_THE_MODEL = (SOURCE_CONFIG, GENERATION_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -206,15 +207,42 @@ def open_checkpoint(name: PathLike, hints: Hints) -> Opened:
     if not is_local(path) and kind_of(path) == "file":  # Its copy has nothing beside it.
         beside = read_companions(path.parent, f"{path.stem}.") or read_companions(path.parent)
         source = dataclasses.replace(source, companions=beside)
-    return recognise(source, hints)
+    opened = recognise(source, hints)
+    if local.is_dir():
+        _refuse_other_weights(opened, local, hints)
+    return opened
+
+
+def _refuse_other_weights(opened: Opened, folder: Path, hints: Hints) -> None:
+    """Saving into a folder leaves the files of other names as they were."""
+    assert opened.source is not None
+    file = opened.source.files[0]
+    for other in other_weights(folder, file, any_layout=not hints.layout):
+        both = f"{folder} has both {file.relative_to(folder)} and {other.relative_to(folder)}"
+        try:
+            source = open_source(other)
+            is_scaled = any(config.get("use_scaled_rope") for config in source.configs[:1])
+            any_factor = dataclasses.replace(hints, rope_factor=1.0 if is_scaled else None)
+            weights = recognise(source, any_factor, quietly=True).snapshot.weights
+        except InputError as error:
+            raise InputError(
+                f"{both}, which cannot be compared ({error}) Name the file that you mean."
+            ) from None
+        require(
+            are_the_same(opened.snapshot.weights, weights),
+            f"{both}, whose weights differ; name the file that you mean, or delete the other.",
+        )
 
 
 def _with_its_adapter(folder: Path, hints: Hints) -> Opened:
     config = read_adapter_config(folder, hints.ignore_keys or ())
-    ignored = tuple(key for key in hints.ignore_keys or () if key not in config) or None
+    skips = hints.ignore_keys or ()
+    ignored = tuple(key for key in skips if key not in (*config, BASE_KEY)) or None
     name, hints = hints.base, dataclasses.replace(hints, base=None, ignore_keys=ignored)
     if has_weights(folder) and not name:
         base = recognise(open_source(folder, hints.layout), hints)  # type: ignore[arg-type]
+        _refuse_other_weights(base, folder, hints)
+        _refuse_another_base(base, folder, config, hints)
     else:
         name = name or named_base(config, folder)
         require(
@@ -222,22 +250,33 @@ def _with_its_adapter(folder: Path, hints: Hints) -> Opened:
             f"The adapter in {folder} is for {name}, where there is no plain model; give --base.",
         )
         base = open_checkpoint(name, hints)
+    if BASE_KEY not in skips:
+        require_its_base(folder, base.snapshot.weights, name or folder)
     layout = base.layout or fitted(base.snapshot.replace(optimizer=None), HUGGING_FACE)[1]
-    table = Table(layout, base.snapshot.config)
-    factors = read_factors(folder, config, layout, table.shapes)
-    tensors = merged(table.to_theirs(base.snapshot.weights), factors)
-    companions, own = base.snapshot.companions, read_companions(folder)
-    if TOKENIZER in own:
-        companions = {x: file for x, file in companions.items() if x in OF_THE_MODEL} | own
+    snapshot = with_adapter(base.snapshot, layout, folder, config)
+    if TOKENIZER in (own := read_companions(folder)):  # It may have been given more tokens.
+        kept = {x: file for x, file in snapshot.companions.items() if x in OF_THE_MODEL}
+        snapshot = snapshot.replace(companions=kept | own)
     log.info("The adapter in %s is merged into %s, in float32.", folder, name or "its model")
     return dataclasses.replace(
         base,
-        snapshot=Snapshot(table.config, table.to_ours(tensors), companions),
+        snapshot=snapshot,
         source=base.source and dataclasses.replace(base.source, read_training=None),
-        tensors=base.tensors and tensors,
+        tensors=base.tensors and Table(layout, snapshot.config).to_theirs(snapshot.weights),
         why_no_optimizer="An adapter's optimizer cannot be carried",
         also_reads=[locate(name)] if name else [],
     )
+
+
+def _refuse_another_base(own: Opened, folder: Path, config: Config, hints: Hints) -> None:
+    """A model that was saved beside its adapter may have it merged in already."""
+    named = Path(str(config.get("base_model_name_or_path"))).expanduser()
+    if has_weights(named) and not (named / ADAPTER).exists():
+        require(
+            are_the_same(own.snapshot.weights, open_checkpoint(named, hints).snapshot.weights),
+            f"{folder} has an adapter for {named}, and other weights of its own. Give --base "
+            f"{named} for the first, or name the weights' file for the second.",
+        )
 
 
 def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Source:
@@ -297,9 +336,9 @@ def checked_weights(weights: Lazy, dtype: DTypeLike | None) -> Lazy:
         stored = weight.read()
         with np.errstate(over="ignore"):
             cast = stored if wanted is None else stored.astype(wanted, copy=False)
-        if bad := _count_not_finite(cast):
+        if bad := count_not_finite(cast):
             require(
-                bad == _count_not_finite(stored),
+                bad == count_not_finite(stored),
                 f"{name} has values too large for {cast.dtype}; choose float32 or bfloat16.",
             )
             log.warning("%s has %d NaN or infinite values.", name, bad)
@@ -313,7 +352,7 @@ def checked_weights(weights: Lazy, dtype: DTypeLike | None) -> Lazy:
     }
 
 
-def _count_not_finite(array: np.ndarray) -> int:
+def count_not_finite(array: np.ndarray) -> int:
     # In blocks, so that there is no second copy of a large matrix.
     blocks = np.array_split(np.atleast_1d(array), 1 + array.size // 2**22)
     finite = (np.isfinite(block.astype(np.float32, copy=False)) for block in blocks)

@@ -16,8 +16,9 @@ from bridge._layouts.layout import Layout
 from minillm_jax._copies import local_copy
 from minillm_jax._data.tokenizer import COMPANION_NAMES
 from minillm_jax._destination import Output
+from minillm_jax._documents import read_json
 from minillm_jax._errors import InputError
-from minillm_jax._files import children, exists, is_local, kind_of, read_json
+from minillm_jax._files import children, exists, is_local, kind_of
 from minillm_jax._storage.checkpoint import MANIFEST, PART
 from minillm_jax._storage.run_folder import RECORD, RunFolder
 

@@ -8,3 +8,8 @@ PROBES = (
     "café cafe\u0301 \ufb01ne \uff21\uff11 Ünï 你好 привет ١٢٣ 🙂\u00a0\u2003end",
     "1",
 )
+ORDINARY = (
+    "The quick brown fox, 12 years old in 2024, didn't pay $1500 (or 37.5%) for it.",
+    'A list:\n\n- one item;\n- another one.\n\n"Is it?" she said. self.value = f(x_1)[0]\n',
+)
+"""Those that nearly every document is like."""

@@ -17,20 +17,27 @@ from bridge._layouts import layout_named
 from bridge._layouts.fitting import fitted
 from bridge._layouts.layout import Layout
 from bridge._layouts.table import Table
-from bridge._load import checked_cast, checked_weights, open_checkpoint
+from bridge._load import checked_cast, checked_weights, count_not_finite, open_checkpoint
 from bridge._outputs import GGUF_FILE, PEFT_FOLDER, model_output
 from bridge._peft.write import peft_writer
 from bridge._writing import write_file, write_folder
 from minillm_jax._data.tokenizer import (
-    SOURCE_CONFIG,
-    SOURCE_TRAINER,
+    COMPANION_NAMES,
+    OF_THE_MODEL,
     TOKENIZER,
     Tokenizer,
-    read_companions,
 )
 from minillm_jax._destination import Destination
 from minillm_jax._errors import log, require
-from minillm_jax._files import PathLike, holds, kind_of, locate
+from minillm_jax._files import (
+    PathLike,
+    children,
+    exists,
+    holds,
+    kind_of,
+    locate,
+    require_place_for_a_run,
+)
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.stock import what_differs
 from minillm_jax._progress import Advance, progress
@@ -42,6 +49,8 @@ from minillm_jax._storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
+
+NO_TOKENIZER = "none"
 
 Stored = TypeVar("Stored", bound=Snapshot | Saved)
 
@@ -65,12 +74,14 @@ def save(
     is_own = layout == "jax" and what_differs(model)
     source = with_tokenizer(Saved.of(model) if is_own else Snapshot.of(model), tokenizer)
     source = source.replace(weights=checked_weights(source.weights, _cast_for(layout, dtype)))
-    if source.config and TOKENIZER not in source.companions:
+    if source.config and TOKENIZER not in source.companions and not tokenizer:
         log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
     reads = [tokenizer] if tokenizer else []
     if isinstance(source, Snapshot):
         write(source, path, layout, force, reads, dtype)
         return
+    require_place_for_a_run(path)
+    source = source.replace(weights=_fit_to_replace(source.weights, path))
     with staged(Destination(locate(path), model_output(), force, reads)) as target:
         RunFolder(locate(target)).write_saved(source)
 
@@ -129,12 +140,17 @@ def write(
     destination, layout = locate(path), None
     writer: Callable[[Snapshot, Path], None] = _write_run
     output, is_file = model_output(), False
+    snapshot = snapshot.replace(weights=_fit_to_replace(snapshot.weights, path))
     if name == "gguf":
         snapshot, writer = gguf_writer(snapshot, dtype)
         output, is_file = GGUF_FILE, True
     elif name == "peft":
         writer, output = peft_writer(snapshot, dtype), PEFT_FOLDER
-    elif name != "jax":
+        for weight in snapshot.weights.values() if exists(destination) else ():
+            weight.read()  # The merged weights show a NaN in any factor.
+    elif name == "jax":
+        require_place_for_a_run(path)
+    else:
         snapshot, layout = fitted(snapshot, layout_named(name, "--to", "jax, gguf, peft, "))
         name, output, is_file = layout.name, model_output(layout), not layout.files
         writer = functools.partial(write_file if is_file else write_folder, layout)
@@ -145,16 +161,13 @@ def write(
         f"The {name} layout is one {'torch.save file' if layout else 'file'}; name it like "
         f"{destination.stem}/model.{'pt' if layout else name}.",
     )
+    beside = [f"{destination.stem}.{x}" for x in COMPANION_NAMES] if layout and is_file else []
     size = sum(weight.nbytes for weight in snapshot.weights.values())
     with (
-        staged(Destination(destination, output, force, reads)) as target,
+        staged(Destination(destination, output, force, reads, beside=beside)) as target,
         progress(f"Writing {name}", None if name == "peft" else size) as advance,
     ):
         writer(snapshot.replace(weights=_counted(snapshot.weights, advance)), target)
-    if layout and is_file:  # What a replaced model left would be taken for this one's.
-        prefix = f"{destination.stem}."
-        for one in read_companions(destination.parent, prefix).keys() - snapshot.companions.keys():
-            log.warning("%s is not this model's, but will be read with it.", prefix + one)
 
 
 def _write_run(snapshot: Snapshot, folder: Path) -> None:
@@ -171,20 +184,30 @@ def with_tokenizer(stored: Stored, source: PathLike | None) -> Stored:
     """In place of the model's own, it may bring another template, but no other ids."""
     if source is None:
         return stored
-    named, had = Tokenizer.open(str(source)), stored.companions
-    require(
-        TOKENIZER not in had or Tokenizer(had).same_ids_as(named),
-        f"The tokenizer {source} is not the model's; leave out --tokenizer.",
-    )
-    if stored.config and named.vocab_size > stored.config.vocab_size:
-        log.warning(
-            "The tokenizer %s has %d tokens and the model only %d, so it may not be the model's.",
-            *(source, named.vocab_size, stored.config.vocab_size),
+    if source == NO_TOKENIZER:
+        files = {name: x for name, x in stored.companions.items() if name in OF_THE_MODEL}
+    else:
+        rows = stored.config.vocab_size if stored.config else 0
+        files = Tokenizer.open(str(source)).for_model(stored.companions, rows).files
+    return dataclasses.replace(stored, companions=files)
+
+
+def _fit_to_replace(weights: Lazy, path: PathLike) -> Lazy:
+    """Weights that are not finite may be written, to be examined, but not over others."""
+
+    def checked(name: str, values: np.ndarray) -> np.ndarray:
+        require(
+            not count_not_finite(values),
+            f"{name} has NaN or infinite values, so {path} is not replaced; choose another path.",
         )
-    of_the_model = (SOURCE_CONFIG, SOURCE_TRAINER)
-    files = {name: file for name, file in named.files.items() if name not in of_the_model}
-    kept = {name: file for name, file in had.items() if name in of_the_model}
-    return dataclasses.replace(stored, companions=files | kept)
+        return values
+
+    is_taken = kind_of(locate(path)) == "file" or children(locate(path))
+    return (
+        {n: x.map(functools.partial(checked, n)) for n, x in weights.items()}
+        if is_taken
+        else weights
+    )
 
 
 def _counted(arrays: Lazy, advance: Advance) -> Lazy:

@@ -8,6 +8,7 @@ from bridge._files.safetensors import write_safetensors, write_shards
 from bridge._files.training import OPTIMIZER
 from bridge._layouts.fitting import unsaid_by
 from bridge._layouts.layout import Layout
+from bridge._layouts.plain_tokenizer import with_whole_tokenizer
 from bridge._layouts.table import Table
 from bridge._optimizer import export_optimizer, recipe_of
 from bridge._trainer import write_trainer_files
@@ -25,7 +26,7 @@ def write_file(layout: Layout, snapshot: Snapshot, file: Path) -> None:
     if snapshot.optimizer:
         content["optimizer"] = export_optimizer(snapshot, layout)
     write_pickle(file, content)
-    write_companions(file.parent, snapshot.companions, f"{file.stem}.")
+    write_companions(file.parent, with_whole_tokenizer(snapshot.companions), f"{file.stem}.")
     _tell_what_is_lost(layout, snapshot)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from etils import epath
 
 from minillm_jax._copies import INCOMPLETE, incomplete_mark
+from minillm_jax._documents import read_json
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import (
     LOCK,
@@ -19,7 +20,6 @@ from minillm_jax._files import (
     is_local,
     kind_of,
     locked,
-    read_json,
     require_writable_path,
 )
 
@@ -47,6 +47,8 @@ class Destination:
     """Everything that the command reads."""
     for_its_run: bool = False
     """A trainer may write inside its own run."""
+    beside: Sequence[str] = ()
+    """The names of the files next to it that are read with it, and so are replaced with it."""
 
     def require_free(self) -> None:
         """Called before the work, and again before anything is replaced."""

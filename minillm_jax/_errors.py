@@ -18,11 +18,29 @@ T = TypeVar("T")
 log = logging.getLogger("minillm")
 
 
-class InputError(ValueError):
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelt out, so that data cannot steer a terminal."""
+    return "".join(x if x.isprintable() or x in keep else ascii(x)[1:-1] for x in text)
+
+
+def _escaped(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage(), keep="\n"), None
+    return True
+
+
+log.addFilter(_escaped)
+
+
+class _Printable(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
+
+
+class InputError(_Printable, ValueError):
     """Something the caller gave cannot be used. The message names the cause and the remedy."""
 
 
-class CheckFailed(RuntimeError):
+class CheckFailed(_Printable, RuntimeError):
     """The input was usable, but the result is not good: a run diverged, or a model differs."""
 
 
@@ -80,11 +98,6 @@ def require(condition: object, message: str) -> None:
 def some_of(names: Collection[str], most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return printable(", ".join(list(names)[:most])) + more
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that data cannot steer a terminal."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -88,6 +88,9 @@ class Scorer:
         }
         return Score(averages, int(np.sum(tokens, dtype=np.float64)))
 
+    def loss_of(self, arrays: Arrays, batch: Batch) -> float:
+        return float(self._compiled(arrays, batch)[0]["loss"])
+
     def _one_batch(self, arrays: Arrays, batch: Batch) -> tuple[dict[str, Scalar], Scalar, Scalar]:
         loss, outcome = self._objective(arrays, batch, jax.random.key(0), training=False)
         return {"loss": loss} | outcome.metrics, self._objective.mean.count(batch), batch.mask.sum()

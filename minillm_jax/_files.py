@@ -24,7 +24,9 @@ PathLike = str | os.PathLike[str]
 PAUSES = (0.5, 2.0, 5.0)
 """Seconds before each further try of a read that failed."""
 LONGEST_PATH = {"disk": 3800, "bucket": 800}  # Bytes. The rest is for what goes inside a run.
+LARGEST_TEXT = 2**24  # Bytes of a settings file or a template.
 LOCK = ".lock"
+LFS_POINTER = b"version https://git-lfs"
 
 
 def is_local(path: PathLike) -> bool:
@@ -82,7 +84,18 @@ def bucket_of(path: PathLike) -> Any:
     protocol = os.fspath(path).partition("://")[0]
     if protocol == "gs":
         return fsspec.filesystem("gcs", finalize_on_close=True)
-    return fsspec.filesystem(protocol)
+    try:
+        return fsspec.filesystem(protocol)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{path} cannot be reached ({error}); use a disk or gs://.") from None
+
+
+def require_place_for_a_run(path: PathLike) -> None:
+    """TensorStore reads the checkpoints, and we ask it only for these two."""
+    require(
+        is_local(path) or os.fspath(path).startswith("gs://"),
+        f"{path} cannot hold a run, which must be on a disk or at gs://; choose one of those.",
+    )
 
 
 def retried(read: Callable[[], T], is_passing: Callable[[Exception], bool] = is_storage_fault) -> T:
@@ -207,7 +220,7 @@ def write_whole(path: epath.Path | Path, content: bytes) -> None:
         return
     partial = Path(path.parent, f".{path.name}.writing")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=_not_through_a_link) as file:
             file.write(content)
         sync(partial)
         partial.replace(path)
@@ -216,6 +229,19 @@ def write_whole(path: epath.Path | Path, content: bytes) -> None:
             partial.unlink()
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     sync(path.parent)
+
+
+def write_mark(path: epath.Path) -> None:
+    """An empty file."""
+    if is_local(path):
+        open(path, "wb", opener=_not_through_a_link).close()
+    else:
+        path.write_bytes(b"")
+
+
+def _not_through_a_link(path: str, flags: int) -> int:
+    """A link in someone else's run must not choose where we write."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
 
 
 def sync(path: PathLike, *, deep: bool = False) -> None:
@@ -236,7 +262,7 @@ def sync(path: PathLike, *, deep: bool = False) -> None:
 @contextlib.contextmanager
 def locked(folder: PathLike, refusal: str | None) -> Iterator[None]:
     """Holds a folder on a disk against other processes. With no `refusal`, it waits its turn."""
-    with Path(folder, LOCK).open("a") as file:
+    with open(Path(folder, LOCK), "a", opener=_not_through_a_link) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
@@ -249,46 +275,23 @@ def locked(folder: PathLike, refusal: str | None) -> Iterator[None]:
 
 def refuse_lfs_pointer(start: bytes, where: object) -> None:
     require(
-        not start.startswith(b"version https://git-lfs"),
+        not start.startswith(LFS_POINTER),
         f"{where} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository.",
     )
 
 
-def parse_json(content: bytes, where: object) -> dict[str, Any]:
-    refuse_lfs_pointer(content, where)
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON ({error}); repair or replace it.") from None
-    require(isinstance(value, dict), f"{where} must hold a JSON object, between {{ and }}.")
-    return value
-
-
 def read_text(path: PathLike, what: str) -> str:
     require(exists(locate(path)), f"There is no {what} at {path}; check the path.")
+    with locate(path).open("rb") as file:
+        content = file.read(LARGEST_TEXT + 1)
+    require(
+        len(content) <= LARGEST_TEXT,
+        f"{path} is past the limit of {LARGEST_TEXT:,} bytes for a {what}; check the path.",
+    )
     try:
-        return locate(path).read_bytes().decode("utf-8-sig")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-
-
-def read_json(path: epath.Path | Path) -> dict[str, Any]:
-    return parse_json(read_bytes(path), path)
-
-
-def read_versioned(path: epath.Path | Path, newest: int) -> dict[str, Any]:
-    record = read_json(path)
-    version = record.get("format_version")
-    require(
-        type(version) is int and version > 0,
-        f"{path} has no format_version, so it is damaged or another tool's; choose another path.",
-    )
-    require(
-        record["format_version"] <= newest,
-        f"{path} has format version {version}, and this release reads up to {newest}; upgrade "
-        "minillm-jax.",
-    )
-    return record
 
 
 def to_json(value: Any) -> bytes:

@@ -15,7 +15,7 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import KVCache, OpenCache, cache_bytes
 from minillm_jax._model.config import Precision
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.probes import decodes_with_a_cache
+from minillm_jax._model.probes import NoCache, require_cache_works
 from minillm_jax._model.protocol import LAST_STEPS, overrides
 from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.rope_scaling import turning_point
@@ -85,11 +85,12 @@ def stream(
     context = context_len or traits.context_len(model) or _bucket(longest + max_new_tokens)
     _require_room(model, len(rows), min(longest + max_new_tokens, context), max_new_tokens, run)
     vocab_size = traits.vocab_size(model, min(longest, context))
+    traits.require_autocast(model, min(longest, context), run)
     check_ids(np.concatenate(rows), vocab_size)
     check_ids(np.array(sampler.eos_ids), vocab_size, "EOS id")
     rows = [row.astype(np.int32) for row in rows]
 
-    weights, state = portable(model), sampler.start(rows, vocab_size, seed)
+    weights, state = portable(model), sampler.start(rows, vocab_size, seed, max_new_tokens)
     cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
     point = turning_point(model.config.rope_scaling) if isinstance(model, Decoder) else None
     made, cache, cached_until, reread = 0, None, 0, Rereader(weights, run)
@@ -133,10 +134,11 @@ def _require_room(model: nnx.Module, rows: int, length: int, new: int, run: Exec
 def _can_use_a_cache(model: nnx.Module, length: int) -> bool:
     if not isinstance(model, Decoder):
         return False
-    if decodes_with_a_cache(model, length):
-        return True
-    log.warning("With a KV cache this model gives other logits, so it is sampled slowly, without.")
-    return False
+    try:
+        return bool(require_cache_works(model, length))
+    except NoCache as error:
+        log.warning("%s, so it is sampled slowly, without.", error.cause)
+        return False
 
 
 def _checked_rows(prompts: Prompts) -> list[np.ndarray]:

@@ -21,7 +21,7 @@ from minillm_jax._model.decoder import Decoder, Logits, Options
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import Portable, Split, for_inference, portable
 from minillm_jax._model.tokens import Tokens, checked_tokens
-from minillm_jax._model.traits import context_len, execution_for, vocab_size
+from minillm_jax._model.traits import context_len, execution_for, require_autocast, vocab_size
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import log_probs
 from minillm_jax._storage.companions import companions_of
@@ -84,6 +84,7 @@ def score(
     )
     ids = checked_tokens([text], vocab_size(model, len(text) - 1))
     inputs = checked_tokens(ids[:, :-1], 2**31, context_len(model))
+    require_autocast(model, inputs.shape[1], run)
     found = _log_probs(portable(model), inputs, ids[:, 1:], run)
     return TokenScores(np.asarray(ids[0, 1:]), np.asarray(found[0]), pieces)
 

@@ -18,6 +18,7 @@ from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.protocol import overrides
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays
+from minillm_jax._model.traced import refuse_rounded_integers
 from minillm_jax._ops.execution import Execution
 from minillm_jax.losses import LossFn, Scalar
 
@@ -64,6 +65,14 @@ class Objective:
 
     def __call__(
         self, arrays: Arrays, batch: Batch, key: PRNGKeyArray, *, training: bool
+    ) -> tuple[Scalar, Outcome]:
+        trace = jax.make_jaxpr(lambda: self._loss(arrays, batch, key, training)[0])
+        is_own = not getattr(self.loss_fn, "__module__", "").startswith("minillm_jax.")
+        refuse_rounded_integers(self.skeleton.fill(arrays), self.run, lambda: trace().jaxpr, is_own)
+        return self._loss(arrays, batch, key, training)
+
+    def _loss(
+        self, arrays: Arrays, batch: Batch, key: PRNGKeyArray, training: bool
     ) -> tuple[Scalar, Outcome]:
         model = self.skeleton.fill(arrays)
         if not training:

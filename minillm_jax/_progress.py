@@ -2,23 +2,44 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from minillm_jax._errors import log
+from minillm_jax._terminal import logging_to
 
 SECONDS_BETWEEN_LINES = 10
 
 Advance = Callable[..., None]
 
 
+class _Log:
+    """Standard error. Given the real one, rich would exit the program on a closed pipe."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def write(self, text: str) -> None:
+        with logging_to(self._stream):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        """Each write has done that."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextlib.contextmanager
 def progress(title: str, total: float | None, done: float = 0) -> Iterator[Advance]:
     """Yield `advance(amount, note="")`. A log file gets a line now and then instead of a bar."""
-    console = Console(stderr=True)
+    console = Console(file=_Log())  # type: ignore[arg-type]
     shown = log.isEnabledFor(logging.INFO)
     bar = Progress(
         TextColumn("{task.description}", markup=False),

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from minillm_jax._bans import Bans
 from minillm_jax._errors import require
 
 BLOCK = 256
+NO_BANS = Bans()
 
 
 class Progress(NamedTuple):
@@ -24,6 +26,8 @@ class Progress(NamedTuple):
     key: PRNGKeyArray
     seen: Bool[Array, "batch vocab"] | None = None
     """The tokens so far, if a repetition penalty needs them."""
+    history: Int[Array, "batch time"] | None = None
+    """The same in their order, after -1s, if a ban needs that."""
 
     @classmethod
     def start(cls, batch: int, seed: int) -> "Progress":
@@ -42,6 +46,10 @@ class Sampler:
     valid_vocab: int | None = None
     repetition_penalty: float | None = None
     min_p: float | None = None
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    bans: Bans = NO_BANS
 
     def __post_init__(self) -> None:
         require(math.isfinite(self.temperature), "temperature must be a finite number.")
@@ -49,11 +57,18 @@ class Sampler:
         require(self.top_p is None or 0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
         require(self.valid_vocab is None or self.valid_vocab > 0, "valid_vocab must be positive.")
         require(self.min_p is None or 0 <= self.min_p <= 1, "min_p must be from 0 to 1.")
+        require(0 < self.typical_p <= 1, "typical_p must be above 0 and at most 1.")
         penalty = 1 if self.repetition_penalty is None else self.repetition_penalty
         require(0 < penalty < math.inf, "repetition_penalty must be above 0; 1 turns it off.")
 
-    def start(self, prompts: Sequence[np.ndarray], vocab_size: int, seed: int) -> Progress:
+    def start(
+        self, prompts: Sequence[np.ndarray], vocab_size: int, seed: int, most_new: int = 0
+    ) -> Progress:
         state = Progress.start(len(prompts), seed)
+        if self.bans.need_history:
+            time = max(map(len, prompts)) + most_new
+            rows = [np.pad(row, (time - len(row), 0), constant_values=-1) for row in prompts]
+            state = state._replace(history=jnp.asarray(np.stack(rows)))
         if self.repetition_penalty in (None, 1):
             return state
         seen = [np.bincount(row, minlength=vocab_size) > 0 for row in prompts]
@@ -77,6 +92,12 @@ class Sampler:
         logits = (logits - peak) / temperature
         if self.min_p:
             logits = jnp.where(logits < math.log(self.min_p), -jnp.inf, logits)
+        if self.typical_p < 1:
+            logits = _typical(logits, self.typical_p)
+        if 0 < self.epsilon_cutoff < 1:
+            logits = _likelier_than(logits, self.epsilon_cutoff)
+        if 0 < (eta := self.eta_cutoff) < 1:
+            logits = _likelier_than(logits, jnp.minimum(eta, eta**0.5 * jnp.exp(-_entropy(logits))))
         return logits
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -85,6 +106,9 @@ class Sampler:
             logits = jnp.where(
                 seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits
             )
+        if self.bans != NO_BANS:
+            banned = self.bans.now(state.made, state.history, self.eos_ids, logits.shape[1])
+            logits = jnp.where(banned, -jnp.inf, logits)
         # A model may rule tokens out with -inf, but not all of them.
         finite = state.finite & jnp.isfinite(logits[:, : self.valid_vocab].max(-1)).all()
         finite &= ~jnp.isnan(logits.sum())
@@ -97,7 +121,29 @@ class Sampler:
         token = jnp.where(state.finished, state.last, drawn)
         finished = jnp.isin(token, jnp.array(self.eos_ids, jnp.int32))
         seen = None if seen is None else seen.at[jnp.arange(len(token)), token].set(True)
-        return Progress(state.made + 1, token, finished, finite, state.key, seen)
+        history = state.history
+        history = None if history is None else jnp.append(history[:, 1:], token[:, None], axis=1)
+        return Progress(state.made + 1, token, finished, finite, state.key, seen, history)
+
+
+def _entropy(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch 1"]:
+    return jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1, keepdims=True)
+
+
+def _typical(logits: Float[Array, "batch vocab"], mass: float) -> Float[Array, "batch vocab"]:
+    """Keeps the tokens whose surprise is nearest the expected one, until they have that mass."""
+    order = jnp.argsort(jnp.abs(jax.nn.log_softmax(logits) + _entropy(logits)))
+    ranked = jnp.take_along_axis(jax.nn.softmax(logits), order, -1)
+    last = (jnp.cumsum(ranked, -1) < mass).sum(-1, keepdims=True)
+    return jnp.where(jnp.argsort(order) <= last, logits, -jnp.inf)
+
+
+def _likelier_than(
+    logits: Float[Array, "batch vocab"], least: float | Float[Array, "batch 1"]
+) -> Float[Array, "batch vocab"]:
+    """The likeliest token always stays."""
+    is_top = jnp.arange(logits.shape[1]) == logits.argmax(-1, keepdims=True)
+    return jnp.where((jax.nn.softmax(logits) >= least) | is_top, logits, -jnp.inf)
 
 
 def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:

@@ -23,7 +23,7 @@ from etils import epath
 
 from minillm_jax._copies import incomplete_mark, upload
 from minillm_jax._destination import Destination
-from minillm_jax._errors import require
+from minillm_jax._errors import InputError, require
 from minillm_jax._files import (
     LOCK,
     children,
@@ -41,6 +41,7 @@ from minillm_jax._files import (
 
 HEADERS = ("run.json", "store.json", "config.json")
 """The files by which other programs take a folder to be whole."""
+WEIGHTS_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors")
 AT_WORKING_FOLDER, RENAME_EXCHANGE = -100, 2
 
 
@@ -114,7 +115,8 @@ def _put_right(target: Path, scratch: Path) -> None:
     if exists(scratch / "previous") and not exists(target):
         (scratch / "previous").rename(target)
     if _is_half_done(target, scratch):
-        for name in set(children(scratch / "new")) - {target.name}:
+        removed = {x for x in children(scratch / "old") if not exists(target.parent / x)}
+        for name in {*children(scratch / "new"), *removed} - {target.name}:
             if exists(scratch / "old" / name):
                 write_whole(target.parent / name, read_bytes(scratch / "old" / name))
             else:
@@ -127,20 +129,26 @@ def _put_right(target: Path, scratch: Path) -> None:
 
 
 def _changed_beside(new: Path, destination: Destination) -> list[Path]:
-    """The files that go beside the output, but for those that are there already."""
+    """The files that go beside the output and differ there. One that does not exist is to go."""
     changed, path = [], destination.path
     replacing = exists(path) or exists(incomplete_mark(path, is_folder=False))
-    for file in sorted(set(new.parent.iterdir()) - {new}):
+    for file in sorted(
+        {*new.parent.iterdir(), *(new.parent / x for x in destination.beside)} - {new}
+    ):
         there = path.parent / file.name
-        if exists(there) and read_bytes(there) == file.read_bytes():
+        content = read_bytes(there) if exists(there) else None
+        if content == (file.read_bytes() if file.exists() else None):
             continue
         require(
-            not exists(there)
+            content is None
             or (destination.force and replacing and not holds(there, *destination.reads)),
             f"{there} already exists, and is not part of an output that --force replaces; move "
             "it, or choose another path.",
         )
         changed.append(file)
+    others = [path.with_suffix(x) for x in WEIGHTS_ENDINGS if changed and x != path.suffix]
+    for other in (x for x in others if exists(x) and not holds(x, *destination.reads)):
+        raise InputError(f"{path} would change the tokenizer of {other}; choose another name.")
     return changed
 
 
@@ -156,7 +164,10 @@ def _put_beside(files: list[Path], target: Path, scratch: Path) -> None:
     (scratch / "spare").rename(scratch / "old")
     sync(scratch)
     for file in files:
-        write_whole(target.parent / file.name, file.read_bytes())
+        if file.exists():
+            write_whole(target.parent / file.name, file.read_bytes())
+        else:
+            (target.parent / file.name).unlink()
 
 
 _SIDE_ENDINGS = (".json", ".jinja", ".model", ".txt")
@@ -198,6 +209,7 @@ def _upload(new: Path, destination: Destination) -> None:
         remove(file)
     inside = [file for file in new.rglob("*") if file.is_file()] if new.is_dir() else [new]
     for file in beside + sorted(inside, key=lambda file: file.name in HEADERS):
-        upload(file, path.parent / str(file.relative_to(new.parent)))
+        place = path.parent / str(file.relative_to(new.parent))
+        upload(file, place) if file.exists() else remove(place)
     for mark in marks:
         remove(mark)

@@ -3,13 +3,20 @@
 import contextlib
 import importlib.util
 import inspect
+import site
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from minillm_jax._errors import InputError, require
+
+_OURS = [Path(__file__).parents[1] / package for package in ("minillm_jax", "bridge")]
+_LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+NOT_THEIRS = tuple(f"{folder}/" for folder in (*_OURS, *_LIBRARIES))
 
 
 def named_object(address: str, flag: str) -> Any:
@@ -67,7 +74,24 @@ def failing_as(words: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The user's own code can raise anything.
-        raise InputError(f"{words} ({type(error).__name__}: {error}).") from error
+        raise InputError(f"{words} ({described(error)}).") from error
+
+
+def described(error: BaseException) -> str:
+    """With the line of the user's code that it came from."""
+    place = users_line(error)
+    return f"{type(error).__name__}{f' at {place}' if place else ''}: {error}"
+
+
+def users_line(error: BaseException) -> str | None:
+    """The innermost that is neither ours nor a library's."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}"
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    own = (
+        x for x in frames if Path(x.filename).is_file() and not x.filename.startswith(NOT_THEIRS)
+    )
+    return next((f"{frame.filename}, line {frame.lineno}" for frame in own), None)
 
 
 def required_arguments(function: Any) -> list[str]:

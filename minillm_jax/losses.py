@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 from minillm_jax._data.batches import Batch
 from minillm_jax._errors import require
 from minillm_jax._model.protocol import summed_loss, target_log_probs
+from minillm_jax._model.tokens import IGNORED_TARGET
 from minillm_jax._ops.plain import log_probs, shares_of_mean
 
 __all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over", "target_log_probs"]
@@ -63,12 +64,16 @@ def mean_over(
     return declare
 
 
+def _counted(batch: Batch) -> Float[Array, "batch time"]:
+    return jnp.where(batch.targets == IGNORED_TARGET, 0, batch.mask)
+
+
 def _at_least_one_token(batch: Batch) -> Scalar:
-    total = batch.mask.sum()
+    total = _counted(batch).sum()
     return jnp.where(total == 0, 0, jnp.maximum(total, 1))
 
 
 @mean_over(_at_least_one_token)
 def cross_entropy(model: Any, batch: Batch) -> Scalar:
-    """The default. A target of -100 adds 0, but counts in the mean unless its mask is 0."""
-    return summed_loss(model, batch.tokens, batch.targets, shares_of_mean(batch.mask))
+    """The default. As in PyTorch, a target of -100 is left out of the mean."""
+    return summed_loss(model, batch.tokens, batch.targets, shares_of_mean(_counted(batch)))

@@ -10,11 +10,12 @@ import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bridge._files.safetensors import usable_dtype
+from minillm_jax._documents import DEEPEST
 from minillm_jax._errors import InputError, import_extra, require
 from minillm_jax._storage.lazy_array import LazyArray
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Stand-ins would make these harmless too, but no checkpoint has an honest reason to name them.
 RUNS_CODE = re.compile(r"(os|posix|nt|sys|subprocess)\..*|builtins\.(eval|exec|open|__import__)")
 UNKNOWN_GLOBAL = re.compile(r"GLOBAL (\S+) (was not an allowed|whose module)")
+LARGEST_SHARED, LEFT_OUT = 10_000, "(too large to read)"
 # PyTorch fills only true dicts and lists. AttributeDict is Lightning's.
 CONTAINERS: dict[str, Callable[..., Any]] = {
     "AttributeDict": dict,
@@ -36,7 +38,7 @@ def import_torch(purpose: str) -> ModuleType:
     return import_extra("torch", "torch", purpose)
 
 
-class _StandIn:
+class StandIn:
     name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -57,9 +59,8 @@ def read_pickle(path: Path) -> Any:
             with torch.serialization.safe_globals(
                 [(kind, name) for name, kind in stand_ins.items()]
             ):
-                return _plain(
-                    torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                )
+                content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                return _plain(content, {}, 0).value
         except pickle.UnpicklingError as error:
             unknown = UNKNOWN_GLOBAL.search(str(error))
             name = unknown[1] if unknown else ""
@@ -76,16 +77,42 @@ def read_pickle(path: Path) -> Any:
             ) from None
         require(not RUNS_CODE.fullmatch(name), f"{path} asks to run {name}, so it was not opened.")
         container = CONTAINERS.get(name.rpartition(".")[2])
-        stand_ins[name] = container or type("StandIn", (_StandIn,), {"name": name})
+        stand_ins[name] = container or type("StandIn", (StandIn,), {"name": name})
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if not isinstance(value, _StandIn):
-        return value
+class _Plain(NamedTuple):
+    value: Any
+    size: int = 1
+    """In values, if its shared parts were written out."""
+
+
+def _plain(value: Any, done: dict[int, tuple[Any, _Plain]], depth: int) -> _Plain:
+    """A reference back to an owner becomes None. What is too large to be a setting is left out."""
+    if isinstance(value, StandIn):
+        content = _content(value)
+    elif isinstance(value, Mapping | list | tuple):
+        content = value
+    else:
+        return _Plain(value)
+    if id(value) in done:
+        plain = done[id(value)][1]
+        return plain if plain.size <= LARGEST_SHARED else _Plain(LEFT_OUT)
+    if depth > DEEPEST:
+        return _Plain(LEFT_OUT)
+    done[id(value)] = value, _Plain(None)
+    if content is not value:
+        plain = _plain(content, done, depth + 1)
+    else:
+        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        parts = {key: _plain(item, done, depth + 1) for key, item in pairs}
+        values = {key: part.value for key, part in parts.items()}
+        size = 1 + sum(part.size for part in parts.values())
+        plain = _Plain(values if isinstance(value, Mapping) else [*values.values()], size)
+    done[id(value)] = value, plain
+    return plain
+
+
+def _content(value: StandIn) -> Any:
     if value.name.endswith("multiarray.scalar"):
         dtype, content = value.arguments
         if re.fullmatch("[biuf][0-9]+", dtype.arguments[0]):
@@ -95,7 +122,9 @@ def _plain(value: Any) -> Any:
     # An object with __slots__ keeps its fields in the second of two dicts.
     states = value.state if isinstance(value.state, tuple) else (value.state,)
     fields = {k: v for state in states if isinstance(state, dict) for k, v in state.items()}
-    return _plain(fields.get("__dict__", fields))
+    if value.name.startswith("omegaconf."):
+        return fields.get("_content", fields.get("_val"))
+    return fields.get("__dict__", fields)
 
 
 def is_tensor(value: object) -> bool:

@@ -33,6 +33,11 @@ def read_safetensors(path: Path) -> Lazy:
     }
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata() or {}
+
+
 def usable_dtype(dtype: str, name: str, where: object) -> np.dtype:
     """From safetensors' name for it, or NumPy's."""
     for short, known in DTYPES.items():
@@ -44,10 +49,10 @@ def usable_dtype(dtype: str, name: str, where: object) -> np.dtype:
     )
 
 
-def write_safetensors(path: Path, tensors: Lazy) -> None:
+def write_safetensors(path: Path, tensors: Lazy, **metadata: str) -> None:
     """The library would hold all of a file's tensors at once."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Aligned.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     codes, end = {np.dtype(known): short for short, known in DTYPES.items()}, 0
     for name in names:
         tensor, span = tensors[name], [end, end := end + tensors[name].nbytes]

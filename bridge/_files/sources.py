@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge._files.configs import read_config_file
+from bridge._files.distributed import METADATA, read_distributed
 from bridge._files.parallel import PART, joined, parts_with
 from bridge._files.pickles import is_tensor, lazy_tensor, read_pickle
 from bridge._files.safetensors import read_safetensors
@@ -20,8 +21,9 @@ from bridge._files.training import (
 from bridge._layouts import LAYOUTS, refuse_early
 from bridge._layouts.layout import Layout
 from minillm_jax._data.tokenizer import COMPANION_NAMES, HUB_PATTERNS, Companions, read_companions
+from minillm_jax._documents import read_json
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import read_json, refuse_lfs_pointer
+from minillm_jax._files import LFS_POINTER, read_range, refuse_lfs_pointer
 from minillm_jax._hub import fetch
 from minillm_jax._staging import folder_of_files_beside
 from minillm_jax._storage.lazy_array import Lazy
@@ -30,12 +32,17 @@ STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
 # nanoGPT's `config` is that of the training, so it comes last.
 CONFIG_KEYS = ("model_args", "model_config", "cfg", "config", "hyper_parameters")
 STEP_KEYS = ("step", "step_count", "iter_num", "_checkpoint_step", "global_step")
+FABRICS = "fabric_state/checkpoint.pt"
+INNER_FOLDERS = ("fabric_state", "pytorch_model_fsdp_0")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-    "fabric_state/checkpoint.pt",
+    "pytorch_model_fsdp.bin",
+    f"pytorch_model_fsdp_0/{METADATA}",
+    METADATA,
+    FABRICS,
 )
 ADAPTER = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -83,7 +90,7 @@ def open_source(path: Path, layout: Layout | None = None) -> Source:
     file = _weight_file(step_in(path), layout) if path.is_dir() else path
     if file.name in dict(pairs).values():
         file = _weight_file(file.parent, layout)
-    folder = file.parent.parent if file.parent.name == "fabric_state" else file.parent
+    folder = file.parent.parent if file.parent.name in INNER_FOLDERS else file.parent
     names = dict.fromkeys(config for _, config in sorted(pairs, key=lambda x: x[0] != file.name))
     beside = {name: read_config_file(folder / name) for name in names if (folder / name).exists()}
     if "config.json" in beside and file.name in WEIGHT_FILES and not layout:
@@ -106,11 +113,30 @@ def open_source(path: Path, layout: Layout | None = None) -> Source:
         training_reader(extras, folder, standard=file.name in WEIGHT_FILES),
         [
             *parts_with(file),
+            *(file.parent.glob("*.distcp") if file.name == METADATA else ()),
             *filter(Path.exists, own),
             *(file.parent / shard for shard in set(map(str, shards))),
         ],
         [*beside, *extras],
     )
+
+
+def other_weights(folder: Path, file: Path, any_layout: bool) -> list[Path]:
+    """The other whole sets of weights in the folder that `file` was chosen from."""
+    usual = [one.files[0] for one in LAYOUTS.values() if one.files and any_layout]
+    names = [x for x in dict.fromkeys([*WEIGHT_FILES, *usual]) if x != FABRICS]
+    is_among_them = file in [folder / name for name in names]
+    return [
+        folder / x for x in names if is_among_them and folder / x != file and _is_there(folder / x)
+    ]
+
+
+def _is_there(file: Path) -> bool:
+    """Not if it is an index whose shards were deleted, or if Git LFS has not fetched it."""
+    if file.is_file() and file.suffix == ".json":
+        shards = set(map(str, dict(read_json(file).get("weight_map") or {}).values()))
+        return all(not x.endswith(".json") and _is_there(file.parent / x) for x in shards)
+    return file.is_file() and not read_range(file, 0, 64).startswith(LFS_POINTER)
 
 
 def _tell_of_an_adapter(file: Path) -> None:
@@ -148,6 +174,11 @@ def _weight_file(folder: Path, layout: Layout | None) -> Path:
         if (folder / name).is_file():
             return folder / name
     refuse_deepspeed(folder)
+    require(
+        not any(folder.glob("*.distcp")) and not any(folder.glob("pytorch_model_fsdp*")),
+        f"{folder} has FSDP's shards, but not the hidden {METADATA} file that lists them. Copy "
+        "that too, or save with the FULL_STATE_DICT or SHARDED_STATE_DICT type.",
+    )
     found = sorted(path.name for path in folder.iterdir() if path.suffix in ENDINGS)
     require(found, f"{folder} holds no weights; name a checkpoint file, its folder or a run.")
     require(
@@ -166,6 +197,8 @@ def read_tensors(file: Path) -> Lazy:
 
 
 def _read_weights(file: Path) -> tuple[Lazy, dict[str, Any]]:
+    if file.name == METADATA:
+        return read_distributed(file, STATE_KEYS), {}
     if PART.fullmatch(file.name):
         return joined([_read_file(part)[0] for part in parts_with(file)], file.parent), {}
     return _read_shards(file) if file.suffix == ".json" else _read_file(file)

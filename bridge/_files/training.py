@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from bridge._files.configs import read_config_file
 from bridge._files.pickles import read_pickle
+from minillm_jax._documents import read_json
 from minillm_jax._errors import require
-from minillm_jax._files import read_json
 from minillm_jax._train.recipe import PICO_RECIPE
 
 OPTIMIZER_KEYS = (

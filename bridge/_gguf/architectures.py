@@ -14,6 +14,7 @@ from minillm_jax._model.rope_scaling import RopeScaling
 from minillm_jax._storage.snapshot import Snapshot
 
 Values = Callable[[ModelConfig], Mapping[str, Any]]
+MOST_LAYERS = 512
 BY_KEYS = ("linear", "yarn")
 BY_TENSORS = ("llama3", "longrope")
 
@@ -26,6 +27,7 @@ class Architecture:
     keys: Values = lambda _: {}
     interleaved: bool = False
     scalings: tuple[str, ...] = BY_KEYS
+    needs_square_queries: bool = False
 
 
 def _gemmas(config: ModelConfig, period: int, largest: int) -> dict[str, Any]:
@@ -87,10 +89,10 @@ OLMO2 = {"norm_place": "after", "qk_norm": True, "qk_norm_across_heads": True}
 
 ARCHITECTURES = (
     Architecture("llama", interleaved=True, scalings=BY_KEYS + BY_TENSORS),
-    Architecture("qwen2", lambda _: {"qkv_bias": True}),
+    Architecture("qwen2", lambda _: {"qkv_bias": True}, needs_square_queries=True),
     Architecture("qwen3", lambda _: {"qk_norm": True}),
     Architecture("smollm3", lambda _: {"rope_layers": (True, True, True, False)}, interleaved=True),
-    Architecture("olmo2", lambda _: OLMO2 | {"tie_embeddings": False}),
+    Architecture("olmo2", lambda _: OLMO2 | {"tie_embeddings": False}, needs_square_queries=True),
     *(GRANITE, GEMMA2, GEMMA3),
 )
 
@@ -104,6 +106,16 @@ def architecture_of(snapshot: Snapshot) -> tuple[Snapshot, Architecture]:
         f"llama.cpp would compute another function. Its nearest architecture, {nearest.name}, has "
         + "; ".join(f"{name} {other}, not {one}" for name, (one, other) in differing.items())
         + ". Convert to llama instead.",
+    )
+    config = fit.config
+    require(
+        config.n_heads * config.head_dim == config.d_model or not nearest.needs_square_queries,
+        f"llama.cpp's {nearest.name} needs heads that together are as wide as the model, and these "
+        f"are {config.n_heads} x {config.head_dim} for {config.d_model}. Convert to llama instead.",
+    )
+    require(
+        config.n_layers <= MOST_LAYERS,
+        f"llama.cpp takes up to {MOST_LAYERS} layers, not {config.n_layers}. Convert to llama.",
     )
     if changes := " and ".join(changes_between(snapshot.config, fit.config)):
         log.warning("llama.cpp's %s %s. The model computes the same.", nearest.name, changes)

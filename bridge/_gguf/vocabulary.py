@@ -2,18 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from gguf import TokenType
 
 from minillm_jax._data.answers import end_of_turn_ids
+from minillm_jax._data.same_ids import Step, steps_of
 from minillm_jax._data.streaming import BYTE_TOKEN
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
 from minillm_jax._errors import log, require
-
-Step = dict[str, Any]
 
 DIGITS = r"\p{N}"
 GPT2S_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -43,7 +41,7 @@ def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     tokenizer.require_embedded(model["vocab"].values(), rows, "The tokenizer")
     tokens, types = zip(*(_entry(tokenizer, model, id_) for id_ in range(rows)), strict=True)
     keys = {"tokens": list(tokens), "token_type": list(map(int, types))}
-    steps = [list(_steps(spec[part])) for part in ("normalizer", "pre_tokenizer")]
+    steps = [list(steps_of(spec[part])) for part in ("normalizer", "pre_tokenizer")]
     if model["byte_fallback"]:
         keys |= _sentencepiece(tokenizer, model, list(tokens), *steps)
     else:
@@ -70,14 +68,6 @@ def _entry(tokenizer: Tokenizer, model: Step, id_: int) -> tuple[str, TokenType]
         return text, TokenType.CONTROL if tokenizer.added[id_].special else TokenType.USER_DEFINED
     is_byte = model["byte_fallback"] and BYTE_TOKEN.fullmatch(text)
     return text, TokenType.BYTE if is_byte else TokenType.NORMAL
-
-
-def _steps(step: Step | None) -> Iterator[Step]:
-    if step and step["type"] == "Sequence":
-        for inner in step.get("normalizers") or step.get("pretokenizers") or ():
-            yield from _steps(inner)
-    elif step:
-        yield step
 
 
 def _byte_level(model: Step, normalizers: list[Step], splits: list[Step]) -> dict[str, Any]:
@@ -129,7 +119,7 @@ def _sentencepiece(
         places.setdefault("".join(pair), []).append(rank)
     pieces = {*places, *(token for token in tokens if len(token) == 1)}
     merges, whole = set(map(tuple, model["merges"])), {token.content for token in added}
-    for token in tokens:
+    for token in (x for x in tokens if x not in whole or SPACE in x):  # Others are found first.
         pairs = [(token[:cut], token[cut:]) for cut in range(1, len(token))]
         ranks = places.get(token, [0])
         _require_same(

@@ -78,7 +78,7 @@ def _fit(snapshot: Snapshot, layout: Layout) -> Fit:
 def unsaid_by(layout: Layout, config: ModelConfig) -> dict[str, Any]:
     """The hints that reading this model back from the layout will need."""
     has_a_place = {*layout.keys, *layout.fixed, *layout.defaults}
-    return {
+    return layout._unsaid(config) | {
         name: getattr(config, name) for name in ("n_heads", *SETTINGS) if name not in has_a_place
     }
 

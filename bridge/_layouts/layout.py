@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from bridge._layouts.plain_tokenizer import with_whole_tokenizer
 from minillm_jax._data.tokenizer import Companions
 from minillm_jax._errors import require, require_known
 from minillm_jax._model.config import ModelConfig
@@ -169,7 +170,12 @@ class Layout:
         self, snapshot: Snapshot, tensors: Lazy
     ) -> tuple[Lazy, dict[str, Any], Companions]:
         """The tensors under their stored names, the config, and the other files."""
-        return tensors, self._config(snapshot.config, snapshot.companions), snapshot.companions
+        files = with_whole_tokenizer(snapshot.companions)
+        return tensors, self._config(snapshot.config, snapshot.companions), files
+
+    def _unsaid(self, config: ModelConfig) -> dict[str, Any]:
+        """The hints, beyond the usual settings, that its files have no place for."""
+        return {}
 
     def _add_records(self, folder: Path, snapshot: Snapshot) -> None:
         """Those of the snapshot's run that the layout's own tools read."""

@@ -8,7 +8,12 @@ from typing import Any
 from bridge._layouts.layout import Config, Fields, Layout
 from bridge._layouts.reading import unknown_keys
 from bridge._layouts.stated import Stated
+from bridge._layouts.tokenizer_class import AS_IT_IS
+from minillm_jax._data.tokenizer import TOKENIZER_CONFIG, Companions, Tokenizer, companion_json
+from minillm_jax._files import to_json
 from minillm_jax._model.config import ModelConfig, layer_windows, shortest_pattern
+from minillm_jax._storage.lazy_array import Lazy
+from minillm_jax._storage.snapshot import Snapshot
 
 LLAMA_STYLE = {"norm_class_name": "RMSNorm", "bias": False, "parallel_residual": False}
 USUAL = {  # GPT-NeoX's.
@@ -112,6 +117,20 @@ class LitGPT(Layout):
 
     def _usual(self) -> Config:
         return USUAL
+
+    def _folder_content(
+        self, snapshot: Snapshot, tensors: Lazy
+    ) -> tuple[Lazy, dict[str, Any], Companions]:
+        """Its tokenizer adds BOS, or takes it away, as the config says."""
+        tensors, config, files = super()._folder_content(snapshot, tensors)
+        if words := Tokenizer.of_model(files, None):
+            stated = companion_json(files, TOKENIZER_CONFIG)
+            needed = {"tokenizer_class": AS_IT_IS} | words.named_tokens | stated
+            needed["add_bos_token"] = bool(words.bos_ids)
+            if words.bos_ids:
+                needed["bos_token"] = words.backend.id_to_token(words.bos_ids[0])
+            files = files | {TOKENIZER_CONFIG: to_json(needed)}
+        return tensors, config, files
 
     def _spellings(self) -> Sequence[Layout]:
         return self, dataclasses.replace(self, layer=_layer("attn"), qkv_by_group=True)  # Older.

@@ -6,6 +6,7 @@ from typing import Any
 
 from bridge._layouts.layout import Config, Fields, Layout
 from bridge._layouts.stated import Stated
+from minillm_jax._errors import require
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._storage.lazy_array import Lazy
 from minillm_jax._storage.snapshot import Snapshot
@@ -29,11 +30,12 @@ def _read_sizes(stated: Stated, sizes: Fields) -> dict[str, Any]:
 def _read_metas(stated: Stated, sizes: Fields) -> Fields:
     if not stated.get("use_scaled_rope"):
         return _read_sizes(stated, sizes)
-    if stated.hints.rope_factor is None:
-        stated.notices.append(
-            "No key tells Llama 3.2's 1B and 3B apart, whose rope_factor is 32 in transformers."
-        )
-    scaling = {"kind": "llama3", "factor": stated.setting("rope_factor", None, ROPE_FACTOR)}
+    require(
+        stated.hints.rope_factor is not None,
+        f"{stated.where} has use_scaled_rope, but not its factor. Give --rope-factor (rope_factor= "
+        "in Python): 8 for Llama 3.1 and 3.3, and 32 for Llama 3.2 1B and 3B.",
+    )
+    scaling = {"kind": "llama3", "factor": stated.setting("rope_factor", None)}
     return _read_sizes(stated, sizes) | {"rope_scaling": scaling}
 
 
@@ -45,7 +47,12 @@ def _write_metas(config: ModelConfig) -> Config:
     return {"vocab_size": config.vocab_size, "multiple_of": config.ffn_dim} | narrower | scaled
 
 
-META = Layout(
+class Meta(Layout):
+    def _unsaid(self, config: ModelConfig) -> dict[str, Any]:
+        return {"rope_factor": ROPE_FACTOR} if config.rope_scaling else {}
+
+
+META = Meta(
     name="meta",
     embed="tok_embeddings.weight",
     layers="layers",

@@ -21,6 +21,7 @@ OF_A_TRAINER = re.compile(
     r"|optim(izer)?|sched(uler?)?|grad(ient)?_.*|clip_.*|loss_scale|checkpoint.*|dir|path|device"
     r"|dtype|precision|compile|workers|data(set)?|wandb.*|run_name|(log|eval|save)_.*)"
 )
+DROPOUT = re.compile(r".*(dropout|pdrop|drop_rate).*")
 OF_A_MODEL = re.compile(
     r"(.*_)?(rope|rotary|alibi|pos(ition(al)?)?|window|sliding|act|activation|gelu|norm|eps|bias"
     r"|(soft)?cap(ping)?|scal(e|ing|ar)|mult(iplier)?|attn|attention|causal|parallel|residual"
@@ -155,6 +156,8 @@ def unknown_keys(values: Mapping[str, Any], where: object) -> InputError:
 def is_harmless(layout: Layout, key: str, value: Any) -> bool:
     if key in layout.neutral:
         return value is None or value == layout.neutral[key]
+    if value == 0 and DROPOUT.fullmatch(key):
+        return True
     return value is None or value in ([], {}) or matches(key, layout.harmless)
 
 

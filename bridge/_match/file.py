@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import tomllib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,9 @@ import pydantic
 from bridge._match.names import COUNTER
 from bridge._match.rule import SIZES, Rule
 from minillm_jax._destination import Output
+from minillm_jax._documents import read_toml
 from minillm_jax._errors import InputError, require, require_known, validated
-from minillm_jax._files import PathLike, read_text
+from minillm_jax._files import PathLike
 
 FORMAT_VERSION = 1
 HEADER = """\
@@ -49,10 +49,7 @@ def to_toml(contents: Contents) -> str:
 
 
 def read(path: PathLike) -> Contents:
-    try:
-        table = tomllib.loads(read_text(path, "mapping"))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML ({error}).") from None
+    table = read_toml(path, "mapping")
     version, rules = table.pop("format_version", None), table.get("weights")
     require(
         type(version) is int and isinstance(rules, dict),

@@ -1,23 +1,43 @@
 """A peft adapter, merged into the model that it was trained on."""
 
+import dataclasses
+import functools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bridge._files.safetensors import read_metadata
 from bridge._files.sources import ADAPTER, ADAPTER_WEIGHTS, read_tensors
-from bridge._layouts.detect import bare_names
 from bridge._layouts.layout import Layout
-from bridge._layouts.reading import unknown_keys
-from minillm_jax._errors import InputError, require, some_of
-from minillm_jax._files import read_json
+from bridge._layouts.reading import matches, unknown_keys
+from bridge._layouts.reshape import widened
+from bridge._layouts.table import Table
+from bridge._peft.base import KEY, digest_of
+from minillm_jax._documents import read_json
+from minillm_jax._errors import InputError, require
 from minillm_jax._model.initial import Shape
-from minillm_jax._storage.adapter import Factors
+from minillm_jax._model.skeleton import check_shapes, shapes_of
+from minillm_jax._storage.adapter import Factors, merged
+from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._storage.snapshot import Snapshot
 
 PREFIX = "base_model.model."
-FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.default)?\.weight")
-USED = ("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+WHOLE = re.compile(r"(.*?)(?:\.base_layer|\.modules_to_save(?:\.default)?)?\.(weight|bias)")
+USED = (
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+)
 HARMLESS = (
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping"),
     *("peft_version", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -50,42 +70,94 @@ def named_base(config: Mapping[str, Any], folder: Path) -> str:
     return f"{name}@{revision}" if revision else str(name)
 
 
-def read_factors(
-    folder: Path, config: Mapping[str, Any], layout: Layout, shapes: Mapping[str, Shape]
-) -> dict[str, Factors]:
-    """By the layout's name for the matrix. `shapes` are those of the base."""
-    file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
-    if file is None:
-        raise InputError(f"{folder} has {ADAPTER}, but no {ADAPTER_WEIGHTS[0]}; copy that too.")
-    tensors = read_tensors(file)
-    found = {key: FACTOR.fullmatch(key.removeprefix(PREFIX)) for key in tensors}
-    others = some_of([key for key, match in found.items() if not match])
-    require(not others, f"{file} has {others}, which plain LoRA does not; merge it with peft.")
-    parts = {(match[1], match[2]): tensors[key] for key, match in found.items() if match}
-    modules = dict.fromkeys(module for module, _ in parts)
-    names, factors = bare_names(layout, [f"{module}.weight" for module in modules], file), {}
-    for module in modules:
-        name, a, b = (
-            names.get(f"{module}.weight", ""),
-            parts.get((module, "A")),
-            parts.get((module, "B")),
+def require_its_base(folder: Path, weights: Lazy, name: object) -> None:
+    """Only an adapter that we wrote says which weights it was trained on."""
+    file = _weights_file(folder)
+    read_tensors(file)  # It explains a damaged one.
+    stated = read_metadata(file).get(KEY) if file.suffix == ".safetensors" else None
+    require(
+        stated is None or stated == digest_of(weights),
+        f"The adapter in {folder} was trained on other weights than those of {name}; give its own "
+        f"as --base. To merge it into these anyway, give --ignore-keys {KEY}.",
+    )
+
+
+def with_adapter(
+    base: Snapshot, layout: Layout, folder: Path, config: Mapping[str, Any]
+) -> Snapshot:
+    """What peft computes. Its changes to a tied embedding or head reach only that one."""
+    file, untied = _weights_file(folder), widened(base, untie=True)
+    stored = {key.removeprefix(PREFIX): x for key, x in read_tensors(file).items()}
+    require(stored, f"{file} holds no tensors.")
+    tensors = Table(layout, untied.config).to_theirs(untied.weights)
+    name_of = functools.partial(_name_in, layout, tensors, file)
+    ends, changed = {layout.embed, layout.head}, set()
+    factors: dict[str, dict[str, LazyArray]] = defaultdict(dict)
+    for key, tensor in stored.items():
+        if found := FACTOR.fullmatch(key):
+            factors[found[1]][found[3]] = tensor
+        elif found := WHOLE.fullmatch(key):
+            name = name_of(f"{found[1]}.{found[2]}")
+            is_a_copy = any(f".{x}." in f".{key}" for x in config.get("modules_to_save") or ())
+            is_shared = base.config.tie_embeddings and name in ends and not is_a_copy
+            tensors |= dict.fromkeys(ends - changed if is_shared else [name], tensor)
+            changed |= set() if is_shared else {name}
+        else:
+            raise InputError(f"{file} has {key}, which plain LoRA does not; merge it with peft.")
+    whole = dataclasses.replace(untied.config, vocab_size=tensors[layout.embed].shape[0])
+    check_shapes(shapes_of(tensors), (table := Table(layout, whole)).shapes, file)
+    changes = {}
+    for module, pair in factors.items():
+        name = name_of(f"{module}.weight")
+        changes[name] = _factors(
+            pair, module, tensors[name].shape, name == layout.embed, config, file
         )
-        rank, alpha = (
-            _for_module(config, module, *keys)
-            for keys in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
+    weights = table.to_ours(merged(tensors, changes))
+    if base.config.tie_embeddings and not ends & {*changed, *changes}:
+        whole = dataclasses.replace(whole, tie_embeddings=True)
+        del weights["head"]
+    return Snapshot(whole, weights, base.companions)
+
+
+def _weights_file(folder: Path) -> Path:
+    for name in ADAPTER_WEIGHTS:
+        if (folder / name).exists():
+            return folder / name
+    raise InputError(f"{folder} has {ADAPTER}, but no {ADAPTER_WEIGHTS[0]}; copy that too.")
+
+
+def _name_in(layout: Layout, tensors: Lazy, file: Path, key: str) -> str:
+    """The layout's name for a tensor, whichever class peft wrapped."""
+    parts = key.replace("language_model.", "").split(".")
+    endings = (".".join(parts[start:]) for start in range(len(parts)))
+    names = (x for ending in endings for x in (ending, f"model.{ending}") if x in tensors)
+    name = None if matches(key, layout.buffers) else next(names, None)
+    if name is None:
+        raise InputError(f"{file} changes {key}, which the base's text model does not have.")
+    return name
+
+
+def _factors(
+    pair: Mapping[str, LazyArray],
+    module: str,
+    shape: Shape,
+    is_a_table: bool,
+    config: Mapping[str, Any],
+    file: Path,
+) -> Factors:
+    rank, alpha = (
+        _for_module(config, module, *keys)
+        for keys in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
+    )
+    a, b = pair.get("A"), pair.get("B")
+    if a and b and is_a_table:  # It has a row for each input.
+        a, b = (x.map(np.transpose, x.shape[::-1]) for x in (b, a))
+    if not (a and b and (a.shape, b.shape) == ((rank, shape[-1]), (shape[0], rank))):
+        raise InputError(
+            f"In {file}, {module} has factors of {b and b.shape} and {a and a.shape}, but the "
+            f"rank is {rank} and the base's matrix is {shape}; check the base."
         )
-        shape = shapes.get(name, ())
-        require(len(shape) == 2, f"{file} changes {module}, which the base has not, or has tied.")
-        if not (a and b and (a.shape, b.shape) == ((rank, shape[1]), (shape[0], rank))):
-            raise InputError(
-                f"In {file}, {module} has factors of {b and b.shape} and {a and a.shape}, but the "
-                f"rank is {rank} and the base's matrix is {shape}; check the base."
-            )
-        factors[name] = Factors(
-            a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        )
-    require(factors, f"{file} holds no tensors.")
-    return factors
+    return Factors(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
 def _for_module(config: Mapping[str, Any], module: str, key: str, by_pattern: str) -> float:

@@ -1,5 +1,6 @@
 """A LoRA run's adapter, for the model that transformers makes of its base."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -12,15 +13,19 @@ from jax.typing import DTypeLike
 
 from bridge._files.safetensors import write_safetensors
 from bridge._files.sources import ADAPTER, ADAPTER_WEIGHTS
+from bridge._hints import Hints
 from bridge._layouts.fitting import fitted
-from bridge._layouts.hugging_face.choice import HUGGING_FACE
+from bridge._layouts.hugging_face.choice import HUGGING_FACE, IN_MEMORY_WITH_VISION, WITH_VISION
 from bridge._layouts.table import Table
-from bridge._load import checked_weights
+from bridge._layouts.tokenizer_class import as_we_tokenize
+from bridge._load import Opened, checked_weights, open_checkpoint
+from bridge._peft.base import KEY, digest_of
 from bridge._peft.read import PREFIX
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, SOURCE_TRAINER, write_companions
+from minillm_jax._data.tokenizer import SOURCE_CONFIG, SOURCE_TRAINER, Tokenizer, write_companions
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import to_json
 from minillm_jax._hub import is_hub_id
+from minillm_jax._model.config import differing_fields
 from minillm_jax._storage.lazy_array import LazyArray
 from minillm_jax._storage.snapshot import Snapshot
 
@@ -29,12 +34,15 @@ def peft_writer(snapshot: Snapshot, dtype: DTypeLike | None) -> Callable[[Snapsh
     if snapshot.adapter is None:
         raise InputError("Only a run with --lora-rank has an adapter; convert that run's folder.")
     require(not snapshot.optimizer, "An adapter holds no optimizer; leave out --with-optimizer.")
-    return functools.partial(
-        _write, Table(fitted(snapshot, HUGGING_FACE)[1], snapshot.config), dtype
-    )
+    layout, base = fitted(snapshot, HUGGING_FACE)[1], _base(snapshot)
+    if base and any(x.get("model_type") == WITH_VISION for x in base.source.configs):  # type: ignore[union-attr]
+        layout = IN_MEMORY_WITH_VISION
+    return functools.partial(_write, Table(layout, snapshot.config), dtype, base is not None)
 
 
-def _write(table: Table, dtype: DTypeLike | None, snapshot: Snapshot, folder: Path) -> None:
+def _write(
+    table: Table, dtype: DTypeLike | None, names_its_base: bool, snapshot: Snapshot, folder: Path
+) -> None:
     assert snapshot.adapter is not None
     factors, tensors, ranks = snapshot.adapter.factors, dict[str, np.ndarray](), dict[str, int]()
     for theirs, ours in table.names.items():
@@ -54,8 +62,13 @@ def _write(table: Table, dtype: DTypeLike | None, snapshot: Snapshot, folder: Pa
     larger = {re.escape(module): own for module, own in ranks.items() if own != rank}
     endings = sorted({module.rpartition(".")[2] for module in ranks})
     is_every = len(ranks) == len(endings) * snapshot.config.n_layers
+    is_every &= table.layout is not IN_MEMORY_WITH_VISION  # Its tower has the same endings.
     config = {
-        **{"peft_type": "LORA", "task_type": "CAUSAL_LM", **_base(snapshot)},
+        **{
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            **_named(snapshot.adapter.base if names_its_base else None),
+        },
         **{"r": rank, "lora_alpha": _plain(scale * rank), "lora_dropout": 0.0, "bias": "none"},
         "target_modules": endings if is_every else list(ranks),
         "rank_pattern": larger,
@@ -63,28 +76,53 @@ def _write(table: Table, dtype: DTypeLike | None, snapshot: Snapshot, folder: Pa
     }
     folder.mkdir()
     lazy = {name: LazyArray.of(tensor) for name, tensor in tensors.items()}
-    write_safetensors(folder / ADAPTER_WEIGHTS[0], checked_weights(lazy, dtype))
+    write_safetensors(
+        folder / ADAPTER_WEIGHTS[0],
+        checked_weights(lazy, dtype),
+        **{KEY: digest_of(snapshot.adapter.weights)},
+    )
     (folder / ADAPTER).write_bytes(to_json(config))
-    files = snapshot.companions.items()
-    write_companions(folder, {x: y for x, y in files if x not in (SOURCE_CONFIG, SOURCE_TRAINER)})
+    files = {
+        x: y for x, y in snapshot.companions.items() if x not in (SOURCE_CONFIG, SOURCE_TRAINER)
+    }
+    words = Tokenizer.of_model(snapshot.companions, None)
+    write_companions(folder, files | (as_we_tokenize(words, None) if words else {}))
 
 
 def _plain(number: float) -> float:
     return round(number) if abs(number - round(number)) < 1e-9 else number
 
 
-def _base(snapshot: Snapshot) -> dict[str, Any]:
-    """It is named only if transformers would load those very weights from there."""
-    name = (snapshot.adapter and snapshot.adapter.base) or ""
-    folder, is_theirs = Path(name).expanduser(), SOURCE_CONFIG in snapshot.companions
-    if name and is_theirs and (folder / "config.json").exists() and not (folder / ADAPTER).exists():
-        return {"base_model_name_or_path": str(folder.resolve())}
-    if is_theirs and is_hub_id(name) and not folder.exists():
-        repository, _, revision = name.partition("@")
-        return {"base_model_name_or_path": repository, "revision": revision or None}
+def _base(snapshot: Snapshot) -> Opened | None:
+    """What `--init` named, if transformers would load those very weights from there."""
+    assert snapshot.adapter is not None
+    name, own = snapshot.adapter.base, snapshot.adapter.weights
+    with contextlib.suppress(InputError):
+        if name and SOURCE_CONFIG in snapshot.companions and _is_for_transformers(name):
+            base = open_checkpoint(name, Hints())
+            is_alike = base.source and not differing_fields(base.snapshot.config, snapshot.config)
+            if (
+                is_alike
+                and not base.also_reads
+                and digest_of(base.snapshot.weights) == digest_of(own)
+            ):
+                return base
     log.warning(
-        "The run's base is no Hugging Face model that is known here, so the adapter names none. "
+        "No Hugging Face model that is known here holds the run's base, so the adapter names none. "
         "`minillm convert %s BASE --to llama` writes it, for PeftModel.from_pretrained.",
         snapshot.run and snapshot.run / "base",
     )
-    return {"base_model_name_or_path": None}
+    return None
+
+
+def _is_for_transformers(name: str) -> bool:
+    folder = Path(name).expanduser()
+    is_plain = (folder / "config.json").exists() and not (folder / ADAPTER).exists()
+    return is_plain if folder.exists() else is_hub_id(name)
+
+
+def _named(base: str | None) -> dict[str, Any]:
+    if base is None or Path(base).expanduser().exists():
+        return {"base_model_name_or_path": base and str(Path(base).expanduser().resolve())}
+    repository, _, revision = base.partition("@")
+    return {"base_model_name_or_path": repository, "revision": revision or None}

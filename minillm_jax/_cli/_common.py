@@ -12,6 +12,7 @@ import tyro
 from bridge._hints import Hints
 from minillm_jax._errors import require
 from minillm_jax._files import cache_folder
+from minillm_jax._terminal import echo
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ STYLE = (
 LISTS = (
     *("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze", "save_at"),
     *("compiler_options", "ignore_keys", "lora_targets", "dynamics_layers", "sample_prompts"),
+    "allow",
 )
 
 
@@ -72,4 +74,4 @@ def show(values: Mapping[str, Any], as_json: bool) -> None:
             value = ", ".join(f"{key} {item}" for key, item in value.items())
         elif isinstance(value, float | int) and not isinstance(value, bool):
             value = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-        print(f"{name:<{width}}  {'none' if value is None else value}")
+        echo(f"{name:<{width}}  {'none' if value is None else value}")

@@ -1,49 +1,66 @@
-"""What `minillm generate` takes from a model's generation_config.json."""
+"""How `minillm generate` samples: by its flags, else the model's generation_config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from minillm_jax._data.tokenizer import GENERATION_CONFIG, Companions, companion_json
-from minillm_jax._errors import log, validated
+from minillm_jax._bans import Bans
+from minillm_jax._errors import require, validated
 
-HARMLESS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
-    *("transformers_version", "use_cache", "cache_implementation", "return_dict_in_generate"),
-    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-)
-NEUTRAL_AT_1 = (
-    *("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"),
-    *("encoder_repetition_penalty", "guidance_scale"),
-)
+OF_A_DRAW = ("temperature", "top_k", "top_p", "min_p")
+USUAL_LENGTH = 64
+LACKING = {
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("penalty_alpha", "top_h", "dola_layers", "sequence_bias", "token_healing"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), 0),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "constraints"), 0),
+}
+"""transformers' other ways to choose a token, each with the value that turns it off."""
 
 
 @dataclass(frozen=True)
-class Applied:
-    repetition_penalty: float | None = None
+class Generation:
+    do_sample: bool = True
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float | None = None
     min_p: float | None = None
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    repetition_penalty: float | None = None
     stop_strings: str | tuple[str, ...] = ()
+    max_new_tokens: int | None = None
+    max_length: int | None = None
 
     @property
     def stops(self) -> tuple[str, ...]:
         return (self.stop_strings,) if isinstance(self.stop_strings, str) else self.stop_strings
 
+    def new_tokens(self, prompt: int) -> int:
+        """`max_length` is mostly the model's whole context, so it only shortens the default."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        room = (self.max_length or 0) - prompt
+        return min(room, USUAL_LENGTH) if room > 0 else USUAL_LENGTH
 
-def read_generation_config(
-    companions: Companions, in_use: Mapping[str, Any], typed: set[str]
-) -> Applied:
-    """`in_use` has the settings that keep our defaults, and `typed` those given as flags."""
-    stated = companion_json(companions, GENERATION_CONFIG)
-    stated = {key: value for key, value in stated.items() if value is not None and key[:1] != "_"}
-    same = dict.fromkeys(NEUTRAL_AT_1, 1) | {"do_sample": in_use["temperature"] > 0} | dict(in_use)
-    overruled = typed | {"do_sample" * ("temperature" in typed)}
-    overruled |= {"max_length" * ("max_new_tokens" in typed)}
-    left_out = [
-        f"{key} {value!r:.40}"
-        for key, value in stated.items()
-        if key not in (*HARMLESS, *vars(Applied()), *overruled)
-        and (value != same[key] if key in same else value not in (0, [], {}))
-    ]
-    if left_out:
-        log.warning("Of %s, these are not applied: %s.", GENERATION_CONFIG, ", ".join(left_out))
-    return validated(Applied, stated, GENERATION_CONFIG)
+
+def read_generation(
+    stated: Mapping[str, Any], flags: Mapping[str, Any], prompt: int, where: str
+) -> tuple[Generation, Bans]:
+    """`flags` go by the file's names, and are None where not given. `prompt` is its length."""
+    typed = {key: value for key, value in flags.items() if value is not None}
+    values = {key: value for key, value in stated.items() if value is not None}
+    lacking = [f"{key} {x!r:.40}" for key, x in values.items() if x and x != LACKING.get(key, x)]
+    require(
+        not lacking,
+        f"{where} asks for {', '.join(lacking)}, which is not available here. To sample by the "
+        "flags alone, give --no-generation-config.",
+    )
+    validated(Generation, values, where)  # Before a flag can hide, or be blamed for, its faults.
+    if typed.keys() & OF_A_DRAW:
+        values["do_sample"] = True
+    if isinstance(least := values.get("min_length"), int):
+        values.setdefault("min_new_tokens", least - prompt)
+    return validated(Generation, values | typed, "The flags"), validated(Bans, values, where)

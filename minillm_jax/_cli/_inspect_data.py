@@ -11,19 +11,27 @@ from minillm_jax._data.prepared import all_prepared
 from minillm_jax._data.sequences import Sequences
 from minillm_jax._data.store import Store, open_store
 from minillm_jax._data.summary import summary
+from minillm_jax._data.token_width import TokenDtype, Width
 from minillm_jax._data.view import LEGEND, runs_of, shown
-from minillm_jax._errors import log
+from minillm_jax._errors import log, some_of
 from minillm_jax._files import locate
 
 LONGEST_RUN = 600
 
 
 def inspect_data(
-    data: Sequence[str], how: Preparation, rows: int | None, seq_len: int, count: int, as_json: bool
+    data: Sequence[str],
+    how: Preparation,
+    rows: int | None,
+    seq_len: int,
+    count: int,
+    as_json: bool,
+    token_dtype: TokenDtype | None,
 ) -> None:
     """`rows` is the size of the model's vocabulary, if there is a model."""
     with tempfile.TemporaryDirectory() as scratch:
-        stores = all_prepared(data, how.fraction)
+        width = Width(how.tokenizer.vocab_size if how.tokenizer else rows or 0, token_dtype)
+        stores = all_prepared(data, how.fraction, width)
         for store in stores:
             if store.header:
                 store.header.report.announce()
@@ -32,7 +40,8 @@ def inspect_data(
         if not stores:
             stores = [open_store(prepare(how.list_sources(data), locate(scratch) / "tokens", how))]
         for store in stores:
-            store.require_fits(rows or 2**32, how.tokenizer, how.chat_template)
+            store.require_tokenizer(how.tokenizer, is_trained=rows is not None)
+            store.require_fits(rows or 2**32, how.tokenizer, how.chat_template, some_of(data))
             _show(store, how, seq_len, count, as_json)
 
 

@@ -34,8 +34,7 @@ EVERY = 10**9
 USUAL = {
     # The recipe is spelt out, since --init takes the preset's place.
     **{name: getattr(PICO_RECIPE, name) for name in ("lr", *ADAMW, "clip_norm", "schedule")},
-    **{"warmup_steps": PICO_RECIPE.warmup_steps, "final_lr_fraction": 0.0},
-    **{"preset": "pico-medium", "batch_size": 1024, "steps": PICO_RECIPE.schedule_steps},
+    **{"final_lr_fraction": 0.0, "preset": "pico-medium", "batch_size": 1024},
     **{"seed": 42, "shuffle": False, "save_every": 1000, "keep": EVERY, "learning_dynamics": True},
 }
 PRECISIONS = {"bf16-mixed": "mixed", "32": "float32", "32-true": "float32"}
@@ -45,8 +44,12 @@ THE_ONLY = {
     f"{OPTIMIZATION}.lr_scheduler": "linear_with_warmup",
 }
 AS_WE_DO = {"checkpointing.training.auto_resume": True, "checkpointing.save_to_hf": False}
+DECIDING, LAID_OUT = (
+    ("model.", f"{OPTIMIZATION}."),
+    (f"{OPTIMIZATION}.gradient_accumulation_steps",),
+)
 REASONS = {
-    ("training.fabric.", f"{OPTIMIZATION}.gradient_accumulation_steps"): "the batch is laid out on "
+    ("training.fabric.", *LAID_OUT): "the batch is laid out on "
     "the devices at hand, which changes no result",
     ("evaluation.",): "Paloma is not run; see `minillm eval`",
     ("monitoring.logging.",): "every step is logged",
@@ -54,7 +57,7 @@ REASONS = {
 }
 
 
-def read_pico_config(path: str, flags: Collection[str]) -> dict[str, Any]:
+def read_pico_config(path: str, flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the settings that the command line gives."""
     whole = read_config_file(Path(locate(path)))
     require(
@@ -75,7 +78,7 @@ def read_pico_config(path: str, flags: Collection[str]) -> dict[str, Any]:
         value = keys.pop(key)
         require(value is not None, f"{path} gives {key} no value; give one, or remove the line.")
         settings |= checked({RENAMED[key]: value}, f"{path}, {key}")
-    settings |= {"schedule_steps": settings["steps"], "eval_every": settings["save_every"]}
+    settings |= _lengths(settings, flags) | {"eval_every": settings["save_every"]}
     settings["learning_dynamics"] = settings.get("dynamics_layers") != ()
     precision = str(keys.pop("training.fabric.precision", "bf16-mixed"))
     if precision not in PRECISIONS and "precision" not in flags:
@@ -86,6 +89,19 @@ def read_pico_config(path: str, flags: Collection[str]) -> dict[str, Any]:
         del keys["data.tokenizer.vocab_size"]
     _name_the_rest(keys, path)
     return checked(settings, path)
+
+
+def _lengths(stated: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A schedule that the file does not end spans the run."""
+    if (
+        "steps" not in stated
+        and flags.keys() & {"steps", "epochs"}
+        and "scale_schedule" not in flags
+    ):
+        return {}
+    steps = stated.get("steps", PICO_RECIPE.schedule_steps)
+    warmup = stated.get("warmup_steps", PICO_RECIPE.warmup_steps)
+    return {"steps": steps, "schedule_steps": steps, "warmup_steps": warmup}
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -127,6 +143,11 @@ def _places(keys: dict[str, Any]) -> dict[str, Any]:
 
 def _name_the_rest(keys: Mapping[str, Any], path: str) -> None:
     left = [key for key, x in keys.items() if x is not None and AS_WE_DO.get(key, ...) != x]
+    for key in left:
+        require(
+            not key.startswith(DECIDING) or key in LAID_OUT or not keys[key],
+            f"{path} has {key}, which is no setting here and may change the result; remove it.",
+        )
     for starts, reason in REASONS.items():
         if named := [key for key in left if key.startswith(starts)]:
             log.warning("Not used from %s, as %s: %s.", path, reason, ", ".join(named))

@@ -6,6 +6,7 @@ import tyro
 from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
 from minillm_jax._errors import CheckFailed, import_extra, log, require
+from minillm_jax._terminal import echo
 
 RUN_BY = {"gguf": "llama.cpp", "peft": "peft"}
 
@@ -33,6 +34,7 @@ def command(
         with_optimizer: Carry the optimizer's state, step count and settings too.
         dtype: Cast the weights. By default they stay as stored. q8_0 is for gguf.
         tokenizer: A tokenizer.json, its folder or a Hub id to send along, if the source has none.
+            none leaves the tokenizer out.
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
         force: Replace what is at DEST.
     """
@@ -73,7 +75,7 @@ def command(
     report = parity(model, reference_module(theirs), seq_len=length, layout=named_layout(theirs))
     if not report.ok:
         raise CheckFailed(report.finding)
-    print(report.finding)
+    echo(report.finding)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,7 +3,8 @@ import tempfile
 from collections.abc import Sequence
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show, use_compilation_cache
-from minillm_jax._errors import CheckFailed, log, require
+from minillm_jax._data.token_width import TokenDtype, Width
+from minillm_jax._errors import CheckFailed, log, require, some_of
 from minillm_jax._model.config import Precision
 
 
@@ -20,6 +21,7 @@ def command(
     json: bool = False,
     module: str | None = None,
     columns: tuple[str, ...] = (),
+    token_dtype: TokenDtype | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Score a model: loss, perplexity, tokens and, where there is text, bits per byte.
@@ -36,6 +38,7 @@ def command(
         json: Print one JSON object.
         module: FILE.py:NAME, the module that a run of your own model was trained from.
         columns: The data's names for our fields, such as prompt=question completion=answer.
+        token_dtype: The width of the ids in a .bin file with no header, if they leave it open.
     """
     from bridge._load import open_saved
     from minillm_jax._data.fields import Columns
@@ -59,9 +62,10 @@ def command(
     if seq_len is None and model.decoder_config is None:
         seq_len = saved.seq_len
     seq_len = model.sequence_length(seq_len)
-    words = Tokenizer.of_model(saved.companions, tokenizer)
+    words = Tokenizer.of_model(saved.companions, tokenizer, source, saved.rows)
     with tempfile.TemporaryDirectory() as scratch:
-        stores, fields = all_prepared(data), Columns.parse(columns, text_column)
+        rows, fields = vocab_size(model.module, seq_len), Columns.parse(columns, text_column)
+        stores = all_prepared(data, width=Width(rows, token_dtype))
         for name, store in zip(data, stores, strict=False):
             require(
                 store.validation or not store.header,
@@ -76,8 +80,9 @@ def command(
             sources = Lister(fields).sources(data, "scoring")
             stores = [open_store(prepare(sources, locate(scratch) / "tokens", how))]
         for store in stores:
-            store.require_fits(vocab_size(model.module, seq_len), words, chat_template)
-        figures = evaluate(model, stores, seq_len, batch_size, precision)
+            store.require_tokenizer(words, is_trained=True)
+            store.require_fits(rows, words, chat_template, some_of(data))
+        figures = evaluate(model, stores, some_of(data), seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):
         raise CheckFailed(
             f"The score is not finite ({figures}); check the weights with `minillm inspect`."

@@ -1,13 +1,12 @@
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._model.config import Precision
-
-DEFAULTS = {"max_new_tokens": 64, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+from minillm_jax._terminal import echo_text
 
 
 def command(
@@ -29,9 +28,12 @@ def command(
     repetition_penalty: float | None = None,
     min_p: float | None = None,
     stop: tuple[str, ...] | None = None,
+    generation_config: bool = True,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Continue a prompt, printing the text as it is made.
+
+    A setting that no flag gives follows the model's generation_config.json, and then our default.
 
     Args:
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
@@ -48,17 +50,17 @@ def command(
         tokenizer: A tokenizer.json, its folder or a Hub id, if the checkpoint has none.
         precision: bfloat16 halves the memory that the weights take.
         module: FILE.py:NAME, the module that a run of your own model was trained from.
-        repetition_penalty: Above 1, makes the tokens so far less likely. This, --min-p and --stop
-            follow the model's generation_config.json by default.
+        repetition_penalty: Above 1, makes the tokens so far less likely.
         min_p: Draw only tokens with at least this share of the likeliest one's probability.
         stop: Stop after any of these texts.
+        generation_config: --no-generation-config samples by the flags and our defaults alone.
     """
     from bridge._load import open_saved
-    from minillm_jax._cli._generation_config import read_generation_config
+    from minillm_jax._cli._generation_config import read_generation
     from minillm_jax._data.oddities import announce_oddities
     from minillm_jax._data.prompts import prompt_ids, stop_ids
     from minillm_jax._data.streaming import Continuation
-    from minillm_jax._data.tokenizer import Tokenizer
+    from minillm_jax._data.tokenizer import GENERATION_CONFIG, Tokenizer, companion_json
     from minillm_jax._generate import stream
     from minillm_jax._model.traits import context_len, decoder_config, vocab_size
     from minillm_jax._sampler import Sampler
@@ -69,16 +71,11 @@ def command(
     use_compilation_cache()
     saved = open_saved(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
     home = saved.home(named_module(module, saved.config), source)
-    words = Tokenizer.of_model(saved.companions, tokenizer)
+    words = Tokenizer.of_model(saved.companions, tokenizer, source, saved.rows)
     if words is None:
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
     announce_oddities(words)
-    flags = {"max_new_tokens": max_new_tokens, "temperature": temperature}
-    flags |= {"top_k": top_k, "top_p": top_p}
-    typed = {name: value for name, value in flags.items() if value is not None}
-    use: dict[str, Any] = DEFAULTS | typed
-    stated = read_generation_config(saved.companions | words.files, use, set(typed))
     model = saved.fill(home)
     # A module that states no context reads no further back than it learnt to.
     context = None if decoder_config(model) else saved.seq_len
@@ -92,27 +89,37 @@ def command(
             "embedding to the tokenizer's %d.",
             *(words.backend.id_to_token(outside[0]), outside[0], embedded, words.vocab_size),
         )
+    flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    flags |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty}
+    stated = companion_json(words.files, GENERATION_CONFIG) if generation_config else {}
+    longest, where = max(map(len, rows)), f"The {GENERATION_CONFIG} of {source}"
+    use, bans = read_generation(stated, flags | {"stop_strings": stop}, longest, where)
     sampler = Sampler(
-        *(use["temperature"], use["top_k"], use["top_p"]),
+        temperature=use.temperature,
+        top_k=use.top_k if use.do_sample else 1,
+        top_p=use.top_p,
         eos_ids=eos_id or tuple(id_ for id_ in own_stops if id_ < embedded),
         valid_vocab=words.vocab_size,
-        repetition_penalty=stated.repetition_penalty
-        if repetition_penalty is None
-        else repetition_penalty,
-        min_p=stated.min_p if min_p is None else min_p,
+        repetition_penalty=use.repetition_penalty,
+        min_p=use.min_p,
+        typical_p=use.typical_p,
+        epsilon_cutoff=use.epsilon_cutoff,
+        eta_cutoff=use.eta_cutoff,
+        bans=bans,
     )
-    stops = stated.stops if stop is None else stop
     outputs = [
-        Continuation(words, [] if chat else row, "" if chat else text, sampler.eos_ids, stops)
+        Continuation(words, [] if chat else row, "" if chat else text, sampler.eos_ids, use.stops)
         for row, text in zip(rows, prompt, strict=True)
     ]
-    for new, _ in stream(model, rows, use["max_new_tokens"], sampler, seed, precision, 1, context):
+    for new, _ in stream(
+        model, rows, use.new_tokens(longest), sampler, seed, precision, 1, context
+    ):
         for output, [token] in zip(outputs, new.tolist(), strict=True):
             output.add(token)
-        print(outputs[0].take(), end="", flush=True)  # The other rows wait their turn.
+        echo_text(outputs[0].take())  # The other rows wait their turn.
         if all(output.has_stopped for output in outputs):
             break
-    print("\n---\n".join(output.take(is_last=True) for output in outputs))
+    echo_text("\n---\n".join(output.take(is_last=True) for output in outputs) + "\n")
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show
+from minillm_jax._data.token_width import TokenDtype
 from minillm_jax._errors import InputError, require
 
 USUAL_SEQ_LEN = 2048
@@ -22,6 +23,7 @@ def command(
     chat_template: str | None = None,
     seq_len: int | None = None,
     sequences: int | None = None,
+    token_dtype: TokenDtype | None = None,
     hints: HintFlags = NO_HINTS,
 ) -> None:
     """Show a checkpoint's layout, config, dtypes, size and step, or data as a model will see it.
@@ -38,6 +40,7 @@ def command(
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         seq_len: Tokens per sequence. By default the model's context, up to 2,048.
         sequences: How many to show. By default 3.
+        token_dtype: The width of the ids in a .bin file with no header, if they leave it open.
     """
     if not data:
         for_data = (tokenizer, text_column, columns or None, chat_template, seq_len, sequences)
@@ -61,13 +64,13 @@ def command(
         companions, config = saved.companions, saved.config
         length = saved.seq_len or min(config.context_len if config else length, length)
     how = Preparation(
-        tokenizer=Tokenizer.of_model(companions, tokenizer),
+        tokenizer=Tokenizer.of_model(companions, tokenizer, source),
         vocab_size=None if source else 2048,
         columns=Columns.parse(columns, text_column),
         chat_template=chat_template,
     )
     count, rows = 3 if sequences is None else sequences, config.vocab_size if config else None
-    return inspect_data(data, how, rows, seq_len or length, count, json)
+    return inspect_data(data, how, rows, seq_len or length, count, json, token_dtype)
 
 
 def _inspect_checkpoint(source: str, scan: bool, json: bool, hints: Hints) -> None:

@@ -1,10 +1,8 @@
 """Picks the command, and turns errors into a sentence and an exit code."""
 
-import contextlib
 import gc
 import importlib
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,6 +11,8 @@ from typing import Any, NoReturn
 
 from minillm_jax import __version__
 from minillm_jax._errors import CheckFailed, explained, log, require
+from minillm_jax._terminal import silence_if_closed, tell
+from minillm_jax._user_code import described, users_line
 
 COMMANDS = {
     "prepare": "Tokenise files into a store that many runs can read.",
@@ -40,43 +40,58 @@ USAGE = "\n".join(
 
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since a progress bar swaps it to keep lines above itself.
-        with contextlib.suppress(OSError):  # A log on a full disk is no reason to stop.
-            print(record.getMessage().encode(errors="backslashreplace").decode(), file=sys.stderr)
+        tell(record.getMessage())
 
 
 def run(arguments: Sequence[str]) -> int:
     """The exit code."""
-    name, *rest = arguments or ["--help"]
-    if name in ("-h", "--help"):
-        print(USAGE)
-        return 0
-    if name == "--version":
-        libraries = ", ".join(f"{x} {metadata.version(x)}" for x in ("jax", "flax", "optax"))
-        print(f"minillm-jax {__version__} ({libraries})")
-        return 0
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error that it raises.
+    code = _exit_code(arguments)
     try:
-        require(name in COMMANDS, f"There is no command {name!r}; choose {', '.join(COMMANDS)}.")
-        importlib.import_module(f"minillm_jax._cli.{name}").main(rest)
-    except CheckFailed as error:
-        print(error, file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # Whoever was reading, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.stdout.flush()
+    except OSError as error:
+        unwritten = _of_a_failure(error)
+        return code or unwritten
+    return code
+
+
+def _exit_code(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or ["--help"]
+    try:
+        if name in ("-h", "--help"):
+            print(USAGE)
+        elif name == "--version":
+            libraries = ", ".join(f"{x} {metadata.version(x)}" for x in ("jax", "flax", "optax"))
+            print(f"minillm-jax {__version__} ({libraries})")
+        else:
+            known = ", ".join(COMMANDS)
+            require(name in COMMANDS, f"There is no command {name!r}; choose {known}.")
+            importlib.import_module(f"minillm_jax._cli.{name}").main(rest)
     except Exception as error:
-        if (sentence := explained(error)) is None:
-            raise
-        with contextlib.suppress(OSError):  # Standard error may be on the disk that is full.
-            print(f"error: {sentence}", file=sys.stderr)
-        return 2
+        return _of_a_failure(error)
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
     except SystemExit as stop:
         return int(stop.code or 0)
     return 0
+
+
+def _of_a_failure(error: Exception) -> int:
+    if isinstance(error, CheckFailed):
+        tell(str(error))
+        return 1
+    if isinstance(error, BrokenPipeError) and any(map(silence_if_closed, (sys.stdout, sys.stderr))):
+        return 128 + signal.SIGPIPE  # Whoever was reading, such as `head`, has had enough.
+    sentence, place = explained(error), users_line(error)
+    if sentence is None and place is None:
+        raise error
+    if sentence is None:
+        tell(f"error: Your code failed ({described(error)}).")
+    else:
+        tell(f"error: {sentence}" + (f" It came from {place}." if place else ""))
+    return 2
 
 
 def _unless_left_by_a_failed_save(unraisable: Any) -> None:
@@ -89,7 +104,9 @@ def main() -> NoReturn:
     sys.unraisablehook = _unless_left_by_a_failed_save
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     if sys.argv[1:2] in (["convert"], ["prepare"], ["match"]):  # They remove unfinished files.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) != signal.SIG_IGN:
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
     if sys.argv[1:2] == ["generate"]:  # Importing and tracing make many objects and little garbage.
         gc.set_threshold(100_000)
     sys.exit(run(sys.argv[1:]))

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from minillm_jax._cli._common import parse, use_compilation_cache
 from minillm_jax._errors import import_extra, log, require
+from minillm_jax._terminal import echo
 
 
 def command(
@@ -63,7 +64,7 @@ def command(
     found = bridge.match(
         port.model, module, named.inputs(), params=port.params, mapping=given, seed=seed
     )
-    print(found, found.report, sep="\n")
+    echo(found, found.report)
     if out is not None:
         found.save(out, force=force)
         log.info("Wrote %s.", out)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from bridge._hints import Hints
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import import_extra, require
+from minillm_jax._errors import import_extra, printable, require
+from minillm_jax._terminal import echo
 
 if TYPE_CHECKING:
     from bridge._parity.findings import Place, Row
@@ -102,12 +103,12 @@ def command(
         train_steps=train_steps,
         layout=layout,
     )
+    if report:
+        result.save_html(report)
     if json:
         print(result.to_json())
     else:
         _print_table(result, all_rows)
-    if report:
-        result.save_html(report)
     raise SystemExit(0 if result.ok else 1)
 
 
@@ -187,32 +188,39 @@ def _print_table(report: "Report", all_rows: bool) -> None:
         figures = (f"{x:.1e}" if x else "0" for x in (row.error, row.tolerance))
         floor, verdict = f"{min(floors):.1e}" if floors else "", "ok" if row.ok else "DIFFERS"
         table.add_row(
-            row.level, row.name, *figures, floor, verdict, style=None if row.ok else "red"
+            row.level,
+            printable(row.name),
+            *figures,
+            floor,
+            verdict,
+            style=None if row.ok else "red",
         )
-    print(f"{'Flax' if report.by_names else 'JAX'} against {report.reference}")
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    echo(f"{'Flax' if report.by_names else 'JAX'} against {report.reference}")
+    with (console := Console(markup=False, emoji=False, highlight=False)).capture() as drawn:
+        console.print(table)
+    print(drawn.get(), end="")  # On a closed pipe, rich would exit by itself.
     if hidden := len(report.rows) - len(rows):
-        print(f"({hidden} more rows: --all-rows prints them.)")
+        echo(f"({hidden} more rows: --all-rows prints them.)")
     if figures_of_logits := report.logits:
         print(
             "Logits: largest difference {largest_difference:.1e}, KL {kl:.1e}, "
             "top-1 agreement {top1_agreement:.1%}.".format(**figures_of_logits)
         )
     _print_neighbourhood(report.neighbourhood)
-    print(*report.notes, report.finding, sep="\n")
+    echo(*report.notes, report.finding)
 
 
 def _print_neighbourhood(places: "list[Place]") -> None:
     width = max((len(place.value) for place in places), default=0)
     for side, alike in itertools.groupby(places, lambda place: place.side):
-        print(f"\nIn {side}:")
+        echo(f"\nIn {side}:")
         for (source, code), on_a_line in itertools.groupby(
             alike, lambda one: (one.source, one.code)
         ):
-            print(f"  {source or 'the inputs'}  {code}".rstrip())
+            echo(f"  {source or 'the inputs'}  {code}".rstrip())
             for place in on_a_line:
                 mark = ">" if place.state == "parts here" else " "
-                print(f"  {mark} {place.state:<11}  {place.value:<{width}}  {place.path}".rstrip())
+                echo(f"  {mark} {place.state:<11}  {place.value:<{width}}  {place.path}".rstrip())
     print(end="\n" * bool(places))
 
 

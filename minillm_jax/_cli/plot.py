@@ -3,6 +3,7 @@ from typing import Literal
 
 from minillm_jax._cli._common import parse
 from minillm_jax._errors import require
+from minillm_jax._terminal import echo
 
 
 def command(
@@ -22,7 +23,7 @@ def command(
 
     require(runs, "Name at least one run folder.")
     plot(runs, out, by)
-    print(out)
+    echo(out)
 
 
 def main(arguments: Sequence[str]) -> None:

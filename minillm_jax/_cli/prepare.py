@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Literal
 
 from minillm_jax._cli._common import parse, show
 from minillm_jax._errors import require
@@ -16,6 +17,7 @@ def command(
     force: bool = False,
     columns: tuple[str, ...] = (),
     shard: str | None = None,
+    allow: Literal["held-out"] | None = None,
 ) -> None:
     """Tokenise files into a store that many runs can read.
 
@@ -32,6 +34,7 @@ def command(
         force: Replace what is at --out.
         columns: The data's names for our fields, such as prompt=question completion=answer.
         shard: NUMBER/COUNT, from 0. Write only that part of the store, as one of COUNT jobs.
+        allow: held-out trains on files that their names or a card put in another split.
     """
     from minillm_jax._data.fields import Columns
     from minillm_jax._data.prepare import Preparation, prepare
@@ -51,6 +54,7 @@ def command(
         chat_template=chat_template,
         validation_fraction=validation_fraction,
         shard=None if shard is None else Shard.parse(shard),
+        trains_on_held_out=bool(allow),
     )
     folder = prepare(how.list_sources(files), locate(out), how, force=force, also_reads=[tokenizer])
     show({"store": str(folder) if shard else out} | summary(open_store(folder)), as_json=False)

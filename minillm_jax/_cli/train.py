@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from bridge._hints import Hints
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
 from minillm_jax._errors import CheckFailed, HostFault, InputError, explained
+from minillm_jax._terminal import tell
 from minillm_jax._train import flags as groups
-from minillm_jax._train.settings import TrainSettings, names, piece, read_toml, with_words_apart
+from minillm_jax._train.settings import TrainSettings, names, piece, read_settings, with_words_apart
 
 if TYPE_CHECKING:
     from minillm_jax._storage.saved import Saved
@@ -49,7 +50,7 @@ def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
     is_picos = path.lower().endswith((".yaml", ".yml"))
     if is_picos:
         from minillm_jax._cli._pico_config import read_pico_config
-    from_file = read_pico_config(path, flags) if is_picos else read_toml(path)
+    from_file = read_pico_config(path, flags) if is_picos else read_settings(path)
     if flags.get("scale_schedule") and "warmup_steps" in flags:  # That one is meant as typed.
         from_file.pop("schedule_steps", None)
     for either in ({"init", "preset"}, {"steps", "epochs"}):  # A flag replaces the file's choice.
@@ -84,8 +85,8 @@ def main(arguments: Sequence[str]) -> None:
         # An orderly exit would wait for the other hosts, which are gone or waiting for this one.
         try:
             sentence = explained(error)
-            print(f"error: {sentence}" if sentence else traceback.format_exc(-1), file=sys.stderr)
-            print("Training stopped; start every host again to resume the run.", file=sys.stderr)
+            tell(f"error: {sentence}" if sentence else traceback.format_exc(-1))
+            tell("Training stopped; start every host again to resume the run.")
             sys.stderr.flush()
         finally:
             os._exit(2 if explained(error) else 1)

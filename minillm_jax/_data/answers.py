@@ -6,6 +6,7 @@ shows what the template puts around each, in the same round of the same loop.
 """
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from os.path import commonprefix
@@ -89,8 +90,8 @@ class AnswerFinder:
 
         with contextlib.suppress(TemplateFailed):
             return self.template.rounds(marked(keep_calls=False), variables)
-        # It wants a call before each result. So only a call's name can stand for it, and all the
-        # rest of that round belongs to the call as well.
+        # It wants a call before each result. So only a call's name and arguments can stand for
+        # it, and all the rest of that round belongs to the call as well.
         calls = {at for at, turn in enumerate(turns) if "tool_calls" in turn}
         rounds = self.template.rounds(marked(keep_calls=True), variables)
         return [
@@ -175,7 +176,9 @@ def _first_marks_only(rounds: list[str]) -> Iterator[str]:
 
 def _stand_in(turn: Mapping[str, Any], mark: str, keep_calls: bool) -> Mapping[str, Any]:
     if keep_calls and "tool_calls" in turn:
-        function = functions_of(dict(turn))[0] | {"name": mark}
+        function, arguments = functions_of(dict(turn))[0], {"mark": mark}
+        spelt = isinstance(function.get("arguments"), str) and json.dumps(arguments)
+        function = function | {"name": mark, "arguments": spelt or arguments}
         call = turn["tool_calls"][0]
         return {
             **turn,

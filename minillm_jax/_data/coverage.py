@@ -2,9 +2,11 @@
 
 import json
 from collections import Counter
+from collections.abc import Container
 
 import tokenizers
 
+from minillm_jax._data.pieces import located_ids
 from minillm_jax._data.report import cannot_encode
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import log
@@ -21,7 +23,7 @@ class Coverage:
         self._tried: set[str] = set()
         self._dropped: set[str] = set()
 
-    def lost(self, text: str, ids: list[int]) -> Counter[str]:
+    def lost(self, text: str, ids: Container[int]) -> Counter[str]:
         """Each character or word of `text` that `ids` do not hold, and how often."""
         lost: Counter[str] = Counter()
         characters = set(text)
@@ -31,9 +33,8 @@ class Coverage:
             plain = self._tokenizer.added_tokens.sub("", text)
             lost.update({character: plain.count(character) for character in sorted(dropped)})
         if self._unknown is not None and self._unknown in ids:
-            encoding = self._tokenizer.backend.encode(text, add_special_tokens=False)
-            places = zip(encoding.ids, encoding.offsets, strict=True)
-            spans = dict.fromkeys(span for id_, span in places if id_ == self._unknown)
+            all_ids, offsets = located_ids(text, self._tokenizer)
+            spans = dict.fromkeys(map(tuple, offsets[all_ids == self._unknown].tolist()))
             words = (text[start:end] for start, end in spans)
             spelling = self._tokenizer.backend.id_to_token(self._unknown)
             lost.update(word for word in words if word.strip() != spelling)

@@ -17,6 +17,7 @@ from minillm_jax._data.encode import Entry
 from minillm_jax._data.report import Report
 from minillm_jax._data.store import ANSWERS, CHECKED, INDEX, MASK, TOKENS
 from minillm_jax._data.tokenizer import COMPANION_NAMES
+from minillm_jax._documents import read_json
 from minillm_jax._errors import HostFault, InputError, require, validated
 from minillm_jax._files import (
     LOCK,
@@ -24,7 +25,6 @@ from minillm_jax._files import (
     children,
     is_local,
     locked,
-    read_json,
     sync,
     to_json,
     write_whole,

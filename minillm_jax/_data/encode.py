@@ -1,12 +1,11 @@
 """A chunk of rows and pieces of text to token ids. It needs nothing else, so any core can do it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import tokenizers
 from jaxtyping import Bool, UInt32
 
 from minillm_jax._data.answers import Span, end_of_turn_ids
@@ -14,7 +13,7 @@ from minillm_jax._data.conversations import Conversations
 from minillm_jax._data.coverage import Coverage
 from minillm_jax._data.fields import Columns
 from minillm_jax._data.pairs import joined_pair
-from minillm_jax._data.pieces import OVERLAP, Piece, cut
+from minillm_jax._data.pieces import OVERLAP, Piece, cut, located_ids
 from minillm_jax._data.records import (
     DESCRIPTIONS,
     Completion,
@@ -59,14 +58,10 @@ class Encoder:
     def __call__(self, units: Sequence[Row | Piece], piece_size: int) -> tuple[list[Entry], Report]:
         report = Report()
         items = [item for unit in units for item in self._read(unit, piece_size, report)]
-        rows = [item for item in items if isinstance(item, Entry)]
-        texts = [item for item in items if not isinstance(item, Entry)]
-        entries = rows or [
-            self._document(item, encoding.ids, report)
-            if isinstance(item, Piece)
-            else self._example(item, encoding, report)
-            for item, encoding in zip(texts, self._encoded(texts), strict=True)
-        ]
+        entries = [item for item in items if isinstance(item, Entry)]
+        entries += [self._example(x, report) for x in items if isinstance(x, _Example)]
+        pieces = [item for item in items if isinstance(item, Piece)]
+        entries += [self._document(x, self._ids_of(x), report) for x in pieces]
         return entries, report
 
     @property
@@ -129,9 +124,9 @@ class Encoder:
                 prompt = first.prompt
             else:
                 prompt = self._conversations.prompt(first, pair.prompt_turns)
-            asked, *whole = map(self._words.encode, [prompt, *texts])
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        asked, *whole = (self._located(text, where)[0].tolist() for text in (prompt, *texts))
         for text, ids in zip(texts, whole, strict=True):
             report.lose(self._coverage.lost(text, ids))
             ids += self._eos_after(text) if is_text else []
@@ -161,20 +156,19 @@ class Encoder:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
 
-    def _encoded(self, items: Sequence[Piece | _Example]) -> list[tokenizers.Encoding]:
-        if not items:
-            return []
-        backend = self._words.backend
-        encoder = backend.encode_batch_fast if self.kind == "text" else backend.encode_batch
+    def _ids_of(self, piece: Piece) -> list[int]:
         try:
-            return encoder([item.text for item in items], add_special_tokens=False)
-        except Exception:  # The library raises nothing narrower, and does not say for which text.
-            for item in items:
-                try:
-                    self._words.encode(item.text)
-                except InputError as error:
-                    raise InputError(f"{item.where}: {error}") from None
+            [encoding] = self._words.backend.encode_batch_fast([piece.text], False, False)
+        except Exception:  # The library raises nothing narrower, and does not say for what.
+            self._located(piece.text, piece.where)
             raise
+        return encoding.ids
+
+    def _located(self, text: str, where: str) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return located_ids(text, self._words)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
 
     def _document(self, piece: Piece, ids: list[int], report: Report) -> Entry:
         own = piece.text if piece.is_first else piece.text[OVERLAP:]
@@ -184,16 +178,16 @@ class Encoder:
         ids += self._eos_after(piece.text) if piece.is_last else []
         return Entry(np.array(ids, np.uint32), None, n_bytes, piece.is_last)
 
-    def _example(self, example: _Example, encoding: tokenizers.Encoding, report: Report) -> Entry:
-        ids, offsets = encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
-        learnt = _overlapping(offsets, example.answers)
-        before = [] if example.is_chat else self._words.with_bos(ids)[: -len(ids) or None]
+    def _example(self, example: _Example, report: Report) -> Entry:
+        ids, offsets = self._located(example.text, example.where)
+        learnt, bos = _overlapping(offsets, example.answers), self._words.bos_ids
+        before = [] if example.is_chat or ids[: len(bos)].tolist() == bos else bos
         after = [] if example.is_chat else self._eos_after(example.text)
         lost = self._coverage.lost(example.text, ids)
         report.lose(lost)
         scored = _text_of(example.text, offsets, learnt, first_is_scored=bool(before))
         n_bytes = self._bytes_held(scored, ids, Report()) if lost else self._bytes_in(scored)
-        all_ids = np.array(before + ids + after, np.uint32)
+        all_ids = np.concatenate([before, ids, after], dtype=np.uint32, casting="unsafe")
         ends = np.full(len(after), bool(example.answers))
         learnt = np.concatenate([np.zeros(len(before), bool), learnt, ends])
         if example.is_chat:
@@ -229,9 +223,11 @@ class Encoder:
             '{"eos_token": "..."} in a tokenizer_config.json beside the tokenizer.',
         )
         eos = self._words.added.get(self._words.eos_ids[0])
-        return [] if eos and text.rstrip().endswith(eos.content) else self._words.eos_ids[:1]
+        can_be_spelt = eos and not self._words.backend.encode_special_tokens
+        is_spelt = eos and can_be_spelt and text.rstrip().endswith(eos.content)
+        return [] if is_spelt else self._words.eos_ids[:1]
 
-    def _bytes_held(self, text: str, ids: list[int], report: Report) -> int:
+    def _bytes_held(self, text: str, ids: Container[int], report: Report) -> int:
         lost = self._coverage.lost(text, ids)
         report.lose(lost)
         return self._bytes_in(text) - sum(len(x.encode()) * times for x, times in lost.items())

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import json
 import math
 import re
@@ -19,6 +18,7 @@ FIELDS = (
     *("messages", "conversations", "instruction", "input", "output", "history", "system"),
     *("tools", "documents", "chat_template_kwargs", "chosen", "rejected"),
 )
+MOST_LITERALS = 2**20
 OF_A_TURN = ("role", "content", "weight")
 
 # Beside a text or ids, most fields describe it. These would say more of what to learn.
@@ -47,8 +47,6 @@ class Columns:
     """Pairs of our name and the data's."""
     text_only: str | None = None
     """Every record is the document in this column, whatever else it has."""
-    prefers_pairs: bool = dataclasses.field(default=False, compare=False)
-    """A record that has chosen and rejected is a pair, whatever else it has."""
 
     @classmethod
     def parse(cls, pairs: Sequence[str], text_column: str | None) -> "Columns":
@@ -81,10 +79,13 @@ class Columns:
         }
         return kept | {ours: fields[column] for ours, column in moves.items()}, set(moves)
 
-    def note_unused(self, report: Report, where: str) -> None:
+    def require_used(self, report: Report, where: str) -> None:
+        """A mistyped name would leave another field to be learnt."""
         for ours, column in self.theirs:
-            if f"{column} as {ours}" not in report.counts:
-                report.note(f"--columns names {column!r}, which no record has.", where)
+            require(
+                f"{column} as {ours}" in report.counts,
+                f"--columns names {column!r}, which no record of {where} has; check its spelling.",
+            )
 
 
 def account_for(
@@ -128,8 +129,9 @@ def structured(value: Any, field: str) -> Any:
     """A table's cell, and many a data set, keeps a list or an object as a string."""
     if not isinstance(value, str):
         return value
-    for parse in (json.loads, ast.literal_eval):  # pandas writes the second.
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
+    # pandas writes the second, whose parser takes hundreds of bytes for each value.
+    for parse in (json.loads, ast.literal_eval)[: 1 + (value.count(",") < MOST_LITERALS)]:
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
             return parse(value)
     remedy = "; a list that was printed into a CSV cell may be cut short, so save as JSON Lines"
     raise InputError(

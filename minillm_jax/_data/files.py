@@ -34,6 +34,7 @@ FORMS: dict[str, Form] = {
 SHARD_NUMBER = re.compile(r"[._-](part[._-]?)?\d+([_-]of[_-]\d+)?$")
 BLOCK_CHARACTERS = 2**20
 HEAD_BYTES = 2**13
+LONGEST_RECORD = 2**27  # Characters.
 
 
 def _open_zstd(path: Path) -> Any:
@@ -103,8 +104,9 @@ class DataFile:
         """Whether it starts with a line that is a JSON object, or with an array of objects."""
         start = head.removeprefix(codecs.BOM_UTF8).lstrip()
         if start.startswith(b"{"):
-            with self.open_text() as file, contextlib.suppress(ValueError, RecursionError):
-                return bool(json.loads(next(line for line in file if line.strip())))
+            first = next(line for _, line in self.lines() if line.strip())
+            with contextlib.suppress(ValueError, RecursionError):
+                return bool(json.loads(first))
         return bool(re.match(rb'\[\s*\{\s*"', start))
 
     @contextlib.contextmanager
@@ -131,6 +133,15 @@ class DataFile:
             # Bad bytes are let through here so that `require_text` can name their line.
             yield io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline)
 
+    def lines(self, newline: str | None = None) -> Iterator[tuple[int, str]]:
+        """With their numbers."""
+        with self.open_text(newline) as file:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_RECORD + 1), ""), 1):
+                if len(line) > LONGEST_RECORD:
+                    raise InputError(too_long(f"{self.name}, line {number}"))
+                self.require_text(line, number)
+                yield number, line
+
     def require_text(self, text: str, line: int) -> None:
         try:
             text.encode()
@@ -156,6 +167,13 @@ class DataFile:
                 self.require_text(block, line)
                 line += block.count("\n")
                 yield block
+
+
+def too_long(where: str) -> str:
+    return (
+        f"{where}: a record is past the limit of {LONGEST_RECORD:,} characters. Save one record a "
+        "line, or a long text as a .txt file."
+    )
 
 
 def digest(files: Iterable[Path]) -> str:

@@ -15,8 +15,9 @@ from jaxtyping import UInt32
 
 from minillm_jax._copies import version_of
 from minillm_jax._data.column import Column
+from minillm_jax._documents import read_json
 from minillm_jax._errors import HostFault, InputError
-from minillm_jax._files import cache_folder, is_local, read_json, read_range, to_json, write_whole
+from minillm_jax._files import cache_folder, is_local, read_range, to_json, write_whole
 
 BLOCK_BYTES = 2**16
 CHECKED_AT_EACH_START = 2**26  # Bytes of each file.

@@ -8,20 +8,22 @@ from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 from minillm_jax._data.fields import Columns
-from minillm_jax._data.files import FORMS, HEAD_BYTES, OPENERS, DataFile
+from minillm_jax._data.files import HEAD_BYTES, DataFile
 from minillm_jax._data.places import Found, find
 from minillm_jax._data.records import record_in
 from minillm_jax._data.report import HIDDEN, METADATA, OURS, Report
-from minillm_jax._data.splits import Files, SplitName, split_in, splits_by_card, splits_by_name
+from minillm_jax._data.splits import Files, SplitName, splits_by_card, splits_by_name
 from minillm_jax._data.tables import read_rows
+from minillm_jax._documents import parse_json
 from minillm_jax._errors import InputError, require, some_of
-from minillm_jax._files import is_local, kind_of, locate, parse_json
+from minillm_jax._files import is_local, kind_of, locate
 
 Purpose = Literal["training", "training and validation", "scoring"]
 
 OUR_HEADERS = ("store.json", "run.json", "shards.json")
 METADATA_NAMES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "_SUCCESS")
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|citation)(\.(md|txt|rst|cff|bib))?", re.IGNORECASE)
+RECORD_START = re.compile(rb'[^\n]*"(text|messages|conversations|prompt|instruction|input_ids)" *:')
 AGAIN = "read already, under this or another name"
 
 
@@ -31,6 +33,8 @@ class Source(NamedTuple):
     validation: list[DataFile]
     """Its own validation split, if that is to be used."""
     report: Report
+    unread: list[DataFile]
+    """Its other held-out files."""
 
 
 class Lister:
@@ -41,7 +45,7 @@ class Lister:
 
     def sources(self, names: Sequence[str], purpose: Purpose) -> list[Source]:
         """Sets to score must be listed first. They may overlap each other."""
-        sources = [self._source(name, purpose, len(names) > 1) for name in names]
+        sources = [self._source(name, purpose) for name in names]
         if purpose == "scoring":
             self._scored, self._seen = self._scored | self._seen, set()
         if not any(source.files for source in sources):
@@ -54,7 +58,7 @@ class Lister:
             )
         return sources
 
-    def _source(self, name: str, purpose: Purpose, among_others: bool) -> Source:
+    def _source(self, name: str, purpose: Purpose) -> Source:
         found, report = find(name), Report()
         require(
             found.files or found.passed or _is_folder(name),
@@ -66,15 +70,14 @@ class Lister:
             report.skip(link, AGAIN)
         splits = self._splits(found, report)
         used = _used_splits(set(splits.values()), purpose, chosen=found.is_pattern)
-        is_held_out = split_in(name.rpartition("/")[2]) in ("validation", "test")
-        if found.is_one_file and is_held_out and among_others and purpose != "scoring":
-            report.note("A file that is named like a held-out split is trained on.", name)
+        unread: list[DataFile] = []
         files: list[list[DataFile]] = [[], []]
         # Held-out files come first, so that one with two names is not trained on.
         for path, split in sorted(splits.items(), key=lambda x: x[1] in (None, "train")):
             file = found.files[path]
             if split not in used:
                 report.skip(file.name, f"the {split or 'train'} split")
+                unread.append(file)
             elif file.identity in self._scored and purpose != "scoring":
                 report.skip(file.name, "given as validation data")
             elif file.identity in self._seen:
@@ -82,11 +85,11 @@ class Lister:
             else:
                 files[used[split]].append(file)
                 self._seen.add(file.identity)
-        _note_oddities(files[0] + files[1], report)
+        _check_oddities(files[0] + files[1], report)
         if sum(x.size for x in files[1]) > 2 * sum(x.size for x in files[0]):
             held_out = some_of([x.name for x in files[1]])
             report.note("Most of the data is held out, since it is named for validation.", held_out)
-        return Source(name, files[0], files[1], report)
+        return Source(name, files[0], files[1], report, unread)
 
     def _splits(self, found: Found, report: Report) -> dict[PurePosixPath, SplitName | None]:
         """Of the files that are data."""
@@ -99,7 +102,7 @@ class Lister:
                 files.keys() - listed.keys(), "not listed in the README's header"
             )
             files = _without(files, others, report)
-        splits = listed or splits_by_name(files)
+        splits = listed or splits_by_name({x: file.is_named_a_table for x, file in files.items()})
         if any(file.is_named_a_table and splits[path] == "train" for path, file in files.items()):
             loose = [x for x in files if not (files[x].is_named_a_table or splits[x])]
             files = _without(files, dict.fromkeys(loose, "in none of the splits"), report)
@@ -176,24 +179,22 @@ def _small_json(file: DataFile) -> dict:
     return {}
 
 
-def _note_oddities(files: Sequence[DataFile], report: Report) -> None:
-    stems, series = defaultdict(list), defaultdict(set)
-    endings = "|".join(map(re.escape, (*FORMS, *OPENERS)))
+def _check_oddities(files: Sequence[DataFile], report: Report) -> None:
+    series = defaultdict(set)
     for file in files:
-        stems[re.sub(f"({endings})+$", "", file.name)].append(file.name)
         if numbered := re.fullmatch(r"(.*-)(\d{5})-of-(\d{5})[^/]*", file.name):
             series[numbered[1], int(numbered[3])].add(numbered[2])
         if file.stated_form == "text" and is_local(file.name):
             with file.open() as text:
                 head = text.read(HEAD_BYTES)
-            if file.starts_as_json(head):
-                report.note("JSON is learnt as prose, since its name ends in .txt.", file.name)
+            require(
+                not (file.starts_as_json(head) and RECORD_START.match(head)),
+                f"{file.name} holds JSON records, which would be learnt as prose; end its name in "
+                ".jsonl.",
+            )
     texts = [file.name for file in files if file.form == "text"]
     if texts and any(file.is_named_a_table for file in files):
         report.note("Text files beside the tables are learnt too.", some_of(texts))
-    for names in stems.values():
-        if len(names) > 1:
-            report.note("Files that may be copies are all read.", " and ".join(names))
     for (start, count), numbers in series.items():
         if 1 < len(numbers) < count:
             report.note(f"Only {len(numbers)} of {count} numbered shards are read.", f"{start}*")

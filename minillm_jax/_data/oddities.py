@@ -7,7 +7,7 @@ import tokenizers
 
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.tokenizer_classes import rebuilt_steps
-from minillm_jax._errors import log
+from minillm_jax._errors import log, require
 
 SAMPLES = (
     "Hello, WORLD'S end: it's 2026 or 1234567.\n\n    if x_1 == (y+10):\r\n\t\treturn   42\n",
@@ -16,25 +16,23 @@ SAMPLES = (
 
 
 def announce_oddities(tokenizer: Tokenizer) -> None:
+    for id_ in tokenizer.bos_ids:
+        require(
+            tokenizer.backend.id_to_token(id_) is not None,
+            f"The tokenizer of {tokenizer.where} starts each text with the id {id_}, which is none "
+            f"of its {tokenizer.vocab_size} tokens; mend the post_processor in tokenizer.json.",
+        )
     for sentence in _oddities(tokenizer):
         log.warning("%s", sentence)
 
 
 def _oddities(tokenizer: Tokenizer) -> Iterator[str]:
     backend, config = tokenizer.backend, tokenizer.config
-    for id_ in tokenizer.bos_ids:
-        if backend.id_to_token(id_) is None:
-            yield (
-                f"The tokenizer starts each text with the id {id_}, which is none of its "
-                f"{tokenizer.vocab_size} tokens; mend the post_processor in tokenizer.json."
-            )
     for id_, token in config.get("added_tokens_decoder", {}).items():
         text = token["content"] if isinstance(token, dict) else token
         if (found := backend.token_to_id(text)) != int(id_):
             yield f"tokenizer_config.json gives {text!r} the id {id_}, but it gets {found}."
             break
-    if config.get("split_special_tokens"):
-        yield "The tokenizer's split_special_tokens is not applied: their spellings become them."
     name = str(config.get("tokenizer_class"))
     rebuilt = rebuilt_steps(name.removesuffix("Fast"), config)
     own = (backend.normalizer, backend.pre_tokenizer)

@@ -12,8 +12,10 @@ from etils import epath
 from minillm_jax._data.draft import Draft, drafted
 from minillm_jax._data.encode import Encoder
 from minillm_jax._data.fields import Columns
+from minillm_jax._data.files import DataFile
 from minillm_jax._data.finishing import finish
-from minillm_jax._data.listing import Lister, Source
+from minillm_jax._data.held_out import with_splits_apart, without_copies
+from minillm_jax._data.listing import Lister, Purpose, Source
 from minillm_jax._data.oddities import announce_oddities
 from minillm_jax._data.reading import Chunk, Reading
 from minillm_jax._data.records import kind_of
@@ -31,7 +33,7 @@ from minillm_jax._data.store import (
 from minillm_jax._data.tokenizer import COMPANION_NAMES, Tokenizer, write_companions
 from minillm_jax._data.workers import on_every_core
 from minillm_jax._destination import Destination, Output
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import PathLike, exists, locate, to_json
 from minillm_jax._progress import progress
 from minillm_jax._staging import staged
@@ -49,6 +51,7 @@ class Preparation:
     validation_fraction: float | None = None
     """None takes a folder's own validation split, and otherwise the usual share."""
     shard: Shard | None = None
+    trains_on_held_out: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -60,9 +63,17 @@ class Preparation:
     def fraction(self) -> float:
         return USUAL_FRACTION if self.validation_fraction is None else self.validation_fraction
 
-    def list_sources(self, names: Sequence[str], lister: Lister | None = None) -> list[Source]:
-        lister, own_split = lister or Lister(self.columns), self.validation_fraction is None
-        return lister.sources(names, "training and validation" if own_split else "training")
+    def list_sources(self, names: Sequence[str]) -> list[Source]:
+        return self.kept_apart(Lister(self.columns).sources(names, self.purpose))
+
+    @property
+    def purpose(self) -> Purpose:
+        return "training and validation" if self.validation_fraction is None else "training"
+
+    def kept_apart(self, sources: list[Source], scored: Sequence[DataFile] = ()) -> list[Source]:
+        if not self.trains_on_held_out:
+            sources = with_splits_apart(sources, validates=self.validation_fraction is None)
+        return without_copies(sources, scored)
 
     def tokenizer_for(self, sources: Sequence[Source]) -> Tokenizer:
         """One that is trained never sees a validation split."""
@@ -134,7 +145,7 @@ def prepare(
         require(
             how.shard
             or (draft.progress.tokens > 1 and min(draft.progress.part_entries) < len(sources)),
-            "The data is empty: there is nothing in it to learn or to score.",
+            f"{some_of([x.name for x in sources])} is empty: there is nothing to learn or to score.",
         )
         folder.mkdir()
         write_companions(folder, words.files if words else {})
@@ -224,5 +235,5 @@ def _report(sources: Sequence[Source], reading: Reading, how: Preparation, draft
             report.add(source.report)
     report.add(draft.progress.report)
     if how.shard is None:
-        how.columns.note_unused(report, sources[0].name)
+        how.columns.require_used(report, sources[0].name)
     return report

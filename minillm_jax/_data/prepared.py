@@ -15,16 +15,19 @@ from minillm_jax._data.shards import LIST, open_shards
 from minillm_jax._data.splits import split_in
 from minillm_jax._data.store import CHECKSUMS, HEADER, TOKENS, Store, open_store
 from minillm_jax._data.token_files import has_llmc_header, is_bare, open_nanogpt, open_token_files
+from minillm_jax._data.token_width import UNKNOWN, Width
 from minillm_jax._data.tokenizer import COMPANION_NAMES
 from minillm_jax._errors import require
 from minillm_jax._files import exists, is_local, kind_of, locate
 from minillm_jax._hub import DATA_SETS
 
 
-def open_prepared(source: str, validation_fraction: float = 0.0) -> Store | None:
+def open_prepared(
+    source: str, validation_fraction: float = 0.0, width: Width = UNKNOWN
+) -> Store | None:
     """None for files that have yet to be tokenised."""
     if source.startswith(DATA_SETS) or (not is_local(source) and set("*?[") & set(source)):
-        return _token_files(source, validation_fraction)
+        return _token_files(source, validation_fraction, width)
     path = locate(source)
     require_complete(path)
     if kind_of(path) == "folder":
@@ -33,7 +36,7 @@ def open_prepared(source: str, validation_fraction: float = 0.0) -> Store | None
         if exists(path / HEADER) and _is_meant_as_a_store(path):
             return open_store(path)
         if not exists(path / "train.bin"):
-            return _token_files(source, validation_fraction)
+            return _token_files(source, validation_fraction, width)
         train, validation = (
             path / "train.bin",
             path / "val.bin" if exists(path / "val.bin") else None,
@@ -44,17 +47,21 @@ def open_prepared(source: str, validation_fraction: float = 0.0) -> Store | None
         train = epath.Path(f"{path}.bin") if is_prefix else path
         train, validation = train.with_suffix(".bin") if train.suffix == ".idx" else train, None
         if train.suffix != ".bin" or not exists(train):
-            return _token_files(source, validation_fraction)
-    bare = functools.partial(open_nanogpt, train, validation)
+            return _token_files(source, validation_fraction, width)
+    bare = functools.partial(open_nanogpt, train, validation, width)
     if is_bare(train):
         return bare()
-    store = open_token_files([train], [validation] if validation else [], validation_fraction)
+    store = open_token_files(
+        [train], [validation] if validation else [], validation_fraction, width
+    )
     return dataclasses.replace(store, as_opened_earlier=bare)
 
 
-def all_prepared(sources: Sequence[str], validation_fraction: float = 0.0) -> list[Store]:
+def all_prepared(
+    sources: Sequence[str], validation_fraction: float = 0.0, width: Width = UNKNOWN
+) -> list[Store]:
     """Every source, or none if they are raw files."""
-    stores = [open_prepared(source, validation_fraction) for source in sources]
+    stores = [open_prepared(source, validation_fraction, width) for source in sources]
     named = [source for source, store in zip(sources, stores, strict=True) if store]
     require(
         len(named) in (0, len(sources)),
@@ -70,7 +77,7 @@ def _is_meant_as_a_store(folder: epath.Path) -> bool:
     )
 
 
-def _token_files(source: str, validation_fraction: float) -> Store | None:
+def _token_files(source: str, validation_fraction: float, width: Width) -> Store | None:
     found = find(source)
     names = set(map(str, found.files))
 
@@ -105,7 +112,7 @@ def _token_files(source: str, validation_fraction: float) -> Store | None:
             by_split[split].append(locate(file.name))
     report.announce()
     require(by_split["train"], f"{source} has only held-out files; name those to train on.")
-    return open_token_files(by_split["train"], by_split["validation"], validation_fraction)
+    return open_token_files(by_split["train"], by_split["validation"], validation_fraction, width)
 
 
 def _is_raw_data(file: DataFile) -> bool:

@@ -4,7 +4,7 @@ from minillm_jax._data.answers import end_of_turn_ids
 from minillm_jax._data.chat import ChatTemplate
 from minillm_jax._data.coverage import encode_prompt
 from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._errors import log
+from minillm_jax._errors import require
 
 
 def prompt_ids(text: str, words: Tokenizer, chat: bool, system: str | None = None) -> list[int]:
@@ -12,8 +12,10 @@ def prompt_ids(text: str, words: Tokenizer, chat: bool, system: str | None = Non
         return words.with_bos(encode_prompt(words, text)) or words.eos_ids[:1]
     opening = [{"role": "system", "content": system}] if system else []
     rendered = ChatTemplate(words).render([*opening, {"role": "user", "content": text}], {}, True)
-    if system and system.strip() not in rendered:
-        log.warning("The chat template leaves out the system message.")
+    require(
+        not system or system.strip() in rendered,
+        f"The chat template from {words.where} leaves out --system; put it in the prompt.",
+    )
     return encode_prompt(words, rendered)
 
 

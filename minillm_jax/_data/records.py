@@ -32,6 +32,7 @@ IGNORED_LABEL = -100
 DESCRIPTIONS = {"text": "text", "rows": "input_ids", "examples": "a prompt or messages"}
 DESCRIPTIONS["pairs"] = "chosen and rejected answers"
 ANSWERS, PROMPTS = ("chosen", "rejected"), ("prompt", "conversations", "messages", "instruction")
+PAIRS_PROMPTS = {"prompt", "conversations", "instruction"}
 
 
 class Ids(NamedTuple):
@@ -90,6 +91,8 @@ def record_in(row: Row, columns: Columns, report: Report) -> Record | None:
         return _Reading(row, columns, report).record()
     except InputError as error:
         raise InputError(f"{row.where}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{row.where}: the record is nested too deeply.") from None
 
 
 class _Reading:
@@ -109,11 +112,11 @@ class _Reading:
 
     def _form(self) -> Callable[[], Record | None]:
         forms: dict[tuple[str, ...], Callable[[], Record | None]] = {
+            ANSWERS: self._pair,
             ("input_ids",): self._ids,
             ("messages",): lambda: self._conversation(*self._turns("messages")),
             ("prompt", "completion"): self._completion,
             ("text",): self._text,
-            ANSWERS: self._pair,  # After the forms above, which released commands read as they do.
             ("conversations",): lambda: self._conversation(*self._turns("conversations")),
             ("instruction", "output"): self._alpaca,
         }
@@ -121,19 +124,14 @@ class _Reading:
         if column in self._left:
             return self._text
         there = [x for x in forms if not column and all(self._left.get(n) is not None for n in x)]
-        chosen = [names for names in there if self._mapped.intersection(names)]
+        if not all(isinstance(self._left.get(name), str | list | dict) for name in ANSWERS):
+            there = [names for names in there if names != ANSWERS]  # They may be flags or counts.
+        # Beside a pair, a mapped prompt is the pair's.
+        mapped = self._mapped - (PAIRS_PROMPTS if ANSWERS in there else set())
+        chosen = [names for names in there if mapped.intersection(names)]
         filled = [names for names in there if any(self._left[name] != "" for name in names)]
-        if ANSWERS in there and self._columns.prefers_pairs:
-            return self._pair
         if there:
-            form = (chosen or filled or there)[0]
-            if ANSWERS in there and form != ANSWERS and not chosen:
-                self._report.note(
-                    f"The record is learnt from its {form[-1]}. To train on chosen and rejected "
-                    "with DPO, give train --dpo-beta, or prepare --columns chosen=chosen.",
-                    self._row.where,
-                )
-            return forms[form]
+            return forms[(chosen or filled or there)[0]]
         if "text" in self._left and not column and not self._left.keys() & set(FIELDS[1:]):
             return self._text
         null = [name for name, value in self._left.items() if value is None]

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minillm_jax._errors import log, printable, some_of
+from minillm_jax._errors import log, some_of
 
 MOST_NAMES = 200  # Of fields, notices or characters, so that odd data cannot fill the memory.
 
@@ -68,7 +68,7 @@ class Report:
                 log.warning("Skipped (%s): %s.", reason, some_of(files))
         for sentence, (records, where) in self.notices.items():
             place = f"{records:,} records, the first at {where}" if records > 1 else where
-            log.warning("%s", printable(f"{sentence} ({place})"))
+            log.warning("%s (%s)", sentence, place)
         if self.unencodable:
             log.warning("%s", cannot_encode(self.unencodable))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from minillm_jax._data.pairs import halves
 from minillm_jax._data.store import Split
@@ -48,6 +48,8 @@ class Sequences:
         """How many neighbouring sequences belong together."""
         self.losses: dict[str, int] = {}
         """What training does not see, where that has been counted."""
+        self.lost_share = 0.0
+        """Of the examples or pairs, those that have nothing left to learn or to compare."""
         self._rows: Sequence[Sequence[Span]] | np.ndarray | None = None
         rows, fits = len(split.bounds) - 1, split.longest <= seq_len + 1
         if split.kind == "text":
@@ -104,6 +106,13 @@ class Sequences:
         truncated, useless = int((spans[:, 1] < ends).sum()), int((~useful).sum())
         self.losses = {"truncated": truncated, "tokens cut off": int((ends - spans[:, 1]).sum())}
         self.losses["with nothing to learn"] = useless
+        lost = (firsts > 0) & ~useful
+        if split.kind == "pairs":
+            equal = _are_equal(split, spans.reshape(-1, 2, 2)).repeat(2) & useful
+            lost, self.losses["equal to their pair's other answer"] = lost | equal, int(equal.sum())
+            if equal.any():
+                log.warning("%d pairs are equal as far as they are read.", equal.sum() // 2)
+        self.lost_share = float(lost.mean()) if lost.size else 0.0
         if truncated or useless:
             log.warning(
                 "Of %d %s, %d were truncated to %d tokens, and %d had nothing to train on.",
@@ -116,6 +125,13 @@ class Sequences:
                 ),
             )
         return spans[useful]
+
+
+def _are_equal(split: Split, pairs: Int[np.ndarray, "pairs 2 2"]) -> Bool[np.ndarray, " pairs"]:
+    equal = np.diff(pairs[:, 0])[:, 0] == np.diff(pairs[:, 1])[:, 0]
+    for at in np.flatnonzero(equal):
+        equal[at] = np.array_equal(*(split.tokens[start:end] for start, end in pairs[at].tolist()))
+    return equal
 
 
 def bounds_of(split: Split) -> Int[np.ndarray, " sequences+1"]:

@@ -14,16 +14,9 @@ from etils import epath
 from minillm_jax._copies import require_complete
 from minillm_jax._data.report import Report
 from minillm_jax._data.store import HEADER, Store, joined_splits, open_store, tokenizer_in
+from minillm_jax._documents import read_versioned
 from minillm_jax._errors import require, some_of, validated
-from minillm_jax._files import (
-    children,
-    exists,
-    is_local,
-    kind_of,
-    read_versioned,
-    to_json,
-    write_whole,
-)
+from minillm_jax._files import children, exists, is_local, kind_of, to_json, write_whole
 
 FORMAT_VERSION = 1
 LIST = "shards.json"

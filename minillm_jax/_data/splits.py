@@ -1,14 +1,16 @@
 """Which split each file of a data set is in, by its card or else by the Hub's rules for names."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fsspec.utils import glob_translate
 
-from minillm_jax._data.files import SHARD_NUMBER, DataFile
-from minillm_jax._errors import InputError, log
+from minillm_jax._data.files import BLOCK_CHARACTERS, SHARD_NUMBER, DataFile
+from minillm_jax._documents import parse_yaml
+from minillm_jax._errors import InputError, require
 
 SplitName = Literal["train", "validation", "test"]
 Files = Mapping[PurePosixPath, DataFile]
@@ -32,17 +34,19 @@ def _words(name: str) -> list[str]:
     return re.findall(r"h[eo]ldout|[^-._ 0-9=]+", re.sub(r"(?<=h[eo]ld).out", "out", name.lower()))
 
 
-def splits_by_name(files: Files) -> dict[PurePosixPath, SplitName | None]:
-    found = {path: _split_of(path.parts) for path in files}
+def splits_by_name(
+    is_a_table: Mapping[PurePosixPath, bool],
+) -> dict[PurePosixPath, SplitName | None]:
+    found = {path: _split_of(path.parts) for path in is_a_table}
     rests = {path: _beside_the_split(path) for path, split in found.items() if split}
     of_held_out = {rest for path, rest in rests.items() if found[path] != "train"}
     for path, rest in rests.items():  # `the-great-train-robbery.txt` shows no split by itself.
-        is_telling = files[path].is_named_a_table or len(rest) < 2 or rest in of_held_out
+        is_telling = is_a_table[path] or len(rest) < 2 or rest in of_held_out
         if found[path] == "train" and is_telling:
             return found
     # Among texts, `how-to-test.md` and `dev/notes.md` are just texts.
     return {
-        path: split if files[path].is_named_a_table or _is_plainly_held_out(path) else None
+        path: split if is_a_table[path] or _is_plainly_held_out(path) else None
         for path, split in found.items()
     }
 
@@ -68,42 +72,68 @@ def _is_plainly_held_out(path: PurePosixPath) -> bool:
     return bool({name.lower() for name in names} & {"test", "validation", "valid", "val"})
 
 
+class Card(NamedTuple):
+    """The header of a data set's README."""
+
+    configs: dict[str, list[tuple[str, str]]]
+    """Each one's patterns, after the names of their splits."""
+    default: str | None
+
+    @classmethod
+    def read(cls, file: DataFile) -> "Card | None":
+        start = next(file.blocks(), "")
+        if not (header := re.match(r"(?s)\s*---\n(.*?)\n---", start)):
+            is_open = start.lstrip().startswith("---") and len(start) == BLOCK_CHARACTERS
+            require(not is_open, f"The header of {file.name} is too long; name the data's files.")
+            return None
+        stated = parse_yaml(header[1], f"The header of {file.name}")
+        try:
+            listed = (stated or {}).get("configs") or []
+            named = {str(x.get("config_name")): x for x in listed}
+            usual = [name for name, x in named.items() if x.get("default") or name == "default"]
+            configs = {name: _patterns(config) for name, config in named.items()}
+        except (AttributeError, TypeError, KeyError) as error:
+            raise InputError(
+                f"The header of {file.name} cannot be read ({error}); mend it."
+            ) from None
+        return cls(configs, next(iter(usual or [*configs] * (len(configs) == 1)), None))
+
+    def split_of(self, path: str) -> str | None:
+        """In any config. Beside a training split, one of any other name is held out."""
+        found = [
+            split_in(name) or name
+            for patterns in self.configs.values()
+            for name, pattern in patterns
+            if _matches(pattern, path)
+            and (split_in(name) or any(split_in(x) == "train" for x, _ in patterns))
+        ]
+        return next((split for split in found if split != "train"), found[0] if found else None)
+
+
 def splits_by_card(files: Files) -> dict[PurePosixPath, SplitName | None] | None:
     """For the files of the default config. None if the README's header does not list them."""
-    card = files.get(PurePosixPath("README.md"))
-    if card is None or not next(card.blocks(), "").lstrip().startswith("---"):
-        return None
-    from huggingface_hub import DatasetCard  # Slow to import.
-
-    try:
-        configs = DatasetCard("".join(card.blocks())).data.get("configs") or []
-        usual = [x for x in configs if x.get("default") or x.get("config_name") == "default"]
-        config = next(iter(usual or configs * (len(configs) == 1)), None)
-        patterns = _patterns(config) if config else []
-    except Exception as error:  # YAML's errors, or a header of another shape.
-        raise InputError(f"The header of {card.name} cannot be read ({error}); mend it.") from None
-    if configs and config is None:
-        names = ", ".join(str(x.get("config_name")) for x in configs[:8])
-        log.warning(
-            "%s lists several configs (%s), and all are read; name the folder of one.",
-            card.name,
-            names,
-        )
+    readme = files.get(PurePosixPath("README.md"))
+    card = readme and Card.read(readme)
+    patterns = card.configs[card.default] if card and card.default else []
     found = {
-        path: split
-        for split, pattern in patterns
-        for path in files
-        if re.match(glob_translate(pattern.removeprefix("./")), str(path))
+        path: split_in(name) for name, x in patterns for path in files if _matches(x, str(path))
     }
-    if None in {
-        split for split, _ in patterns
-    }:  # The card lists files, and leaves the splits open.
-        named = splits_by_name({path: files[path] for path in found})
+    if not all(split_in(name) for name, _ in patterns):  # It leaves the splits open.
+        named = splits_by_name({path: files[path].is_named_a_table for path in found})
         return {path: split or named[path] for path, split in found.items()} or None
     return found or None
 
 
-def _patterns(config: Mapping[str, Any]) -> list[tuple[SplitName | None, str]]:
+def _matches(pattern: str, path: str) -> bool:
+    return bool(_compiled(pattern).match(path))
+
+
+@functools.lru_cache(2**14)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(glob_translate(pattern.removeprefix("./")))
+
+
+def _patterns(config: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Held-out splits come last, so that they keep a file that two patterns match."""
 
     def as_list(value: Any) -> list[Any]:
@@ -115,8 +145,8 @@ def _patterns(config: Mapping[str, Any]) -> list[tuple[SplitName | None, str]]:
         for entry in as_list(config.get("data_files") or ["**"] * bool(inside))
     ]
     patterns = [
-        (split_in(entry.get("split", "")), inside + pattern)
+        (str(entry.get("split", "")), inside + pattern)
         for entry in listed
         for pattern in as_list(entry["path"])
     ]
-    return sorted(patterns, key=lambda pair: pair[0] in ("validation", "test"))
+    return sorted(patterns, key=lambda pair: split_in(pair[0]) in ("validation", "test"))

@@ -18,9 +18,11 @@ from minillm_jax._data.files import digest
 from minillm_jax._data.integrity import CheckedFile, blocks_in, changed, found_once, read_exactly
 from minillm_jax._data.records import MASKED, Kind
 from minillm_jax._data.report import Report
+from minillm_jax._data.same_ids import difference
 from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer, read_companions
+from minillm_jax._documents import read_versioned
 from minillm_jax._errors import HostFault, InputError, log, require, validated
-from minillm_jax._files import exists, is_local, read_versioned, size_of, to_json
+from minillm_jax._files import exists, is_local, size_of, to_json
 
 FORMAT_VERSION = 3
 HEADER = "store.json"
@@ -90,13 +92,13 @@ class Split:
     def of_text(cls, tokens: Column, mask: Column | None = None, **more: Any) -> "Split":
         return cls("text", tokens, mask, Column.of(np.array([0, len(tokens)])), **more)
 
-    def embedded_in(self, rows: int) -> "Split":
+    def embedded_in(self, rows: int, name: str) -> "Split":
         """Another tool's files do not state their largest id, so each read is checked."""
 
         def checked(ids: np.ndarray) -> np.ndarray:
             for id_ in (ids.min(initial=0), ids.max(initial=0)):
                 if not 0 <= id_ < rows:
-                    raise HostFault(outside_the_vocabulary(int(id_), rows))
+                    raise HostFault(outside_the_vocabulary(name, int(id_), rows))
             return ids
 
         return dataclasses.replace(self, tokens=self.tokens.map(checked))
@@ -147,35 +149,47 @@ class Store:
     as_opened_earlier: Callable[[], "Store"] | None = None
     """For a run that began when such files were held out or fingerprinted in another way."""
 
+    def require_tokenizer(self, tokenizer: Tokenizer | None, is_trained: bool) -> None:
+        """`tokenizer` is the model's, or the one that the user has vouched for."""
+        if self.tokenizer is None:
+            return
+        where = self.tokenizer.where
+        if tokenizer and (part := difference(tokenizer, self.tokenizer)):
+            raise InputError(
+                f"{where} was prepared with another tokenizer than the model's, by its {part}; "
+                "prepare it again with --tokenizer naming the model's."
+            )
+        require(
+            tokenizer or not (is_trained and self.tokenizer.was_trained_here),
+            f"The model has no tokenizer, and that of {where} was trained by minillm, so the model "
+            "may never have seen its ids. Prepare it with the model's, or if this is the model's, "
+            f"give --tokenizer {where}.",
+        )
+
     def require_fits(
-        self, vocab_size: int, tokenizer: Tokenizer | None, chat_template: str | None
+        self, vocab_size: int, tokenizer: Tokenizer | None, chat_template: str | None, name: str
     ) -> None:
         """`chat_template` is the file that the flag names."""
         if self.tokenizer and self.train.kind in MASKED:
             require(
                 self.tokenizer.with_chat_template(chat_template).chat_templates
                 == self.tokenizer.chat_templates,
-                f"The data was prepared with another chat template than {chat_template}; prepare "
-                "it again with --chat-template.",
+                f"{self.tokenizer.where} was prepared with another chat template than "
+                f"{chat_template}; prepare it again with --chat-template.",
             )
-        require(
-            not (tokenizer and self.tokenizer) or tokenizer.same_ids_as(self.tokenizer),
-            "The data was prepared with another tokenizer than the model's; prepare it again "
-            "with --tokenizer naming the model's.",
-        )
         if self.largest_id < vocab_size:
             return
         if (words := tokenizer or self.tokenizer) and self.largest_id < words.vocab_size:
             ids = joined([x.tokens for x in (self.train, self.validation) if x])
             whole, ids_read = len(ids) <= MOST_COUNTED, ids[:MOST_COUNTED]
-            what = "The data" if whole else "The start of the data"
+            what = name if whole else f"The start of {name}"
             words.require_embedded(ids_read[ids_read >= vocab_size].tolist(), vocab_size, what)
-        raise InputError(outside_the_vocabulary(self.largest_id, vocab_size))
+        raise InputError(outside_the_vocabulary(name, self.largest_id, vocab_size))
 
 
-def outside_the_vocabulary(id_: int, rows: int) -> str:
+def outside_the_vocabulary(name: str, id_: int, rows: int) -> str:
     return (
-        f"The data has the token id {id_}, outside the model's vocabulary of {rows}; make the ids "
+        f"{name} has the token id {id_}, outside the model's vocabulary of {rows}; make the ids "
         "with the model's tokenizer, or for a new model raise --vocab-size."
     )
 

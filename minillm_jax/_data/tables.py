@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from minillm_jax._data.fields import FIELDS
-from minillm_jax._data.files import DataFile
+from minillm_jax._data.files import LONGEST_RECORD, DataFile, too_long
+from minillm_jax._data.json_values import FILLED, Value, json_values, without_repeats
 from minillm_jax._data.splits import split_in
 from minillm_jax._errors import InputError, log, require
-from minillm_jax._limits import require_on_host
 
 ROWS_AT_ONCE = 256
 NOT_LIKE_JSON = re.compile(r"\b(\w*binary\w*|timestamp|date\d+|time\d+|duration)\b(?!:)")
-PARSED_SIZE = 6  # Bytes of memory for each character of JSON, about.
+BYTES_AT_ONCE = 2**24
 
 
 class Row(NamedTuple):
@@ -33,7 +33,7 @@ class Row(NamedTuple):
         if not isinstance(self.content, str):
             return self.content
         try:
-            row = json.loads(self.content, object_pairs_hook=_without_repeats)
+            row = json.loads(self.content, object_pairs_hook=without_repeats)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise InputError(f"not a JSON object ({cause}); write one object a line.") from None
@@ -47,64 +47,42 @@ def read_rows(file: DataFile) -> Iterator[Row]:
     return _csv_rows(file) if file.form in ("csv", "tsv") else _arrow_rows(file)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        [(name, _)] = collections.Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"the field {name!r} is there twice")
-    return fields
-
-
 def _json_rows(file: DataFile) -> Iterator[Row]:
-    with file.open_text() as text:
+    start = next(filter(None, map(FILLED.search, file.blocks())), None)
+    if start and start[0] == "{":
         # Files that were joined keep their byte-order marks.
-        numbered = ((at, line.removeprefix("\ufeff")) for at, line in enumerate(text, 1))
+        numbered = ((at, line.removeprefix("\ufeff")) for at, line in file.lines())
         lines = ((at, line) for at, line in numbered if line.strip())
         first = list(itertools.islice(lines, 2))
         if len(first) == 2 and _are_json_lines(first[0][1].strip(), first[1][1]):
             for number, line in itertools.chain(first, lines):
-                file.require_text(line, number)
                 yield Row(f"{file.name}, line {number}", line, len(line))
             return
-    if first:
-        yield from _json_document(file)
+    yield from _json_document(file)
 
 
 def _are_json_lines(first: str, second: str) -> bool:
     """Even if one of the two is damaged."""
-    return first.startswith("{") and (first.endswith("}") or second.startswith('{"'))
+    return first.endswith("}") or second.startswith('{"')
 
 
 def _json_document(file: DataFile) -> Iterator[Row]:
     """An array of records, an object that holds one, or records with nothing around them."""
-    blocks, size, values, at = [], 0, [], 0
-    for block in file.blocks():
-        size += len(block)
-        require_on_host(PARSED_SIZE * size, f"Reading {file.name}", "save it as JSON Lines")
-        blocks.append(block)
-    text, blocks = "".join(blocks), []
-    decoder, filled = json.JSONDecoder(object_pairs_hook=_without_repeats), re.compile(r"\S")
-    try:
-        while start := filled.search(text, at):
-            value, at = decoder.raw_decode(text, start.start())
-            values.append(value)
-    except (ValueError, RecursionError) as error:
-        place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise InputError(
-            f"{file.name}{place}: not a JSON object or array ({getattr(error, 'msg', error)})."
-        ) from None
-    records = _records_in(values[0], file) if len(values) == 1 else values
-    for number, record in enumerate(records, 1):
+    values = json_values(file)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and not first[0].is_in_an_array:
+        records, size = _records_in(first[0].content, file), first[0].size
+        first = [Value(record, size // len(records), True) for record in records]
+    for number, (record, size, _) in enumerate(itertools.chain(first, values), 1):
         where = f"{file.name}, record {number}"
         require(
             isinstance(record, dict),
             f'{where}: not a JSON object, such as {{"text": ...}} or {{"messages": [...]}}.',
         )
-        yield Row(where, record, size // len(records))
+        yield Row(where, record, size)
 
 
 def _records_in(value: Any, file: DataFile) -> list[Any]:
-    if isinstance(value, list):
-        return value
     require(
         not _is_by_column(value),
         f"{file.name} is a table by columns or by index; save one object for each record, as "
@@ -139,7 +117,6 @@ def _is_by_column(value: Any) -> bool:
 
 
 def _csv_rows(file: DataFile) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
     header: list[str] = []
     for number, cells in _csv_lines(file):
         where = f"{file.name}, line {number}"
@@ -161,45 +138,54 @@ def _csv_rows(file: DataFile) -> Iterator[Row]:
 
 def _csv_lines(file: DataFile) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, with their numbers."""
-
-    def checked(lines: Iterator[str]) -> Iterator[str]:
-        for number, line in enumerate(lines, 1):
-            file.require_text(line, number)
-            yield line
-
-    with file.open_text() as text:
-        first = next((line for line in text if line.strip()), "")
+    first = next((line for _, line in file.lines() if line.strip()), "")
     stated = re.fullmatch(r'"?sep=(.)"?\n', first)  # Excel's way to name the separator.
     usual = "\t" if file.form == "tsv" else ",;\t|"
     separator = stated[1] if stated else max(usual, key=re.sub(r'"[^"]*"', "", first).count)
     quoting: Any = (
         csv.QUOTE_NONE if separator == "\t" and not _is_quoted(file) else csv.QUOTE_MINIMAL
     )
-    with file.open_text(newline="") as text:
-        number = 1
-        reader = csv.reader(checked(text), delimiter=separator, quoting=quoting, strict=True)
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)) and not (stated and number == 1):
-                    yield number, cells
-                number = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{file.name}, line {number}: the quotes do not pair up ({error}). Put a cell that "
-                "starts with a quote in quotes, and double those inside it."
-            ) from None
+    for number, cells in _csv_records(file, separator, quoting):
+        if any(map(str.strip, cells)) and not (stated and number == 1):
+            yield number, cells
+
+
+class _UnpairedQuotes(InputError):
+    pass
+
+
+def _csv_records(file: DataFile, separator: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+    number, size = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for _, line in file.lines(newline=""):
+            if (size := size + len(line)) > LONGEST_RECORD:
+                raise InputError(too_long(f"{file.name}, line {number}"))
+            yield line
+
+    csv.field_size_limit(LONGEST_RECORD)
+    reader = csv.reader(lines(), delimiter=separator, quoting=quoting, strict=True)
+    try:
+        for cells in reader:
+            yield number, cells
+            number, size = reader.line_num + 1, 0
+    except csv.Error as error:
+        raise _UnpairedQuotes(
+            f"{file.name}, line {number}: the quotes do not pair up ({error}). Put a cell that "
+            "starts with a quote in quotes, and double those inside it."
+        ) from None
 
 
 @functools.lru_cache(1024)
 def _is_quoted(file: DataFile) -> bool:
     """Spreadsheets quote the cells of a TSV file, and many scripts do not."""
-    with file.open_text(newline="") as text:
-        try:
-            cells = itertools.chain.from_iterable(csv.reader(text, delimiter="\t", strict=True))
-            spanning = sum("\t" in cell and "\n" in cell for cell in cells)
-        except csv.Error:
-            log.warning("The quotes in %s do not pair up, so they are read as text.", file.name)
-            return False
+    try:
+        records = _csv_records(file, "\t", csv.QUOTE_MINIMAL)
+        spanning = sum("\t" in cell and "\n" in cell for _, cells in records for cell in cells)
+    except _UnpairedQuotes:
+        log.warning("The quotes in %s do not pair up, so they are read as text.", file.name)
+        return False
     if spanning:
         log.warning(
             "In %s, %d quoted cells hold both tabs and line breaks. If its quotes are just text, "
@@ -223,8 +209,9 @@ def _arrow_rows(file: DataFile) -> Iterator[Row]:
                     if column.name not in FIELDS and NOT_LIKE_JSON.search(str(column.type))
                 }
                 plain = batch.drop_columns(list(opaque))
-                for at in range(0, len(plain), ROWS_AT_ONCE):
-                    part = plain.slice(at, ROWS_AT_ONCE)
+                step = _rows_at_once(plain.nbytes, len(plain), file)
+                for at in range(0, len(plain), step):
+                    part = plain.slice(at, step)
                     size = part.nbytes // len(part)
                     for row in part.to_pylist(maps_as_pydicts="strict"):
                         number += 1
@@ -233,6 +220,11 @@ def _arrow_rows(file: DataFile) -> Iterator[Row]:
         raise InputError(
             f"{file.name} is not a whole {file.form.title()} file ({error}); copy it again."
         ) from None
+
+
+def _rows_at_once(size: int, rows: int, file: DataFile) -> int:
+    require(size <= LONGEST_RECORD * max(rows, 1), too_long(file.name))
+    return min(max(BYTES_AT_ONCE * rows // max(size, 1), 1), ROWS_AT_ONCE)
 
 
 def _unread(types: dict[str, str]) -> dict[str, Any]:
@@ -249,7 +241,9 @@ def _arrow_batches(file: DataFile, stack: contextlib.ExitStack) -> Iterator[Any]
     source = stack.enter_context(file.path.open("rb") if start[:4] == b"PAR1" else file.open())
     if file.form == "parquet":
         table = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
-        return table.iter_batches(ROWS_AT_ONCE)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        steps = (_rows_at_once(x.total_byte_size, x.num_rows, file) for x in groups if x.num_rows)
+        return table.iter_batches(min(steps, default=1))
     if start != b"ARROW1":
         return iter(pyarrow.ipc.open_stream(source))
     reader = pyarrow.ipc.open_file(source)

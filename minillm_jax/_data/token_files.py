@@ -17,11 +17,12 @@ from minillm_jax._data.column import Column
 from minillm_jax._data.files import digest
 from minillm_jax._data.integrity import found_once, read_exactly
 from minillm_jax._data.store import Split, Store, joined_splits
+from minillm_jax._data.token_width import Width, dtype_of
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import exists, is_local, read_range, size_of
 
-LLMC_MAGIC = (20240520).to_bytes(4, "little")
-LLMC_WIDE_MAGIC = (20240801).to_bytes(4, "little")
+LLMC_DTYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, "little"): "<u4"}
+"""By the number that starts an llm.c file."""
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype, sequences and documents.
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SAMPLES, SAMPLE_TOKENS = 16, 2**12
@@ -29,11 +30,11 @@ AT_ONCE = 32
 
 
 def open_token_files(
-    train: Sequence[epath.Path], validation: Sequence[epath.Path], fraction: float
+    train: Sequence[epath.Path], validation: Sequence[epath.Path], fraction: float, width: Width
 ) -> Store:
     """`fraction` is held out of datatrove's and Megatron's, if they have no validation files."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        splits = list(pool.map(_read, [*train, *validation]))
+        splits = list(pool.map(functools.partial(_read, width), [*train, *validation]))
         columns = [split.tokens for split in splits]
         is_small = 2 * sum(map(len, columns)) <= integrity.CHECKED_AT_EACH_START
         stretches = [x for tokens in columns for x in _sample(tokens, len(splits), is_small)]
@@ -51,12 +52,14 @@ def open_token_files(
     return Store(whole, held_out, None, largest, f"{total.hexdigest()[:32]}-{len(whole.tokens)}")
 
 
-def open_nanogpt(train: epath.Path, validation: epath.Path | None) -> Store:
+def open_nanogpt(train: epath.Path, validation: epath.Path | None, width: Width) -> Store:
     """On a disk, all of it is read once for its fingerprint."""
     paths = [path for path in (train, validation) if path]
 
     def read_whole() -> Store:
-        splits, copies = list(map(_bare, paths)), list(map(local_copy, paths))
+        splits, copies = [_bare(path, width) for path in paths], list(map(local_copy, paths))
+        if splits[0].tokens[:1].itemsize > 2 and not has_llmc_header(train):
+            return open_token_files(paths[:1], paths[1:], 0, width)
         largest, fingerprint = found_once(
             copies, lambda: [max(map(_largest, splits)), f"{digest(copies[:1])[:32]}-0"]
         )
@@ -64,7 +67,7 @@ def open_nanogpt(train: epath.Path, validation: epath.Path | None) -> Store:
 
     if is_local(train) or size_of(train) <= integrity.CHECKED_AT_EACH_START:
         return read_whole()
-    sampled = open_token_files(paths[:1], paths[1:], 0)
+    sampled = open_token_files(paths[:1], paths[1:], 0, width)
     return dataclasses.replace(sampled, as_opened_earlier=read_whole)
 
 
@@ -73,32 +76,29 @@ def is_bare(path: epath.Path) -> bool:
 
 
 def has_llmc_header(path: epath.Path) -> bool:
-    return read_range(path, 0, 4) in (LLMC_MAGIC, LLMC_WIDE_MAGIC)
+    return read_range(path, 0, 4) in LLMC_DTYPES
 
 
-def _read(path: epath.Path) -> Split:
+def _read(width: Width, path: epath.Path) -> Split:
     if path.suffix == ".ds":
         return _datatrove(path)
-    return _bare(path) if is_bare(path) else _megatron(path)
+    return _bare(path, width) if is_bare(path) else _megatron(path)
 
 
 def _column(path: epath.Path, size: int, dtype: str) -> Column:
     return Column.of_bytes(functools.partial(read_exactly, path), size, dtype)
 
 
-def _bare(path: epath.Path) -> Split:
+def _bare(path: epath.Path, width: Width) -> Split:
     size, magic = size_of(path), read_range(path, 0, 4)
     require(size > 2 and size % 2 == 0, f"{path} is empty or cut short: it has {size} bytes.")
-    tokens = _column(path, size, "<u4" if magic == LLMC_WIDE_MAGIC else "<u2")
-    if magic in (LLMC_MAGIC, LLMC_WIDE_MAGIC):  # llm.c's files begin with a header of 1,024 bytes.
-        tokens = tokens.part(512 if magic == LLMC_MAGIC else 256, len(tokens))
+    dtype = LLMC_DTYPES.get(magic) or dtype_of(path, size, width)
+    require(size % np.dtype(dtype).itemsize == 0, f"{path} is cut short: it has {size} bytes.")
+    tokens = _column(path, size, dtype)
+    if magic in LLMC_DTYPES:  # Its header has 1,024 bytes.
+        tokens = tokens.part(1024 // np.dtype(dtype).itemsize, len(tokens))
         [count] = struct.unpack("<i", read_exactly(path, 8, 12))
         require(len(tokens) >= count, f"{path} is cut short; copy it again.")
-    start = tokens[:4096]
-    require(
-        start[1::2].any() or not start.any() or len(tokens) < 32,
-        f"Every second token of {path} is 0, so it holds wider integers; save it as uint16.",
-    )
     return Split.of_text(tokens, is_remote=not is_local(path))
 
 

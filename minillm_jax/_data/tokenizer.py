@@ -12,13 +12,14 @@ from etils import epath
 
 from minillm_jax._copies import require_complete
 from minillm_jax._data.added_tokens import add_stated_tokens
+from minillm_jax._data.same_ids import difference
+from minillm_jax._documents import parse_json
 from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import (
     children,
     exists,
     kind_of,
     locate,
-    parse_json,
     read_bytes,
     read_text,
     refuse_lfs_pointer,
@@ -50,9 +51,16 @@ COMPANION_NAMES = (
     "vocab.json",
     "merges.txt",
 )
+OF_THE_MODEL = (GENERATION_CONFIG, SOURCE_CONFIG, SOURCE_TRAINER)
+SETTINGS = (*OF_THE_MODEL, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 NAMED_TEMPLATES = "additional_chat_templates"
 HUB_PATTERNS = (*COMPANION_NAMES, f"{NAMED_TEMPLATES}/*.jinja")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>")
+OF_A_TRAINED_ONE = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "eos_token": USUAL_EOS[0],
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 BYTES_AND_EOS = 257
 SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -60,6 +68,8 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 def read_companions(folder: epath.Path | Path, prefix: str = "") -> Companions:
     paths = {name: folder / (prefix + name) for name in COMPANION_NAMES}
     files = {name: read_bytes(path) for name, path in paths.items() if exists(path)}
+    for name in files.keys() & SETTINGS:  # While it is known where they lie.
+        parse_json(files[name], paths[name])
     named = folder / (prefix + NAMED_TEMPLATES)
     templates = {
         name.removesuffix(".jinja"): read_text(named / name, "chat template")
@@ -86,23 +96,24 @@ def companion_json(companions: Companions, name: str) -> dict[str, Any]:
 
 
 class Tokenizer:
-    def __init__(self, files: Companions, where: object = "The checkpoint") -> None:
-        require(TOKENIZER in files, f"{where} has no {TOKENIZER}; name one with --tokenizer.")
+    def __init__(self, files: Companions, where: object = "the model") -> None:
+        require(TOKENIZER in files, f"There is no {TOKENIZER} in {where}; see --tokenizer.")
         refuse_lfs_pointer(files[TOKENIZER], f"{where}'s {TOKENIZER}")
-        self.files = files
+        self.files, self.where = files, str(where)
         try:
             self.backend = tokenizers.Tokenizer.from_str(files[TOKENIZER].decode("utf-8-sig"))
         except Exception as error:  # The library raises nothing narrower.
-            raise InputError(f"{where} has no usable {TOKENIZER} ({error}).") from None
+            raise InputError(f"There is no usable {TOKENIZER} in {where} ({error}).") from None
         # A file saved after use can carry these, and would then silently cut every document.
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = companion_json(files, "special_tokens_map.json")
         self.config |= companion_json(files, TOKENIZER_CONFIG)
         add_stated_tokens(self.backend, self.config, companion_json(files, "added_tokens.json"))
+        self.backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.files,)
+        return Tokenizer, (self.files, self.where)
 
     @classmethod
     def open(cls, source: str) -> "Tokenizer":
@@ -119,15 +130,39 @@ class Tokenizer:
         return cls(beside | {TOKENIZER: path.read_bytes()}, source)
 
     @classmethod
-    def of_model(cls, companions: Companions, named: str | None) -> "Tokenizer | None":
+    def of_model(
+        cls, companions: Companions, named: str | None, where: object = "the model", rows: int = 0
+    ) -> "Tokenizer | None":
         """The model's own, or else the one that `--tokenizer` names."""
-        own = cls(companions) if TOKENIZER in companions else None
-        other = cls.open(named) if named else None
-        require(
-            own is None or other is None or own.same_ids_as(other),
-            f"The tokenizer {named} is not the model's; leave out --tokenizer.",
-        )
+        own = cls(companions, where) if TOKENIZER in companions else None
+        other = cls.open(named).for_model(companions, rows) if named else None
         return own or other
+
+    def for_model(self, companions: Companions, rows: int = 0) -> "Tokenizer":
+        """With the model's side files. It may bring another template and EOS, but no other ids.
+
+        `rows` are those of the model's embedding, if it has been trained.
+        """
+        own = {x: file for x, file in self.files.items() if x not in OF_THE_MODEL[1:]}
+        kept = {x: file for x, file in companions.items() if x in OF_THE_MODEL}
+        if own.keys() == {TOKENIZER}:  # The model's config still says how to use it.
+            kept = {x: file for x, file in companions.items() if x != TOKENIZER}
+        elif not self.chat_templates and CHAT_TEMPLATE in companions:
+            kept[CHAT_TEMPLATE] = companions[CHAT_TEMPLATE]
+        elif not self.chat_templates and (
+            stated := companion_json(companions, TOKENIZER_CONFIG).get("chat_template")
+        ):
+            config = companion_json(own, TOKENIZER_CONFIG) | {"chat_template": stated}
+            kept[TOKENIZER_CONFIG] = to_json(config)
+        joined, refusal = Tokenizer(own | kept, self.where), f"{self.where} is not the model's"
+        if TOKENIZER in companions and (part := difference(Tokenizer(companions), joined)):
+            raise InputError(f"The tokenizer {refusal}, by its {part}; leave out --tokenizer.")
+        size = self.backend.get_vocab_size(with_added_tokens=False)
+        require(
+            TOKENIZER in companions or size <= (rows or size),
+            f"The tokenizer {refusal}: it has {size:,} tokens, and the model {rows:,}.",
+        )
+        return joined
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -148,12 +183,8 @@ class Tokenizer:
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": USUAL_EOS[0],
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        return cls({TOKENIZER: backend.to_str().encode(), TOKENIZER_CONFIG: to_json(config)})
+        config = to_json(OF_A_TRAINED_ONE)
+        return cls({TOKENIZER: backend.to_str().encode(), TOKENIZER_CONFIG: config}, "the data")
 
     def with_chat_template(self, path: str | None) -> "Tokenizer":
         if path is None:
@@ -161,7 +192,12 @@ class Tokenizer:
         config = companion_json(self.files, TOKENIZER_CONFIG)
         config.pop("chat_template", None)
         template = read_text(path, "chat template").encode()
-        return Tokenizer(self.files | {CHAT_TEMPLATE: template, TOKENIZER_CONFIG: to_json(config)})
+        files = {CHAT_TEMPLATE: template, TOKENIZER_CONFIG: to_json(config)}
+        return Tokenizer(self.files | files, path)
+
+    @property
+    def was_trained_here(self) -> bool:
+        return self.config == OF_A_TRAINED_ONE and self.backend.id_to_token(0) == USUAL_EOS[0]
 
     @functools.cached_property
     def vocab_size(self) -> int:
@@ -220,15 +256,15 @@ class Tokenizer:
             return {entry["name"]: entry["template"] for entry in stated}
         return {"default": stated} if isinstance(stated, str) else stated
 
-    def same_ids_as(self, other: "Tokenizer") -> bool:
-        """Whether each id means the same token in both, however their files are written."""
-        return self.backend.get_vocab() == other.backend.get_vocab()
-
     def encode(self, text: str) -> list[int]:
         """With neither BOS nor EOS."""
-        require(not SURROGATE.search(text), f"{text!a:.60} is not UTF-8 text; give it as UTF-8.")
+        return self.encoding(text).ids
+
+    def encoding(self, text: str) -> tokenizers.Encoding:
+        if SURROGATE.search(text):
+            raise InputError(f"{text!a:.60} is not UTF-8 text; give it as UTF-8.")
         try:
-            return self.backend.encode(text, add_special_tokens=False).ids
+            return self.backend.encode(text, add_special_tokens=False)
         except Exception as error:  # The library raises nothing narrower.
             odd = [x for x in dict.fromkeys(text) if not self._can_encode(x)]
             raise InputError(

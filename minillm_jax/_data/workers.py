@@ -38,7 +38,7 @@ def on_every_core(
     def run(job: tuple[Any, ...]) -> T:
         try:
             if not hasattr(own, "process"):
-                started.append(process := _start())
+                started.append(process := start_process(__name__))
                 own.process = process
                 own.process.stdin.write(pickled)
             pickle.dump(job, own.process.stdin)
@@ -68,9 +68,9 @@ def on_every_core(
                 process.kill()
 
 
-def _start() -> subprocess.Popen[bytes]:
+def start_process(module: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ

@@ -28,6 +28,7 @@ from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 from minillm_jax._model.stack import through_blocks
 from minillm_jax._model.tokens import Tokens, check_length, checked_tokens
+from minillm_jax._model.traced import refuse_rounded_integers
 from minillm_jax._ops.chunked_loss import Head
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import shares_of_mean
@@ -39,6 +40,11 @@ Logits = Float[Array, "batch time vocab"]
 
 BLANK: Mapping[str, Any] = {}
 """As `weights`, it leaves a `Draw` in the place of each."""
+BUILT_INTO_LAYERS = (
+    *("norm_eps", "norm_place", "norm_offset", "windows", "activation", "residual_scale"),
+    *("attention_scale", "attention_cap", "qkv_bias", "qk_norm", "qk_norm_across_heads"),
+    *("d_model", "n_heads", "n_kv_heads", "head_dim", "ffn_dim"),
+)
 
 
 class Options(TypedDict, total=False):
@@ -77,10 +83,12 @@ class Decoder(Bindable):
         self.norm = RMSNorm(config, rngs=None)
         head = None if config.tie_embeddings else Draw.matrix(config, table).parameter(axes, None)
         self.head = nnx.data(head)
+        key = None if rngs is None else rngs.params()
         if weights is not BLANK:
-            _fill(declared_weights(self), rngs, weights)
-        if rngs is not None:
-            _DRAWN[id(self)] = self
+            _fill(declared_weights(self), key, weights)
+        if key is not None and not isinstance(key, jax.core.Tracer):
+            _DRAWN_WITH[id(self)] = key
+            weakref.finalize(self, _DRAWN_WITH.pop, id(self), None)
 
     def __call__(self, tokens: Tokens, **options: Unpack[Options]) -> Logits:
         """float32 logits."""
@@ -147,15 +155,10 @@ class Decoder(Bindable):
         require_on_devices(
             needed, f"A cache of {batch_size:,} x {capacity:,} tokens", "make it smaller"
         )
-        from minillm_jax._model.probes import decodes_with_a_cache  # It knows this class.
+        from minillm_jax._model.probes import require_cache_works  # It knows this class.
 
         cache = _empty_cache(portable(self), batch_size, capacity, self._execution(precision))
-        works = decodes_with_a_cache(self, capacity)
-        require(
-            isinstance(works, jax.core.Tracer) or works,
-            "With a KV cache this model gives other logits, as when a layer mixes positions by "
-            "itself; call it on the whole sequence.",
-        )
+        works = require_cache_works(self, capacity)
         return cache._replace(length=jnp.where(works, cache.length, capacity + 1))  # Gives NaN.
 
     def extend(
@@ -196,6 +199,16 @@ class Decoder(Bindable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and "layers" in vars(self):  # Layers that followed the old one go on.
+            fixed = [x for x in BUILT_INTO_LAYERS if getattr(self.config, x) != getattr(value, x)]
+            if value.n_layers not in (self.config.n_layers, len(self.layers)):
+                fixed.append("n_layers")
+            if value.tie_embeddings not in (self.config.tie_embeddings, self.head is None):
+                fixed.append("tie_embeddings")
+            require(
+                not fixed,
+                f"The layers are built, and a new config cannot change their "
+                f"{' and '.join(fixed)}; use Decoder(config, weights=model.weights()).",
+            )
             layers = range(min(self.config.n_layers, value.n_layers))
             ropes = {Rope.of(self.config, n): Rope.of(value, n) for n in layers}
             for _, part in nnx.iter_modules(self.layers):
@@ -233,7 +246,7 @@ class Decoder(Bindable):
 
 
 AS_WRITTEN: dict[Any, dict[str, Any]] = _AS_WRITTEN | {Decoder: dict(vars(Decoder))}
-_DRAWN: weakref.WeakValueDictionary[int, Decoder] = weakref.WeakValueDictionary()
+_DRAWN_WITH: dict[int, PRNGKeyArray] = {}
 
 
 @functools.lru_cache(32)
@@ -243,8 +256,17 @@ def blank_decoder(config: ModelConfig) -> Decoder:
 
 
 def has_fresh_weights(model: Decoder) -> bool:
-    """Whether this very object was built with `rngs`. Of a copy, nothing is known."""
-    return id(model) in _DRAWN
+    """Whether its embedding, or if that is swapped its next matrix, is still as `rngs` drew it.
+
+    Of a copy, nothing is known.
+    """
+    key, weights = _DRAWN_WITH.get(id(model)), model.weights()
+    blanks = declared_weights(blank_decoder(shared_fields(model.config))).items()
+    for index, (name, blank) in enumerate(blanks if key is not None else ()):
+        if blank.shape[1:] and getattr(weights.get(name), "shape", None) == blank.shape:
+            drawn = blank.get_value().sample(key, index)
+            return bool(jnp.allclose(weights[name], drawn, rtol=1e-2, atol=1e-7))  # It may be cast.
+    return False
 
 
 def _hidden_states(model: Decoder, tokens: Tokens) -> Hidden:
@@ -279,8 +301,11 @@ def _bound_call(
         binding = dataclasses.replace(copy._binding or Binding(run), run=run, **given)  # type: ignore[arg-type]
         return function(bind(copy, binding), *arrays)
 
+    split = Split.of(model)
     with run.as_default():
-        return Split.of(model).call(call)
+        trace = jax.make_jaxpr(lambda: split.call(call)[0])
+        refuse_rounded_integers(split.module(), run, lambda: trace().jaxpr)
+        return split.call(call)
 
 
 @jax.jit(static_argnames="run")
@@ -323,7 +348,7 @@ def declared_weights(blank: Decoder) -> dict[str, nnx.Param]:
 
 
 def _fill(
-    blanks: Mapping[str, nnx.Param], rngs: nnx.Rngs | None, weights: Mapping[str, Any] | None
+    blanks: Mapping[str, nnx.Param], key: PRNGKeyArray | None, weights: Mapping[str, Any] | None
 ) -> None:
     if weights is not None:
         check_shapes(shapes_of(weights), shapes_of(blanks), "weights")
@@ -333,7 +358,6 @@ def _fill(
             require_on_devices(
                 4 * count, f"A model of {count:,} parameters", "choose a smaller one"
             )
-    key = None if rngs is None else rngs.params()
     for index, (name, parameter) in enumerate(blanks.items()):
         value = parameter.get_value() if weights is None else weights[name]
         if isinstance(value, Draw) and key is not None:

@@ -4,11 +4,15 @@ A layer that mixes positions by itself, such as a convolution, knows nothing of 
 cache. Nothing in its structure shows that, so the model is tried.
 """
 
+import weakref
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from minillm_jax._errors import InputError
 from minillm_jax._model.binding import Binding, bind
 from minillm_jax._model.cache import OpenCache
 from minillm_jax._model.decoder import Decoder
@@ -16,6 +20,7 @@ from minillm_jax._model.pure import Portable, for_inference, portable
 from minillm_jax._model.skeleton import Skeleton, named_arrays
 from minillm_jax._model.stock import what_differs
 from minillm_jax._ops.execution import Execution
+from minillm_jax._user_code import described
 
 ROUNDING = 1e-4  # Relative L2, between two orders of the same float32 arithmetic.
 EXAMPLE_LENGTH = 512
@@ -51,16 +56,54 @@ def keeps_examples_apart(model: Decoder) -> bool:
         return length == 0 or bool(trial(variables))
 
 
-def decodes_with_a_cache(model: Decoder, length: int) -> bool | Bool[Array, ""]:
-    """Whether `length` tokens, read with padding and then one by one, give the usual logits."""
+class NoCache(InputError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; call it on the whole sequence.")
+        self.cause = cause
+
+
+def require_cache_works(model: Decoder, length: int) -> bool | Bool[Array, ""]:
+    """`length` tokens, read with padding and then one by one, must give the usual logits.
+
+    Inside a JAX transformation nothing can be raised, and the result says whether they do.
+    """
     if what_differs(model) is None:
         return True
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, max(length, 2)))
+    leaves, structure = jax.tree.flatten(weights := portable(model))
+    if _PASSED and _PASSED[0].is_of(structure, leaves, length):
+        return True
     try:
         with FLOAT32.as_default():
-            return _cached_trial(portable(model), tokens)
-    except Exception:  # Whatever the caller's layers raise. Without a cache it would show again.
-        return False
+            works = _cached_trial(weights, tokens)
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Whatever the caller's layers raise.
+        raise NoCache(f"With a KV cache this model fails ({described(error)})") from error
+    if isinstance(works, jax.core.Tracer):
+        return works
+    if not works:
+        raise NoCache(
+            "With a KV cache this model gives other logits, as when a layer mixes positions by "
+            "itself"
+        )
+    if all(isinstance(leaf, jax.Array) for leaf in leaves):
+        _PASSED[:] = [_Trial(structure, list(map(weakref.ref, leaves)), length)]
+    return True
+
+
+class _Trial(NamedTuple):
+    structure: Any
+    arrays: list[weakref.ref[Array]]
+    length: int
+
+    def is_of(self, structure: Any, arrays: list[Any], length: int) -> bool:
+        is_alike = length <= self.length and structure == self.structure
+        return is_alike and all(x() is y for x, y in zip(self.arrays, arrays, strict=True))
+
+
+_PASSED: list[_Trial] = []
+"""The last one, so that sampling from one model again and again tries it once."""
 
 
 @jax.jit

@@ -47,7 +47,7 @@ def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[
 
 def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -> Iterator[str]:
     kind, own = type(stock), vars(found)
-    for name, method in _methods(kind).items():
+    for name, method in methods_of(kind).items():
         if name in own or getattr(type(found), name) is not method:
             yield f"{prefix}{name} is overridden"
     for name, part in vars(stock).items():
@@ -59,7 +59,7 @@ def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -
 
 
 @functools.cache
-def _methods(kind: type) -> dict[str, Any]:
+def methods_of(kind: type) -> dict[str, Any]:
     written = AS_WRITTEN.get(kind, {}).items()
     return {name: one for name, one in written if inspect.isfunction(one) and name not in HARMLESS}
 

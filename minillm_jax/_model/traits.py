@@ -12,8 +12,10 @@ from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.protocol import logits_of
 from minillm_jax._model.pure import for_inference, portable
 from minillm_jax._model.skeleton import require_module
+from minillm_jax._model.traced import refuse_rounded_integers, traced_logits
 from minillm_jax._ops import with_fast_forms
 from minillm_jax._ops.execution import Execution
+from minillm_jax._user_code import described
 from minillm_jax.layers import Linear
 
 
@@ -50,11 +52,15 @@ def execution_for(module: nnx.Module, precision: Precision | None) -> Execution:
     if (decoder := decoder_in(module)) is not None:
         run = decoder._execution(precision)
     else:
-        reaches = precision in (None, "float32") or has_our_layers(module)
-        require_reaches(module, "precision", reaches)
+        reaches = precision != "bfloat16" or has_our_layers(module)
+        require_reaches(module, "precision bfloat16", reaches)
         run = Execution(precision or "float32")
     run = dataclasses.replace(run, shortcuts=True)
     return with_fast_forms(run) if has_our_layers(module) else run
+
+
+def require_autocast(module: nnx.Module, time: int, run: Execution) -> None:
+    refuse_rounded_integers(module, run, lambda: traced_logits(module, time, run)[0])
 
 
 def vocab_size(module: nnx.Module, time: int) -> int:
@@ -71,6 +77,6 @@ def vocab_size(module: nnx.Module, time: int) -> int:
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(
             f"{type(module).__name__} cannot be called, under jit, with ids of shape "
-            f"{tokens.shape} alone ({type(error).__name__}: {error})."
+            f"{tokens.shape} alone ({described(error)})."
         ) from error
     return logits.shape[-1]

@@ -15,6 +15,7 @@ from minillm_jax._model.config import Precision, Remat
 from minillm_jax._sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cpu", "cudnn", "splash"]
+AUTOCAST = "BF16_BF16_F32"
 LANES = 128  # Every block of attention is a multiple of this.
 
 
@@ -73,10 +74,8 @@ class Execution:
         return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
 
     def as_default(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps float32's precision in the matmuls of layers that are not ours."""
-        if self.precision == "float32":
-            return jax.default_matmul_precision("highest")
-        return contextlib.nullcontext()
+        """Brings the precision to the matmuls of layers that are not ours."""
+        return jax.default_matmul_precision("highest" if self.precision == "float32" else AUTOCAST)
 
     def einsum(
         self, equation: str, left: Array, right: Array, out: DTypeLike | None = None

@@ -24,10 +24,12 @@ class Adapter(NamedTuple):
     """By the matrix that they change."""
     base: str | None
     """What `--init` named."""
+    weights: Lazy
+    """Those that it was trained on."""
 
 
-def split_off(weights: Lazy, settings: Mapping[str, Any]) -> tuple[Lazy, Adapter]:
-    """A LoRA run's weights as its base and its adapter."""
+def split_off(weights: Lazy, settings: Mapping[str, Any], init: str | None) -> Adapter:
+    """A LoRA run's weights as its adapter and its base."""
     scale = settings["lora_alpha"] / settings["lora_rank"]
     factors = {
         name: Factors(weights[name + A], weights[name + B], scale)
@@ -36,7 +38,7 @@ def split_off(weights: Lazy, settings: Mapping[str, Any]) -> tuple[Lazy, Adapter
     }
     own = {name + ending for name in factors for ending in (A, B)}
     base = {name: weight for name, weight in weights.items() if name not in own}
-    return base, Adapter(factors, settings.get("init"))
+    return Adapter(factors, init, base)
 
 
 def merged(base: Lazy, factors: Mapping[str, Factors]) -> Lazy:

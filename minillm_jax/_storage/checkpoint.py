@@ -5,6 +5,7 @@ part of it, can be read with no other host taking part.
 """
 
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +20,9 @@ import tensorstore
 from etils import epath
 from jaxtyping import Array, Bool, UInt32
 
+from minillm_jax._documents import parse_json
 from minillm_jax._errors import InputError, cause_of, is_storage_fault, require, validated
-from minillm_jax._files import exists, is_local, parse_json, retried
+from minillm_jax._files import exists, is_local, require_place_for_a_run, retried, to_json
 from minillm_jax._storage.lazy_array import Lazy, LazyArray
 from minillm_jax._storage.plain_path import plain_path
 
@@ -62,10 +64,13 @@ class Manifest:
     step: int
     val_loss: pydantic.FiniteFloat | None
     arrays: dict[str, Entry]
+    base: str | None = None
+    """The digest of the run's base, if it has one."""
 
 
 class Checkpoint:
     def __init__(self, folder: epath.Path) -> None:
+        require_place_for_a_run(folder)
         self.folder = folder
         content = self._attempt((folder / MANIFEST).read_bytes)
         try:
@@ -77,6 +82,12 @@ class Checkpoint:
         except InputError as error:
             raise self._damaged(str(error)) from None
         self.step, self.val_loss, self.entries = manifest.step, manifest.val_loss, manifest.arrays
+        self.base = manifest.base
+
+    @property
+    def digest(self) -> str:
+        checksums = sorted((name, entry.checksum) for name, entry in self.entries.items())
+        return hashlib.sha256(to_json(checksums)).hexdigest()[:32]
 
     def lazy(self, prefix: str) -> Lazy:
         """The arrays of one group, such as "weights."."""

@@ -38,6 +38,7 @@ class Writer:
         step: int,
         val_loss: float | None,
         on_commit: Callable[[], None],
+        base: str | None = None,
     ) -> None:
         """The first host must have begun the folder, and it alone commits."""
         import orbax.checkpoint as ocp  # Slow to import, and reading does not need it.
@@ -58,10 +59,24 @@ class Writer:
             with writing(what):
                 checkpointer.close()  # Orbax's own callback would come before its last rename.
                 if jax.process_index() == 0:
-                    _commit(folder, entries, step, val_loss)
+                    _commit(
+                        folder,
+                        {"step": step, "val_loss": val_loss, "base": base, "arrays": entries},
+                    )
                     on_commit()
 
         self._saving = self._thread.submit(finish)
+
+    def then(self, action: Callable[[], None]) -> None:
+        """In the background, once the checkpoint that is being written has been committed."""
+        before = self._saving
+
+        def follow() -> None:
+            if before:
+                before.result()
+            action()
+
+        self._saving = self._thread.submit(follow)
 
     def raise_if_failed(self) -> None:
         if self._saving and self._saving.done():
@@ -89,7 +104,7 @@ def write_streamed(folder: epath.Path, arrays: Lazy, step: int) -> None:
         with writing(f"The checkpoint {folder}"), ocp.Checkpointer(_handler()) as checkpointer:
             checkpointer.save(plain_path(folder) / part, args=ocp.args.PyTreeSave(_filled(values)))
         values.clear()
-    _commit(folder, entries, step, None)
+    _commit(folder, {"step": step, "val_loss": None, "base": None, "arrays": entries})
 
 
 def in_parts(arrays: Lazy, most_bytes: int) -> list[list[str]]:
@@ -127,11 +142,9 @@ def _entry(array: Array | np.ndarray, part: str, checksum: Any) -> dict[str, Any
     }
 
 
-def _commit(
-    folder: epath.Path, entries: Mapping[str, Any], step: int, val_loss: float | None
-) -> None:
+def _commit(folder: epath.Path, manifest: Mapping[str, Any]) -> None:
     sync(folder, deep=True)
-    write_whole(folder / MANIFEST, to_json({"step": step, "val_loss": val_loss, "arrays": entries}))
+    write_whole(folder / MANIFEST, to_json(manifest))
     for above in (folder.parent, folder.parent.parent):
         sync(above)
     remove(folder / UNFINISHED)

@@ -7,19 +7,13 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from minillm_jax._errors import InputError, writing
-from minillm_jax._files import (
-    children,
-    exists,
-    make_folder,
-    read_bytes,
-    read_versioned,
-    to_json,
-    write_whole,
-)
+from minillm_jax._documents import read_versioned
+from minillm_jax._errors import InputError, require, writing
+from minillm_jax._files import children, exists, make_folder, read_bytes, to_json, write_whole
 
 FORMAT_VERSION = 1
 FOLDER, MANIFEST = "learning_dynamics", "dynamics.json"
+NAME = re.compile("weights|(train|val)_(activations|gradients)")
 
 Tensors = dict[str, np.ndarray]
 
@@ -47,6 +41,12 @@ def write_dynamics(run: epath.Path, step: int, files: Mapping[str, Tensors]) -> 
 def read_dynamics(run: epath.Path, step: int) -> dict[str, Tensors]:
     folder = _folder(run, step)
     names = read_versioned(folder / MANIFEST, FORMAT_VERSION).get("files")
+    require(  # An export names its files after these.
+        isinstance(names, list)
+        and "weights" in names
+        and all(map(NAME.fullmatch, map(str, names))),
+        f"{folder / MANIFEST} lists other files than a run records; restore it, or move it away.",
+    )
     try:
         return {x: safetensors.numpy.load(read_bytes(folder / f"{x}.safetensors")) for x in names}  # type: ignore[union-attr]
     except (safetensors.SafetensorError, FileNotFoundError, TypeError) as error:

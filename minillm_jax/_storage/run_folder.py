@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import pydantic
 from etils import epath
 
 from minillm_jax._copies import require_complete
 from minillm_jax._data.tokenizer import Companions, read_companions, write_companions
 from minillm_jax._destination import RUN_RECORD as RECORD
+from minillm_jax._documents import read_versioned
 from minillm_jax._errors import InputError, log, require, validated
 from minillm_jax._files import (
     bucket_of,
@@ -26,10 +28,10 @@ from minillm_jax._files import (
     files_under,
     is_local,
     make_folder,
-    read_versioned,
     remove,
     sync,
     to_json,
+    write_mark,
     write_whole,
 )
 from minillm_jax._model.config import ModelConfig, shared_fields
@@ -48,7 +50,7 @@ from minillm_jax._storage.lazy_array import Lazy
 from minillm_jax._storage.saved import Saved, needs_its_module
 from minillm_jax._storage.snapshot import Optimizer, Snapshot
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 WEIGHTS, VARIABLES, MOMENTS = "weights.", "variables.", ("mu.", "nu.", "momentum.")
 FIRST_WEIGHTS = "first_weights"
 """The part of a module that holds DPO's reference."""
@@ -56,7 +58,7 @@ DAMAGED, BASE = "damaged", "base"
 KEPT = "kept"
 """Marks a checkpoint that is never pruned."""
 KEYS: dict[int, tuple[str, ...]] = {1: ("model", "settings", "data")}
-KEYS[2] = KEYS[3] = KEYS[4] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
+KEYS[2] = KEYS[3] = KEYS[4] = KEYS[5] = (*KEYS[1], "module", "loss_fn", "optimizer", "shuffle")
 SINCE_FORMAT_3 = {"validation_data": [], "data_weights": [], "columns": [], "shuffle": True}
 SINCE_FORMAT_4 = {
     **{"optimizer": "adamw", "cooldown_steps": 0, "scale_schedule": False, "lora_targets": []},
@@ -77,6 +79,8 @@ MODEL_KEYS_SINCE_FORMAT_4 = (
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    format_version: int = FORMAT_VERSION
+    """That it was read in."""
     model: ModelConfig | None
     """None for a module that has no config."""
     module: str | None = None
@@ -93,6 +97,16 @@ class RunRecord:
     """Which order of the data the run began with."""
     id: str | None = None
     """By which a tracker knows the run again after a resume."""
+    structure: dict[str, str] | None = None
+    """The classes and settings of a changed module's parts."""
+    init: str | None = None
+    """Where `--init` was found, whatever the working folder."""
+    first_val_loss: pydantic.FiniteFloat | None = None
+    """Of the weights that a fine-tune began with."""
+    has_saved: bool | None = None
+    """None before format 5."""
+    files: list[str] = dataclasses.field(default_factory=list)
+    """The tokenizer's files that we wrote beside it."""
 
     def __post_init__(self) -> None:
         require(self.model or self.module, "model is missing")
@@ -130,12 +144,18 @@ class RunFolder:
 
     def write(self, record: RunRecord, companions: Companions) -> None:
         make_folder(self.path)
-        record = dataclasses.replace(record, model=record.model and shared_fields(record.model))
-        values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
-        write_whole(self.path / RECORD, to_json(values))
-        write_companions(self.path, companions)
         for stale in self.companions().keys() - companions.keys():
             remove(self.path / stale)
+        self._write_record(dataclasses.replace(record, files=sorted(companions)))
+        write_companions(self.path, companions)
+
+    def amend(self, **changes: Any) -> None:
+        self._write_record(dataclasses.replace(self.record(), **changes))
+
+    def _write_record(self, record: RunRecord) -> None:
+        model = record.model and shared_fields(record.model)
+        record = dataclasses.replace(record, format_version=FORMAT_VERSION, model=model)
+        write_whole(self.path / RECORD, to_json(dataclasses.asdict(record)))
 
     @property
     def checkpoints(self) -> epath.Path:
@@ -146,31 +166,32 @@ class RunFolder:
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
-        return [step for step in self._numbered() if exists(self.checkpoint_path(step) / MANIFEST)]
+        return [step for step in self.numbered() if exists(self.checkpoint_path(step) / MANIFEST)]
 
     def claimed_steps(self) -> list[int]:
         """Of the committed checkpoints, and of those that have lost their manifest."""
+        return list(filter(self.is_claimed, self.numbered()))
 
-        def is_claimed(names: list[str]) -> bool:
-            return MANIFEST in names or (
-                UNFINISHED not in names and any(map(PART.fullmatch, names))
-            )
+    def is_claimed(self, step: int) -> bool:
+        names = children(self.checkpoint_path(step))
+        return MANIFEST in names or (UNFINISHED not in names and any(map(PART.fullmatch, names)))
 
-        return [
-            step for step in self._numbered() if is_claimed(children(self.checkpoint_path(step)))
-        ]
+    def array_names(self) -> set[str]:
+        """Those in the newest checkpoint whose manifest is whole."""
+        for step in reversed(self.numbered()):
+            with contextlib.suppress(DamagedCheckpoint):
+                return set(Checkpoint(self.checkpoint_path(step)).entries)
+        return set()
 
-    def best(self, until: float = math.inf) -> Best | None:
+    def best(self) -> Best | None:
         """The checkpoint with the lowest validation loss."""
-        scored = (
-            Best(loss, step) for step, loss in self._val_losses(until).items() if loss is not None
-        )
+        scored = (Best(loss, step) for step, loss in self.val_losses().items() if loss is not None)
         return min(scored, default=None)
 
     def begin_checkpoint(self, step: int, is_kept: bool) -> None:
         """Clears away what a kill left of an earlier try."""
         require(self.exists(), f"{self.path / RECORD} is gone, so the run cannot be saved there.")
-        if step in self.claimed_steps():
+        if self.is_claimed(step):
             self.set_aside(step)
         _empty(self.checkpoint_path(step))
         if is_kept:
@@ -182,28 +203,24 @@ class RunFolder:
         require(is_ours, f"{folder} is in the way of the run's base; move it, or change --out.")
         _empty(folder)
 
-    def base(self) -> Checkpoint:
+    def base(self, of: Checkpoint | None = None) -> Checkpoint:
         """The weights that never change, which no checkpoint repeats."""
-        return Checkpoint(self.path / BASE)
+        base = Checkpoint(self.path / BASE)
+        if of and of.base not in (None, base.digest):
+            raise InputError(
+                f"{of.folder} was trained on other weights than those in {base.folder}; put back "
+                "the base, or the checkpoints, of this run."
+            )
+        return base
 
     def keep(self, step: int) -> None:
-        (self.checkpoint_path(step) / KEPT).write_bytes(b"")
+        write_mark(self.checkpoint_path(step) / KEPT)
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Leave the `keep` checkpoints up to `newest`, the best, and those marked as kept."""
-        whole, claimed, best = self._val_losses(newest), self.claimed_steps(), self.best(newest)
-        kept = {*list(whole)[-keep:], best and best.step}
-        for step in self._numbered():
-            folder = self.checkpoint_path(step)
-            if step in kept or (is_local(folder) and Path(folder).is_symlink()):
-                continue
-            if step in whole and exists(folder / KEPT):
-                continue
-            if step in whole or (step not in claimed and _our_names(folder)):
-                _empty(folder)
-                self._close(step)
-            elif step in claimed and step < newest:
-                self.set_aside(step)
+    def clear(self, step: int) -> None:
+        """Deletes what we wrote of a checkpoint."""
+        if _our_names(self.checkpoint_path(step)):
+            _empty(self.checkpoint_path(step))
+            self._close(step)
 
     def set_aside(self, step: int) -> None:
         """A damaged checkpoint may still be of use to its owner, so it is moved and not deleted."""
@@ -216,15 +233,14 @@ class RunFolder:
         else:
             for file in files_under(folder):
                 bucket_of(file).cp_file(str(file), str(aside / file.relative_to(folder)))
-            _empty(folder)
-            self._close(step)
+            self.clear(step)
         log.warning("The damaged checkpoint %d is set aside in %s.", step, aside)
 
-    def _numbered(self) -> list[int]:
+    def numbered(self) -> list[int]:
         names = children(self.checkpoints)
         return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
-    def _val_losses(self, until: float) -> dict[int, float | None]:
+    def val_losses(self, until: float = math.inf) -> dict[int, float | None]:
         """Of each checkpoint whose manifest is whole."""
         losses = {}
         for step in self.steps():
@@ -263,6 +279,7 @@ class RunFolder:
             companions=self.companions(),
             step=checkpoint.step,
             seq_len=(record.settings or {}).get("seq_len"),
+            structure=record.structure,
         )
 
     def snapshot(self, which: str = "latest") -> Snapshot:
@@ -287,10 +304,12 @@ class RunFolder:
         weights, settings = checkpoint.lazy(WEIGHTS), record.settings or {}
         if not settings.get("lora_rank"):
             return weights, None
-        weights = self.base().lazy(WEIGHTS) | weights
+        weights = self.base(of=checkpoint).lazy(WEIGHTS) | weights
         own = {n: x for n, x in weights.items() if not n.startswith(f"{FIRST_WEIGHTS}.")}
-        base, adapter = split_off(own, settings)
-        return (merged(base, adapter.factors), adapter) if adapter.factors else (base, None)
+        adapter = split_off(own, settings, record.init or settings.get("init"))
+        if not adapter.factors:
+            return adapter.weights, None
+        return merged(adapter.weights, adapter.factors), adapter
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
         arrays, settings = prefixed(WEIGHTS, snapshot.weights), None
@@ -311,13 +330,13 @@ class RunFolder:
         self, record: RunRecord, arrays: Lazy, step: int, companions: Companions
     ) -> None:
         write_streamed(self.checkpoint_path(step), arrays, step)
-        self.write(record, companions)
+        self.write(dataclasses.replace(record, has_saved=True), companions)
 
 
 def _empty(folder: epath.Path) -> None:
     """Leaves the mark of an unfinished checkpoint, and whatever is not ours."""
     make_folder(folder)
-    (folder / UNFINISHED).write_bytes(b"")
+    write_mark(folder / UNFINISHED)
     remove(folder / MANIFEST)  # First, so that a kill leaves no false promise.
     sync(folder)
     for name in set(_our_names(folder)) - {UNFINISHED}:

@@ -7,12 +7,13 @@ from typing import Any
 from flax import nnx
 
 from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._model.config import FREE_TO_CHANGE, ModelConfig, function_differences
 from minillm_jax._model.decoder import BLANK, Decoder
 from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.stock import what_differs
+from minillm_jax._model.structure import changes_since
 from minillm_jax._model.traits import decoder_config
 from minillm_jax._storage.companions import companions_of, with_companions
 from minillm_jax._storage.lazy_array import Lazy, LazyArray
@@ -30,6 +31,7 @@ class Saved:
     step: int | None = None
     seq_len: int | None = None
     """The length that it trained on, if it is a run."""
+    structure: dict[str, str] | None = None
 
     @classmethod
     def of(cls, module: nnx.Module) -> "Saved":
@@ -49,12 +51,19 @@ class Saved:
     def arrays(self) -> Lazy:
         return self.weights | self.variables
 
+    @property
+    def rows(self) -> int:
+        """Of the embedding. 0 where that is not known."""
+        return self.config.vocab_size if self.config else 0
+
     def replace(self, **changes: Any) -> "Saved":
         return dataclasses.replace(self, **changes)
 
     def home(self, module: nnx.Module | None, where: object) -> Any:
         """A module that these arrays fit: a copy of the one given, or else the stock decoder."""
         home = matching_module(module, self.config, self.differs, where)
+        if self.structure is not None and (changes := changes_since(self.structure, home)):
+            log.warning("The module is not the one that %s trained: %s.", where, some_of(changes))
         faults = shape_faults(shapes_of(self.arrays), shapes_of(Skeleton.of(home).slots))
         require(not faults, f"The arrays in {where} do not fit {type(home).__name__} ({faults}).")
         return home
@@ -74,8 +83,6 @@ def matching_module(
         return Decoder(config, weights=BLANK)
     now = what_differs(module)
     require(now or not differs, f"{where} holds {differs}, but the module is the stock decoder.")
-    if differs and now != differs:
-        log.warning("%s was stored from %s, and the module is now %s.", where, differs, now)
     if config is None or (own := decoder_config(module)) is None:
         return module
     faults = "; ".join(function_differences(own, config))

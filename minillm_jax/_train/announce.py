@@ -1,6 +1,8 @@
 """What `train` says before its first step."""
 
 import logging
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +14,11 @@ from minillm_jax._data.view import LEGEND, shown
 from minillm_jax._errors import log, some_of
 from minillm_jax._objective import Objective
 from minillm_jax._ops import cpu
+from minillm_jax._storage.run_folder import RunRecord
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.placement import Placement
 from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.step import StepPlan
 from minillm_jax._train.workload import Workload
 
 MOST_SOURCES = 100
@@ -70,6 +74,29 @@ def announce_placement(
         )
 
 
+def announce_optimizers(plan: StepPlan) -> None:
+    if not (matrices := plan.optimizer.matrices):
+        return
+    weights = plan.objective.skeleton.weights
+    rest = [name for name in weights if name not in (*matrices, *plan.objective.frozen)]
+    for optimizer, names in (("Muon", matrices), ("AdamW", rest)):
+        count = sum(math.prod(weights[name].shape) for name in names)
+        kinds = dict.fromkeys(re.sub(r"\.[0-9]+\.", ".*.", name) for name in names)
+        log.info(
+            "%s trains %s parameters: %s.", optimizer, f"{count:,}", some_of(kinds, 40) or "none"
+        )
+
+
+def announce_corrections(record: RunRecord, placement: Placement) -> None:
+    """For a run that an earlier release began."""
+    if (record.module or record.loss_fn) and placement.run.precision != "float32":
+        log.warning(
+            "The precision %s now reaches the matmuls of your own code too, so this run rounds "
+            "differently from here on.",
+            placement.run.precision,
+        )
+
+
 def announce_schedule(
     recipe: Recipe | None, steps: int, steps_before: int, given: Mapping[str, Any]
 ) -> None:
@@ -93,8 +120,4 @@ def announce_schedule(
             logging.INFO if "schedule_steps" in given else logging.WARNING,
             "The run ends at step %d of a schedule of %d, with a learning rate of %.3g. %s",
             *(steps, recipe.schedule_steps, recipe.learning_rate(steps), TO_SCALE),
-        )
-    elif steps > recipe.schedule_steps and not recipe.learning_rate(steps):
-        log.warning(
-            "The learning rate is 0 after step %d; see --schedule-steps.", recipe.schedule_steps
         )

@@ -22,6 +22,7 @@ from minillm_jax._files import (
 )
 from minillm_jax._storage.checkpoint import MANIFEST, UNFINISHED
 from minillm_jax._storage.run_folder import BASE, RunFolder, RunRecord, find_run
+from minillm_jax._train.claim import require_no_foreign_files
 from minillm_jax._train.metrics import copy_metrics
 from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.remembered import with_remembered
@@ -45,6 +46,7 @@ def branch(given: Mapping[str, Any], run: RunFolder) -> None:
     record = _cooling(source.record(), checkpoint.step, given)
     with_remembered(given, record, jax.device_count(), source.path)  # It refuses other changes.
     with writing(f"The branch {run.path}"):
+        require_no_foreign_files(run, source.companions())
         run.write(record, source.companions())
         for part in ("tokens", "sets", BASE):
             _copy(files_under(source.path / part), source.path, run.path)
@@ -76,7 +78,7 @@ def _cooling(record: RunRecord, step: int, given: Mapping[str, Any]) -> RunRecor
     schedule = {"schedule": "wsd", "lr": rate, "warmup_steps": 0, "cooldown_steps": length}
     schedule |= {"steps": steps, "schedule_steps": steps, "scale_schedule": False}
     schedule |= {"final_lr_fraction": given.get("final_lr_fraction", 0.0), "cooldown_from": name}
-    return dataclasses.replace(record, settings=settings | schedule, id=None)
+    return dataclasses.replace(record, settings=settings | schedule, id=None, has_saved=False)
 
 
 def _copy(files: Iterable[epath.Path], source: epath.Path, target: epath.Path) -> None:

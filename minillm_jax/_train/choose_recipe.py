@@ -45,6 +45,9 @@ def choose_recipe(values: Mapping[str, Any], preset: str | None) -> tuple[int, R
     span = values.get("schedule_steps", steps)
     if not usual.schedule_steps or schedule == "wsd":
         recipe |= {"schedule_steps": span, "warmup_steps": min(span // 20, 2000)}
+    elif "schedule_steps" not in values:  # A shorter run has the same share of warmup.
+        warmup = min(scaled(vars(usual), steps)["warmup_steps"], recipe["warmup_steps"])
+        recipe |= {"schedule_steps": steps, "warmup_steps": warmup}
     if schedule == "wsd":
         cooldown = round(COOLDOWN_SHARE[optimizer] * span)
         recipe |= {"final_lr_fraction": 0.0, "cooldown_steps": max(cooldown, 1)}

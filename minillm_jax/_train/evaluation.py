@@ -29,6 +29,7 @@ TOKENS_PER_DEVICE = 4096
 def evaluate(
     model: Trainee,
     stores: Sequence[Store],
+    name: str,
     seq_len: int,
     batch_size: int | None,
     precision: Precision,
@@ -36,10 +37,10 @@ def evaluate(
     """On the validation split if there is one, and otherwise on everything."""
     require(batch_size is None or batch_size > 0, f"batch_size is {batch_size}; give 1 or more.")
     devices, skeleton, vocabulary = jax.devices(), model.skeleton, vocab_size(model.module, seq_len)
-    splits = [(store.validation or store.train).embedded_in(vocabulary) for store in stores]
+    splits = [(store.validation or store.train).embedded_in(vocabulary, name) for store in stores]
     require(
         all(split.kind != "pairs" for split in splits),
-        "The data has chosen and rejected answers, which have no one cross-entropy. Score one kind "
+        f"{name} has chosen and rejected answers, which have no one cross-entropy. Score one kind "
         "with --columns completion=chosen, or messages=chosen.",
     )
     longest = max(max(int(np.diff(split.bounds[:]).max()) - 1 for split in splits), 1)

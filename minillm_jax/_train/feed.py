@@ -18,7 +18,7 @@ from minillm_jax._data.records import DESCRIPTIONS
 from minillm_jax._data.sequences import Sequences, bounds_of, first_answers
 from minillm_jax._data.store import Split, Store
 from minillm_jax._data.tokenizer import CHAT_TEMPLATE, Companions, Tokenizer
-from minillm_jax._errors import InputError, log, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import locate
 from minillm_jax._model import traits
 from minillm_jax._train.dpo import USUAL_BETA
@@ -63,7 +63,7 @@ class Feed:
 
 def from_files(settings: DataSettings, model: Trainee, run: epath.Path) -> Feed:
     own, vocab_size = _tokenizer(settings, model), traits.vocab_size(model.module, settings.seq_len)
-    sets = open_sets(settings, run, own, vocab_size if model.is_fresh else None)
+    sets = open_sets(settings, run, own, vocab_size, model.is_fresh)
     everything = [*sets.training, *sets.validation]
     if not any(data.is_own for data in everything):
         is_split_here = any(x.store.header is None and x.store.validation for x in sets.training)
@@ -71,7 +71,9 @@ def from_files(settings: DataSettings, model: Trainee, run: epath.Path) -> Feed:
     tokenizer = own
     for data in everything:
         store = data.store
-        store.require_fits(vocab_size, tokenizer, settings.chat_template)
+        if not settings.trained_on:  # A run under way keeps the data that it has.
+            store.require_tokenizer(tokenizer, is_trained=not model.is_fresh)
+        store.require_fits(vocab_size, tokenizer, settings.chat_template, data.name)
         if tokenizer is None and store.tokenizer:
             tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
             if data.is_own and model.config is None:
@@ -146,7 +148,10 @@ def _note_unused(settings: DataSettings, names: Sequence[str]) -> None:
 
 
 def _tokenizer(settings: DataSettings, model: Trainee) -> Tokenizer | None:
-    tokenizer = Tokenizer.of_model(model.companions, settings.tokenizer)
+    rows = (
+        0 if model.is_fresh or settings.trained_on or not model.config else model.config.vocab_size
+    )
+    tokenizer = Tokenizer.of_model(model.companions, settings.tokenizer, rows=rows)
     if tokenizer and settings.chat_template:
         before, tokenizer = tokenizer, tokenizer.with_chat_template(settings.chat_template)
         require(
@@ -180,12 +185,18 @@ def _as_taught(store: Store, companions: Companions, tokenizer: Tokenizer | None
 def _supplies(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -> list[Supply]:
     made = []
     for data in sets.training:
-        name, split = data.name, data.store.train.embedded_in(vocab_size)
+        name, split = data.name, data.store.train.embedded_in(vocab_size, data.name)
         made.append(Sequences(split, settings.seq_len, pack=pack, in_order=not settings.shuffle))
         require(
             len(made[-1]),
             f"{name} has {len(split.tokens):,} tokens to train on, which make no sequence of "
             f"{settings.seq_len} with something to learn; give more data, or another --seq-len.",
+        )
+        require(
+            made[-1].lost_share <= 0.5 or settings.trained_on or "truncation" in settings.allow,
+            f"Cut to {settings.seq_len} tokens, {made[-1].lost_share:.0%} of the {split.kind} in "
+            f"{name} have nothing left to {'compare' if split.kind == 'pairs' else 'learn'}. Give "
+            "a longer --seq-len, or --allow truncation to train on the rest.",
         )
     weights = settings.data_weights or list(map(len, made))
     shares = [weight / sum(weights) for weight in weights]
@@ -193,10 +204,12 @@ def _supplies(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -
 
 
 def _held_out(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -> list[HeldOut]:
+    names = some_of(settings.validation_data or settings.data)
+
     def sequences(splits: Sequence[Split | None]) -> list[Sequences]:
         usable = [x for x in splits if x and (x.mask is None or first_answers(x).any())]
         made = (
-            Sequences(split.embedded_in(vocab_size), settings.seq_len, whole=True, pack=pack)
+            Sequences(split.embedded_in(vocab_size, names), settings.seq_len, whole=True, pack=pack)
             for split in usable
         )
         return list(filter(None, made))
@@ -206,10 +219,6 @@ def _held_out(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -
         trained = [data.store.fingerprint for data in sets.training]
         for data, short in zip(sets.validation, _short(sets.validation), strict=True):
             name, store = data.name, data.store
-            require(
-                store.validation or store.fingerprint not in trained,
-                f"{name} is the training data, so it cannot validate; give other data.",
-            )
             if store.validation and store.fingerprint not in trained:
                 log.warning("Only the validation split of %s is scored.", name)
             held_out.append(HeldOut(short, sequences([store.validation or store.train])))

@@ -7,6 +7,7 @@ the string below it.
 from dataclasses import dataclass
 from typing import Literal
 
+from minillm_jax._data.token_width import TokenDtype
 from minillm_jax._model.config import Precision, Remat
 from minillm_jax._train.recipe import MuonScaling, OurOptimizer, Schedule
 
@@ -23,6 +24,9 @@ class RunFlags:
     """In place of --steps: as many steps as read this many times the data's sequences."""
     seed: int = 0
     """Decides the first weights, the order of the data and the dropout."""
+    # What would stop the run, and is meant: training on held-out files, losing most examples to
+    # truncation, or resuming with a changed module or loss.
+    allow: tuple[Literal["held-out", "truncation", "changed-code"], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,8 @@ class DataFlags:
     """The data's names for our fields, such as prompt=question completion=answer."""
     chat_template: str | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
+    token_dtype: TokenDtype | None = None
+    """The width of the ids in a .bin file with no header, if they leave it open."""
     shuffle: bool = True
     """Read each epoch in a new order. --no-shuffle keeps the stored one."""
 

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._errors import InputError, require
 from minillm_jax._files import children, remove
+from minillm_jax._terminal import take_lost_reader
 
 
 def is_first() -> bool:
@@ -73,10 +74,11 @@ def require_shared(folder: epath.Path) -> None:
 
 
 class StopRequest:
-    """Turns SIGTERM and Ctrl-C into a stop at a step on which all hosts agree."""
+    """Turns a signal, a closed log or an error into a stop at a step on which all hosts agree."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._signal = 0
+        self.failure: BaseException | None = None
         self._one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._highest = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
         self._vote: jax.Array | int = 0
@@ -84,7 +86,9 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
+        if on_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+            numbers.append(signal.SIGHUP)
         before = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
@@ -94,6 +98,7 @@ class StopRequest:
 
     def agreed(self) -> int:
         """The signal's number, or 0. Call it once a step: votes are counted a step late."""
+        self._signal = self._signal or signal.SIGPIPE * take_lost_reader()
         if jax.process_count() == 1:
             return self._signal
         mine = np.array([self._signal], np.int32)
@@ -101,6 +106,12 @@ class StopRequest:
         votes = jax.make_array_from_callback(shape, self._one_each, lambda _: mine)
         earlier, self._vote = self._vote, self._highest(votes)
         return int(earlier)
+
+    def fail(self, error: BaseException) -> None:
+        """Keeps an error, to be raised once the run is saved."""
+        if isinstance(error, KeyboardInterrupt) and self._signal == signal.SIGINT:
+            raise error
+        self.failure, self._signal = error, self._signal or signal.SIGABRT
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if self._signal == number == signal.SIGINT:

@@ -21,9 +21,15 @@ from minillm_jax._train.allocator import (
     keep_freed_memory,
     release_freed_memory,
 )
-from minillm_jax._train.announce import announce_data, announce_placement, announce_schedule
+from minillm_jax._train.announce import (
+    announce_corrections,
+    announce_data,
+    announce_optimizers,
+    announce_placement,
+    announce_schedule,
+)
 from minillm_jax._train.branch import branch, refuse_inside_its_source
-from minillm_jax._train.claim import claimed
+from minillm_jax._train.claim import claimed, require_no_foreign_files
 from minillm_jax._train.cluster import Cluster, compile_alike, join_hosts
 from minillm_jax._train.events import Listener
 from minillm_jax._train.feed import Feed, from_caller, from_files
@@ -32,7 +38,7 @@ from minillm_jax._train.loop import Loop
 from minillm_jax._train.optimizers import OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import Loader, OwnBatches
 from minillm_jax._train.placement import Placement, place
-from minillm_jax._train.resolve import Parts, resolve
+from minillm_jax._train.resolve import Parts, Resolved, resolve
 from minillm_jax._train.room import require_room
 from minillm_jax._train.settings import TrainSettings, checked, piece
 from minillm_jax._train.state import blank_state, first_state, restored_state
@@ -66,8 +72,7 @@ def train(
         callbacks: Each is called after every step, with an `Event`.
         batches: In place of `data`, a function of the step, from 0, or an iterable such as a
             DataLoader. Each batch is ids of shape [batch_size, seq_len + 1], or (tokens, targets)
-            with an optional mask, or a dict. A target of -100 adds 0 to the loss but still counts
-            in the mean, as in mini-llm; a mask of 0 leaves it out.
+            with an optional mask, or a dict. A target of -100 is left out of the mean.
         settings: The flags of `minillm train`, such as `data`, `out`, `steps` and `freeze`.
     """
     require("config" not in settings, "From Python, pass the settings as keywords, not as a file.")
@@ -114,16 +119,24 @@ def launch(
         )
         resolved = resolve(given, parts, run if before else None)
         model = resolved.model
+        require(
+            not (resolved.settings.lora_rank and resolved.preset and model.is_fresh),
+            "LoRA would freeze the preset's random weights; name a trained model with --init.",
+        )
+        if "epochs" not in given:
+            _require_a_rate(resolved, before)
         require_room(resolved)  # A bad mesh or size is refused before the data is read.
         check_watchers(resolved, given)
         trust(given)
         if parts.batches is None:
             feed = from_files(resolved.data, model, run.path)
         else:
+            parts.batches.is_of_an_earlier_release = _is_of_an_earlier_release(before)
             feed = from_caller(resolved.data, model, parts.batches)
         length = {"steps": feed.steps_for(given["epochs"])} if "epochs" in given else {}
         if length or feed.settings:
             resolved = resolved.settled(feed.settings | length)
+            _require_a_rate(resolved, before)
         model, steps, memory = resolved.model, resolved.cadence.steps, shared_memory_limit()
         placement = place(resolved.workload, jax.devices(), packed=feed.packed)
         plan = resolved.plan(placement)
@@ -134,14 +147,18 @@ def launch(
             arrays = model.first_arrays(blank.of_module, plan.seed)
             state, done = first_state(arrays, plan.objective, plan.optimizer), 0
         if done < steps:
-            announce_data(feed, steps, is_fine_tuning=not (done or model.is_fresh))
+            is_fine_tuning = not (done or model.is_fresh)
+            announce_data(feed, steps, is_fine_tuning)
             _require_same(resolved.record, feed)
             placement, plan = fit(resolved, feed.packed, memory)
             listeners: list[Listener] = [*callbacks]
             listeners += watchers(resolved, feed, plan, run.path)
-            _write_record(run, resolved.record, placement, feed)
+            _write_record(run, resolved.record, placement, feed, is_new=before is None)
             stored = (before and before.settings) or {}
             announce_placement(resolved.workload, placement, plan.objective, stored, done)
+            announce_optimizers(plan)
+            if _is_of_an_earlier_release(before):
+                announce_corrections(resolved.record, placement)
             announce_schedule(plan.optimizer.schedule, steps, stored.get("steps", steps), given)
             if placement.run.platform == "cpu":
                 release_freed_memory()  # What compiling the step left.
@@ -149,7 +166,7 @@ def launch(
             ceiling = tokens_at_peak(resolved.workload, resolved.cadence.peak_tflops)
             with naming_remedies(placement):
                 loop = Loop(run, resolved.cadence, plan, feed, model, listeners, ceiling)
-                state = loop.train(state, done)
+                state = loop.train(state, done, is_fine_tuning or not (before or resolved.preset))
         else:
             unused = " Its stored weights are returned, and those of model= were not used."
             log.warning(
@@ -160,16 +177,47 @@ def launch(
     return lambda: with_companions(model.holding(arrays), feed.companions)
 
 
+def _is_of_an_earlier_release(before: RunRecord | None) -> bool:
+    return bool(before and before.data and before.format_version < 5)
+
+
+def _require_a_rate(resolved: Resolved, before: RunRecord | None) -> None:
+    """A run that an earlier release began keeps the length that it was given."""
+    recipe, steps = resolved.recipe, resolved.cadence.steps
+    begun_with = (before.settings or {}).get("steps", 0) if before and before.data else 0
+    if recipe is None or steps <= max(begun_with, recipe.warmup_steps + 1):
+        return
+    if not recipe.lr:
+        is_carried = before and not before.data and "lr" not in resolved.data.named_now
+        require(not is_carried, "The optimizer came with a learning rate of 0; give --lr.")
+        return
+    remedy = (
+        "To train on, give this run as --init with another --out, or branch from an earlier "
+        "checkpoint with --cooldown-from."
+        if begun_with
+        else "Give fewer --steps, more --schedule-steps, or a --final-lr-fraction above 0."
+    )
+    require(
+        recipe.learning_rate(steps - 1),
+        f"The learning rate is 0 after step {recipe.schedule_steps:,}, so the steps up to "
+        f"{steps:,} would learn nothing. {remedy}",
+    )
+
+
 def _require_same(record: RunRecord, feed: Feed) -> None:
     settings = (record.settings or {}) | {"data": None}
     shared = [settings, feed.fingerprint, record.loss_fn, record.optimizer]
     hosts.require_same(json.dumps(shared), "settings or data")
 
 
-def _write_record(run: RunFolder, record: RunRecord, placement: Placement, feed: Feed) -> None:
+def _write_record(
+    run: RunFolder, record: RunRecord, placement: Placement, feed: Feed, is_new: bool
+) -> None:
     hosts.require_same(json.dumps(placement.settings()), "kinds of device")
     settings = (record.settings or {}) | placement.settings()
     record = dataclasses.replace(record, settings=settings, data=feed.fingerprint)
     with hosts.together():
         if hosts.is_first():
+            if is_new:
+                require_no_foreign_files(run, feed.companions)
             run.write(record, feed.companions)

@@ -1,11 +1,12 @@
 """The training loop. The host stays one step ahead of the devices, so they never wait for it."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,24 +16,29 @@ import numpy as np
 from etils import epath
 
 from minillm_jax._data.batches import on_devices
-from minillm_jax._errors import CheckFailed, log, some_of, writing
+from minillm_jax._errors import CheckFailed, HostFault, InputError, log, some_of, writing
 from minillm_jax._evaluate import Scorer
 from minillm_jax._progress import Advance, progress
 from minillm_jax._storage.checkpoint_writer import Writer
 from minillm_jax._storage.companions import with_companions
+from minillm_jax._storage.retention import Retention
 from minillm_jax._storage.run_folder import BASE, RunFolder
 from minillm_jax._train import hosts
 from minillm_jax._train.allocator import release_freed_memory
 from minillm_jax._train.events import Callback, Event, Listener
 from minillm_jax._train.feed import Feed
 from minillm_jax._train.metrics import MetricsLog, open_metrics
-from minillm_jax._train.own_batches import OutOfBatches
 from minillm_jax._train.state import TrainState
 from minillm_jax._train.step import StepPlan, StepResult
 from minillm_jax._train.trainee import Trainee
 from minillm_jax._train.validation import validation_metrics
 
 PROFILED_STEPS = 3
+STOPPED = "Stopped and saved at step %d; the same command resumes the run."
+ENDS_WORSE = (
+    "The run ends worse than it began: its validation loss is %.4f, and was %.4f before training. "
+    "Its best checkpoint has %.4f. Try a lower --lr, or fewer --steps."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,30 +87,54 @@ class Loop:
         self.writer, self.tokens_at_peak = Writer(), tokens_at_peak
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
-        self.saved, self.best_loss = 0, math.inf
+        self.saved, self.best_loss, self.has_a_fallback = 0, math.inf, False
+        self.last_val_loss: float | None = None
 
-    def train(self, state: TrainState, done: int) -> TrainState:
+    def train(self, state: TrainState, done: int, is_fine_tuning: bool = False) -> TrainState:
         stop, self.saved = hosts.StopRequest(self.mesh), done
-        if (best := self.run.best(until=done)) is not None:
-            self.best_loss = best.val_loss
+        self.retention, self.record = Retention(self.run, done), self.run.record()
+        self.best_loss = self.retention.best_loss
         with contextlib.ExitStack() as stack:
             stack.enter_context(stop.listening())
             if hosts.is_first():
                 self.metrics = stack.enter_context(open_metrics(self.run.path, done))
             stack.callback(self.writer.wait)
+            if is_fine_tuning and not done and self.feed.validation and self.cadence.eval_every:
+                self._validate_the_start(state)
             self._begin(state, done)
             for callback in (x for x in self.callbacks if isinstance(x, Callback)):
                 callback.on_start(done, functools.partial(self._copy_of_model, state))
                 stack.callback(callback.on_end)
             advance = stack.enter_context(progress("Training", self.cadence.steps, done))
             state, done, signalled = self._steps(state, done, stop, advance)
+            is_over_keep = self.cadence.keep == 1 and self.has_a_fallback
+            if is_over_keep and not signalled and self._gives_a_finite_loss(state, done):
+                self._prune_the_fallback()
             self.writer.wait()
             hosts.gather(0)  # No host may return before the first has committed.
-        if done < self.cadence.steps:
-            log.warning("Stopped and saved at step %d; the same command resumes the run.", done)
+        if done < self.cadence.steps or stop.failure:
+            log.warning(STOPPED, done)
+            if stop.failure:
+                raise stop.failure
             raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
+        first, last = self.record.first_val_loss, self.last_val_loss
+        if first is not None and last is not None and last > first:
+            log.warning(ENDS_WORSE, last, first, min(self.best_loss, last))
         log.info("Finished step %d; the run is in %s.", done, self.run.path)
         return state
+
+    def _validate_the_start(self, state: TrainState) -> None:
+        loss = self._validation(state)["val_loss"]
+        log.info("Step 0: validation loss %.4f.", loss)
+        if math.isfinite(loss):
+            self.record = dataclasses.replace(self.record, first_val_loss=loss)
+        with hosts.together(), writing(self.run.path):
+            if hosts.is_first():
+                self.run.amend(first_val_loss=self.record.first_val_loss)
+
+    def _validation(self, state: TrainState) -> dict[str, float]:
+        sets, most = self.feed.validation, self.cadence.eval_sequences
+        return validation_metrics(self.scorer, sets, state.of_module, most)
 
     def _begin(self, state: TrainState, done: int) -> None:
         with hosts.together():
@@ -125,7 +155,7 @@ class Loop:
             self.writer.save(folder, base.stored(), 0, None, on_commit=lambda: None)
             self.writer.wait()
         if not steps and cadence.saves(0):
-            self._save(state, 0, None)
+            self._save(state, 0, self.record.first_val_loss)
 
     def _steps(
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance
@@ -138,28 +168,25 @@ class Loop:
             while done < cadence.steps and not signalled:
                 if cadence.profile and done == traced_from:
                     trace.enter_context(_profiled(self.run.path / "profile"))
+                lr = schedule.learning_rate(done) if schedule else None
                 try:
                     batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
-                except OutOfBatches:
-                    if unwritten:
-                        self._write(unwritten, advance)
-                    if done > self.saved:
+                    state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
+                except Exception as error:
+                    if done > self.saved and _can_save_after(error, state):
+                        if unwritten:
+                            self._write(unwritten, advance)
                         self._save(state, done, None)
+                        self.writer.wait()
+                        log.warning(STOPPED, done)
                     raise
-                lr = schedule.learning_rate(done) if schedule else None
-                state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
                 done += 1
                 self.writer.raise_if_failed()
                 if unwritten:
                     self._write(unwritten, advance)
                 validating = self.feed.validation and cadence.is_due(cadence.eval_every, done)
-                row = functools.partial(
-                    self._row, done, lr, result, batch.tokens.size, state if validating else None
-                )
-                unwritten = Event(done, row, functools.partial(self._copy_of_model, state))
-                # Every host must validate, whatever its callbacks ask for.
-                val_loss = unwritten.metrics["val_loss"] if validating else None
-                self._call_back(unwritten)
+                row = functools.partial(self._row, done, lr, result, batch.tokens.size)
+                unwritten, val_loss = self._called_back(done, row, state, bool(validating), stop)
                 signalled = stop.agreed()
                 saving = cadence.saves(done) or signalled
                 # A CPU may have taken the step on this thread, and then there is no wait to hide.
@@ -189,22 +216,42 @@ class Loop:
         if self.tokens_at_peak:
             row["mfu"] = tokens / (self.clock - before) / self.tokens_at_peak
         if validate is not None:
-            sets, most = self.feed.validation, self.cadence.eval_sequences
-            own |= validation_metrics(self.scorer, sets, validate.of_module, most)
+            own |= self._validation(validate)
         if not all(map(math.isfinite, (loss, grad_norm, own.get("val_loss", 0)))):
             raise CheckFailed(
                 f"Step {step} is not finite (loss {loss}, gradient norm {grad_norm}, "
                 f"validation loss {own.get('val_loss')}), so training stopped and did not save it. "
-                "Start a run with a lower --lr, using --init to keep the last checkpoint's weights."
+                "Start a run with a lower --lr, and --init to keep an earlier checkpoint's weights."
             )
         return row | own
 
-    def _call_back(self, event: Event) -> None:
+    def _called_back(
+        self,
+        step: int,
+        row: Callable[[TrainState | None], dict[str, float]],
+        state: TrainState,
+        validating: bool,
+        stop: hosts.StopRequest,
+    ) -> tuple[Event, float | None]:
+        """The step's event once the callbacks have had it, and its validation loss."""
+        copy = functools.partial(self._copy_of_model, state)
+        event, val_loss = Event(step, functools.partial(row, None), copy), None
+        if validating:  # Every host must, whatever its callbacks ask for.
+            validated = Event(step, functools.partial(row, state), copy)
+            try:
+                val_loss, event = validated.metrics["val_loss"], validated
+            except Exception as error:
+                if not _can_save_after(error, state):
+                    raise
+                stop.fail(error)
         try:
-            for callback in self.callbacks:
+            for callback in () if stop.failure else self.callbacks:
                 callback(event)
+        except BaseException as error:
+            stop.fail(error)
         finally:
             event._close()
+        return event, val_loss
 
     def _copy_of_model(self, state: TrainState) -> Any:
         model = self.model.holding(jax.tree.map(jnp.copy, state.of_module))
@@ -212,6 +259,8 @@ class Loop:
 
     def _write(self, event: Event, advance: Advance) -> None:
         row = event.metrics
+        if self.cadence.keep == 1 and event.step == self.saved + 1:
+            self._prune_the_fallback()
         if self.metrics:
             self.metrics.write(row)
             if event.samples:
@@ -219,6 +268,7 @@ class Loop:
         line = "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s"
         advance(1, (line + "  MFU {mfu:.1%}" * bool(self.tokens_at_peak)).format(**row))
         if "val_loss" in row:
+            self.last_val_loss = row["val_loss"]
             each = [
                 f"{x.name} {row[f'val_loss/{x.name}']:.4f}" for x in self.feed.validation if x.name
             ]
@@ -232,13 +282,47 @@ class Loop:
             if self.metrics:
                 self.metrics.make_durable()
                 self.run.begin_checkpoint(step, self.cadence.keeps(step))
-        changing = state.parted(self.model.constants)[1]
-        self.writer.save(
-            *(self.run.checkpoint_path(step), changing.stored(), step, val_loss),
-            on_commit=lambda: self.run.prune(step, self.cadence.keep),
-        )
-        self.saved = step
+
+        def after_the_commit() -> None:
+            if not self.record.has_saved:
+                self.run.amend(has_saved=True)
+                self.record = dataclasses.replace(self.record, has_saved=True)
+            self.retention.add(step, val_loss)
+            self.retention.prune(max(self.cadence.keep, 2))  # This one has yet to give a step.
+
+        arrays = state.parted(self.model.constants)[1].stored()
+        folder = self.run.checkpoint_path(step)
+        self.writer.save(folder, arrays, step, val_loss, after_the_commit, self._base_digest)
+        self.saved, self.has_a_fallback = step, bool(self.saved) or self.cadence.saves(0)
         self.best_loss = min(self.best_loss, math.inf if val_loss is None else val_loss)
+
+    @functools.cached_property
+    def _base_digest(self) -> str | None:
+        return self.run.base().digest if self.model.constants and hosts.is_first() else None
+
+    def _gives_a_finite_loss(self, state: TrainState, done: int) -> bool:
+        """The last checkpoint takes no further step, so it is scored on its own batch."""
+        if self.last_val_loss is not None:
+            return True
+        rows = self.feed.batch_size // self.plan.microbatches
+        batch = on_devices(self.feed.batches, done - 1, rows, self.mesh)
+        return math.isfinite(self.scorer.loss_of(state.of_module, batch))
+
+    def _prune_the_fallback(self) -> None:
+        def prune() -> None:
+            with writing(self.run.checkpoints):
+                self.retention.prune(1)
+
+        if hosts.is_first():
+            self.writer.then(prune)
+
+
+def _can_save_after(error: Exception, state: TrainState) -> bool:
+    """Hosts save together, so each must have met the error."""
+    is_shared = isinstance(error, InputError) and not isinstance(error, HostFault)
+    is_whole = not any(array.is_deleted() for array in jax.tree.leaves(state))
+    is_alone = jax.process_count() == 1
+    return is_whole and (is_shared or is_alone) and not isinstance(error, CheckFailed)
 
 
 @contextlib.contextmanager

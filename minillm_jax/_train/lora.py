@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,14 +17,18 @@ from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import Arrays
 from minillm_jax._ops import linear
 from minillm_jax._storage.adapter import A, B
+from minillm_jax._storage.run_folder import WEIGHTS
 from minillm_jax._train.trainee import Trainee
 from minillm_jax.layers import Linear, _run_of
 
 PEFTS_NAMES = {
-    **{f"{name}_proj": f"attention.{name}" for name in "qkv"},
-    **{f"{name}_proj": f"ffn.{name}" for name in ("gate", "up", "down")},
-    "o_proj": "attention.out",
+    **{f"{name}_proj": (f"attention.{name}",) for name in "qkv"},
+    **{f"{name}_proj": (f"ffn.{name}",) for name in ("gate", "up", "down")},
+    "o_proj": ("attention.out",),
+    "qkv_proj": ("attention.q", "attention.k", "attention.v"),
+    "gate_up_proj": ("ffn.gate", "ffn.up"),
 }
+PEFTS_PATH = re.compile(r"(?:[\w.]*?(layers\.\d+\.))?(?:self_attn\.|mlp\.)?(\w+_proj)")
 EVERY_ONE = ("all", "all-linear")
 STREAM = 1  # Sets its draws apart from others that follow the seed.
 
@@ -30,26 +36,47 @@ STREAM = 1  # Sets its draws apart from others that follow the seed.
 class LowRank(Linear):
     lora_a: nnx.Param
     lora_b: nnx.Param
-    scale: float
+    lora_scale: float
 
     def __call__(self, x: Float[Array, "*rest in"]) -> Float[Array, "*rest out"]:
         y, change = super().__call__(x), x.reshape(-1, x.shape[-1])
-        for factor in (self.lora_a[...], self.scale * self.lora_b[...]):
+        for factor in (self.lora_a[...], self.lora_scale * self.lora_b[...]):
             change = linear(_run_of(self), change, factor)
         return y + change.reshape(y.shape).astype(y.dtype)
 
 
+@functools.cache
+def _adapted(kind: type[Linear]) -> type[Linear]:
+    """A subclass may do anything with its weight, so it is called with the changed one."""
+
+    def call(self: LowRank, *arguments: Any, **options: Any) -> Any:
+        change = jnp.matmul(self.lora_b[...], self.lora_a[...], precision="highest")
+        weight = self.weight.replace(self.weight[...] + self.lora_scale * change)
+        vars(plain := object.__new__(kind)).update(vars(self), weight=weight)
+        return plain(*arguments, **options)
+
+    return LowRank if kind is Linear else type(kind)(kind.__name__, (kind,), {"__call__": call})
+
+
 def with_lora(
-    model: Trainee, rank: int, alpha: float, targets: Sequence[str], seed: int
+    model: Trainee,
+    rank: int,
+    alpha: float,
+    targets: Sequence[str],
+    seed: int,
+    held: Collection[str],
 ) -> Trainee:
+    """`held` are the arrays of a run under way, which keeps the adapters that it has."""
     copy, random = Split.of(model.trained).module(), np.random.default_rng([seed, STREAM])
-    chosen = _chosen(copy, targets)
+    chosen = {
+        n: x for n, x in _chosen(copy, targets).items() if not held or WEIGHTS + n + A in held
+    }
     for name, layer in chosen.items():
         (rows, columns), axes = layer.weight.shape, layer.weight.get_metadata("axes", None)
         require(rank <= max(rows, columns), f"lora_rank {rank} is past {name}'s size; lower it.")
         of_rows, of_columns = axes or (None, None)
         a = random.uniform(-1, 1, (rank, columns)) * columns**-0.5  # As peft draws it.
-        layer.__class__, layer.scale = LowRank, alpha / rank
+        layer.__class__, layer.lora_scale = _adapted(type(layer)), alpha / rank
         layer.lora_a = nnx.Param(a.astype(np.float32), axes=(None, of_columns))
         layer.lora_b = nnx.Param(np.zeros((rows, rank), np.float32), axes=(of_rows, None))
 
@@ -65,18 +92,26 @@ def with_lora(
 
 
 def _chosen(module: nnx.Module, targets: Sequence[str]) -> dict[str, Any]:
-    parts = {".".join(map(str, at)): x for at, x in nnx.iter_modules(module) if type(x) is Linear}
+    parts = {
+        ".".join(map(str, at)): x for at, x in nnx.iter_modules(module) if isinstance(x, Linear)
+    }
     require(parts, f"LoRA changes our layers.Linear, and {type(module).__name__} has none.")
     chosen = set()
     for target in targets or EVERY_ONE:
-        ending = f".{PEFTS_NAMES.get(target, target)}"
-        found = {name for name in parts if target in EVERY_ONE or f".{name}".endswith(ending)}
+        endings = _endings(target)
+        found = {name for name in parts if target in EVERY_ONE or f".{name}".endswith(endings)}
         if not found:
-            endings = sorted({name.rpartition(".")[2] for name in parts})
-            nearest = difflib.get_close_matches(target, [*endings, *PEFTS_NAMES], 1, 0)[0]
+            known = sorted({name.rpartition(".")[2] for name in parts})
+            nearest = difflib.get_close_matches(target, [*known, *PEFTS_NAMES], 1, 0)[0]
             raise InputError(
                 f"lora_targets: no projection's name ends in {target!r}; they end in "
-                f"{', '.join(endings)}. Did you mean {nearest!r}?"
+                f"{', '.join(known)}. Did you mean {nearest!r}?"
             )
         chosen |= found
     return {name: layer for name, layer in parts.items() if name in chosen}
+
+
+def _endings(target: str) -> tuple[str, ...]:
+    pefts = PEFTS_PATH.fullmatch(target)
+    ours = [f".{pefts[1] or ''}{name}" for name in PEFTS_NAMES.get(pefts[2], ())] if pefts else []
+    return f".{target}", *ours

@@ -12,8 +12,9 @@ from typing import Any
 from etils import epath
 
 from minillm_jax._copies import upload
+from minillm_jax._documents import parse_json
 from minillm_jax._errors import require, writing
-from minillm_jax._files import exists, is_local, parse_json, read_bytes, write_whole
+from minillm_jax._files import exists, is_local, read_bytes, write_whole
 from minillm_jax._train.board import Board
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"

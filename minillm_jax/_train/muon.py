@@ -2,17 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jaxtyping import Array, Float
 
 from minillm_jax._model.initial import Shape
-from minillm_jax._model.skeleton import Arrays, Slot
+from minillm_jax._model.skeleton import Arrays
 from minillm_jax._train.recipe import Recipe
 
 COEFFICIENTS, ITERATIONS, SMALLEST_NORM = (3.4445, -4.775, 2.0315), 5, 1e-7
@@ -20,22 +19,13 @@ COEFFICIENTS, ITERATIONS, SMALLEST_NORM = (3.4445, -4.775, 2.0315), 5, 1e-7
 Stack = Float[Array, "count rows columns"]
 
 
-def hidden_matrices(module: nnx.Module, weights: Mapping[str, Slot], vocab_size: int) -> set[str]:
-    """All but the embeddings and the head. Without logical axes, a head is told by its size."""
-    parts = nnx.iter_modules(module)
-    tables = [".".join(map(str, (*at, "embedding"))) for at, x in parts if isinstance(x, nnx.Embed)]
-    return {
-        name
-        for name, slot in weights.items()
-        if len(slot.shape) == 2
-        and name not in tables
-        and ("vocab" not in slot.axes if slot.axes else vocab_size not in slot.shape)
-    }
-
-
 def muon(
-    recipe: Recipe, matrices: Collection[str], for_the_rest: optax.GradientTransformationExtraArgs
+    recipe: Recipe,
+    matrices: Mapping[str, Shape],
+    for_the_rest: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
+    """`matrices` has the shape in which each weight is a matrix, or a stack of them."""
+
     def parted(arrays: Arrays) -> list[Arrays]:
         return [{n: x for n, x in arrays.items() if (n in matrices) == s} for s in (True, False)]
 
@@ -50,10 +40,9 @@ def muon(
         beta, rate, before = recipe.muon_momentum, lr * recipe.muon_lr_scale, others.pop("momentum")
         momentum = {name: before[name] + (1 - beta) * (own[name] - before[name]) for name in own}
         ahead = {name: m - (1 - beta) * (m - own[name]) for name, m in momentum.items()}
-        updates = {
-            name: -rate * (recipe.muon_weight_decay * weights[name] + _size(recipe, x.shape) * x)
-            for name, x in _each_orthogonal(ahead).items()
-        }
+        steps = _each_orthogonal({name: x.reshape(matrices[name]) for name, x in ahead.items()})
+        steps = {n: _size(recipe, x.shape[-2:]) * x.reshape(own[n].shape) for n, x in steps.items()}
+        updates = {n: -rate * (recipe.muon_weight_decay * weights[n] + x) for n, x in steps.items()}
         more, others = for_the_rest.update(
             rest, others, parted(weights)[1], steps_done=steps_done, lr=lr
         )
@@ -73,10 +62,12 @@ def _each_orthogonal(matrices: Arrays) -> Arrays:
     alike, done = defaultdict(list), Arrays()
     for name, matrix in matrices.items():
         alike[matrix.shape].append(name)
-    for (rows, columns), names in alike.items():
+    for shape, names in alike.items():
+        rows, columns = shape[-2:]
         stack = jnp.stack([matrices[name].astype(jnp.bfloat16) for name in names])
+        stack = stack.reshape(-1, rows, columns)
         stack = _orthogonal(stack.mT).mT if rows > columns else _orthogonal(stack)
-        done |= {name: stack[at].astype(jnp.float32) for at, name in enumerate(names)}
+        done |= dict(zip(names, stack.reshape(-1, *shape).astype(jnp.float32), strict=True))
     return done
 
 

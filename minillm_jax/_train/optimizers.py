@@ -1,7 +1,7 @@
 """Any optax transformation, with its state as named arrays. AdamW comes through the same door."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from minillm_jax._errors import InputError, require
+from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import Arrays, from_stored, key_kind, path_name, to_stored
 from minillm_jax._train.muon import muon
 from minillm_jax._train.recipe import ADAMW, MUON, SCHEDULE, Recipe
@@ -52,14 +53,15 @@ class Optimizer:
     """None if the transformation brings its own rate."""
     is_ours: bool = False
     """Ours are told the step and the rate, and name their own groups of arrays."""
+    matrices: tuple[str, ...] = ()
+    """The weights that Muon takes."""
 
     @classmethod
-    def of(cls, choice: Any, recipe: Recipe, matrices: Collection[str] = ()) -> "Optimizer":
-        """`matrices` are the weights that Muon takes."""
+    def of(cls, choice: Any, recipe: Recipe, matrices: Mapping[str, Shape] = {}) -> "Optimizer":
         kind = kind_of(choice)
         if kind is None:
             ours = muon(recipe, matrices, adamw(recipe)) if matrices else adamw(recipe)
-            return cls(ours, recipe.clip_norm, recipe, is_ours=True)
+            return cls(ours, recipe.clip_norm, recipe, is_ours=True, matrices=tuple(matrices))
         made = (
             choice if kind == READY_MADE else choice(functools.partial(recipe.rate_at, arrays=jnp))
         )

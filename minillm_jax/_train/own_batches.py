@@ -21,10 +21,6 @@ FORMS = (
 )
 
 
-class OutOfBatches(InputError):
-    """Every host meets it at the same step, so the run can still be saved."""
-
-
 class OwnBatches:
     def __init__(self, loader: Loader) -> None:
         require(
@@ -35,6 +31,7 @@ class OwnBatches:
         self._numbered = None if callable(loader) else enumerate(loader)
         self._latest: tuple[int, Any] = (-1, None)
         self._said: set[str] = set()
+        self.is_of_an_earlier_release = False
 
     def first_shape(self) -> tuple[int, ...]:
         return _parsed(self._fetch(0)).tokens.shape
@@ -68,7 +65,7 @@ class OwnBatches:
         for _, batch in itertools.dropwhile(lambda pair: pair[0] < step, self._numbered):
             self._latest = step, batch
             return batch
-        raise OutOfBatches(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
+        raise InputError(f"The batches ran out at step {step + 1}; give more, or fewer steps.")
 
     def _fitted(self, given: Any, shape: tuple[int, int], step: int, can_fill: bool) -> Batch:
         batch = _parsed(given)
@@ -98,13 +95,15 @@ class OwnBatches:
     def _checked(self, batch: Batch, vocab_size: int) -> Batch:
         tokens = checked_tokens(batch.tokens, vocab_size)
         targets = checked_tokens(batch.targets, vocab_size, targets=True)
-        if ((targets == IGNORED_TARGET) & (batch.mask != 0)).any():
+        require(np.isfinite(batch.mask).all(), "A batch's mask has a value that is not finite.")
+        is_ignored = np.asarray(targets) == IGNORED_TARGET
+        if self.is_of_an_earlier_release and (is_ignored & (batch.mask != 0)).any():
             self._say_once(
-                "A target of -100 adds 0 to the loss but still counts in the mean, as in mini-llm. "
-                "To leave it out of the mean, as transformers does, give it a mask of 0."
+                "A target of -100 is now left out of the mean, so this run's loss and gradients "
+                "are larger from here on."
             )
         segments = None if batch.segments is None else batch.segments.astype(np.int32)
-        return Batch(tokens, targets, batch.mask.astype(np.float32), segments)
+        return Batch(tokens, targets, (batch.mask * ~is_ignored).astype(np.float32), segments)
 
     def _say_once(self, notice: str) -> None:
         if notice not in self._said:

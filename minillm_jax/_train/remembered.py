@@ -1,16 +1,20 @@
 """What a run that is under way remembers, and what may not change when it resumes."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from flax import nnx
+
 from minillm_jax._data.prepare import USUAL_FRACTION
-from minillm_jax._errors import log, require
+from minillm_jax._errors import log, require, require_known, some_of
 from minillm_jax._model.config import DERIVED, ModelConfig
+from minillm_jax._model.structure import changes_since
 from minillm_jax._sharding import MeshShape
 from minillm_jax._storage.run_folder import RunRecord
+from minillm_jax._train import flags
 from minillm_jax._train.choose_recipe import scaled
-from minillm_jax._train.cluster import Cluster
 from minillm_jax._train.optimizers import UNUSED_SETTINGS
 from minillm_jax._train.recipe import Recipe, as_carried
 from minillm_jax._train.settings import TrainSettings, checked, names
@@ -25,7 +29,22 @@ DECIDE_THE_RESULT = [
     "eval_sequences",  # Losses on other sequences could not tell which checkpoint is best.
 ]
 PLACEMENT = ["mesh", "microbatch_size", "remat", "scan_layers"]
-OF_ONE_LAUNCH = ["out", "module", "profile", "peak_tflops", "epochs", *names(Cluster)]
+MAY_HOLD = {
+    *DECIDE_THE_RESULT,
+    *PLACEMENT,
+    *("steps", "data", "validation_data", "tokenizer", "chat_template", "token_dtype"),
+    *("save_every", "save_at", "keep", "eval_every", "wandb"),
+    *("sample_prompts", "sample_tokens", "sample_chat", "learning_dynamics"),
+    *("dynamics_layers", "dynamics_position", "dynamics_batch_size"),
+    *("attention", "attention_block", "fused_backward", "compiler_options", "deterministic"),
+}
+"""What a run stores, and all that is read from one. Someone else's must not name code to run."""
+OF_THE_SOURCE_RUN = {*names(flags.DataFlags), *names(flags.ModelFlags), *names(flags.MethodFlags)}
+OF_THE_SOURCE_RUN = OF_THE_SOURCE_RUN - {"shuffle", "optimizer"} | {
+    "scale_schedule",
+    "cooldown_from",
+}
+"""What a run that was converted with its optimizer leaves behind."""
 NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
 NEVER_NULL += ["validation_data", "data_weights", "columns", "shuffle"]
 NEEDS_A_NEW_RUN = "LoRA, DPO and a branch need a new --out. For the first two, give this as --init."
@@ -35,11 +54,12 @@ def with_remembered(
     given: Mapping[str, Any], record: RunRecord, devices: int, where: object
 ) -> dict[str, Any]:
     """Settings that are not given again stay as the run stored them."""
-    # A run never stores these. In someone else's run.json, `module` would name code to import.
-    held = {name: x for name, x in (record.settings or {}).items() if name not in OF_ONE_LAUNCH}
-    stored = checked(held, where)
+    held = record.settings or {}
+    require_known(held, names(TrainSettings), where)
+    stored = checked({name: x for name, x in held.items() if name in MAY_HOLD}, where)
     if record.data is None:
-        return _adopted(given, stored)
+        is_laid_out_alike = not given.keys() & {"batch_size", "seq_len"}
+        return _adopted(given, _placed(stored, given, devices * is_laid_out_alike))
     _require_whole(record, where)
     if given.get("validation_fraction") == USUAL_FRACTION and "validation_fraction" not in stored:
         given = {name: value for name, value in given.items() if name != "validation_fraction"}
@@ -59,9 +79,15 @@ def with_remembered(
         f"These settings differ from the run's and would change its result: "
         f"{'; '.join(differing)}. Leave them out to resume, or choose another --out.",
     )
-    if "mesh" in given or math.prod(MeshShape.parse(stored["mesh"])) != devices:
-        stored = {name: value for name, value in stored.items() if name not in PLACEMENT}
-    return stored | {name: value for name, value in given.items() if not _follows(name, value)}
+    changes = {name: value for name, value in given.items() if not _follows(name, value)}
+    return _placed(stored, given, devices) | changes
+
+
+def _placed(stored: dict[str, Any], given: Mapping[str, Any], devices: int) -> dict[str, Any]:
+    """Without the placement, if that was for other devices."""
+    mesh = stored.get("mesh")
+    is_alike = mesh and "mesh" not in given and math.prod(MeshShape.parse(mesh)) == devices
+    return {name: value for name, value in stored.items() if is_alike or name not in PLACEMENT}
 
 
 def _follows(name: str, value: object) -> bool:
@@ -79,7 +105,9 @@ def _require_whole(record: RunRecord, where: object) -> None:
     require(not missing, f"{where} lacks the settings {', '.join(missing)}; repair it.")
 
 
-def require_same_parts(before: RunRecord, now: RunRecord) -> None:
+def require_same_parts(
+    before: RunRecord, now: RunRecord, module: nnx.Module, allows_changes: bool
+) -> None:
     """Only whether the loss and the optimizer are the caller's can be told, not what they do."""
     if before.data is None:  # A converted run has not trained here yet.
         require(not (now.settings or {}).get("dpo_beta"), NEEDS_A_NEW_RUN)
@@ -100,10 +128,20 @@ def require_same_parts(before: RunRecord, now: RunRecord) -> None:
             began == given or (began and part == "loss_fn"),
             f"This run's {part} is {began or default}, not {given}; resume it so, {remedy}.",
         )
-    if before.loss_fn != now.loss_fn:
-        log.warning(
-            "The run began with the loss_fn %s, and now has %s.", before.loss_fn, now.loss_fn
-        )
+    if before.structure is not None:
+        changes = changes_since(before.structure, module)
+    else:  # Format 4 has only the words, and earlier ones put all but the class otherwise.
+        told = r".*" if before.format_version >= 4 else r"\w*"
+        was, is_now = (re.findall(told, x.module or "")[0] for x in (before, now))
+        changes = [f"the module was {before.module}, now {now.module}"] * (was != is_now)
+    changes += [f"loss_fn was {before.loss_fn}, now {now.loss_fn}"] * (
+        before.loss_fn != now.loss_fn
+    )
+    require(
+        not changes or allows_changes,
+        f"The code differs from the run's: {some_of(changes, 3)}. Give the same, {remedy}. To go "
+        "on with the change, give --allow changed-code.",
+    )
 
 
 def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
@@ -129,4 +167,5 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
     for name in known.keys() & values.keys() & given.keys():
         if values[name] != given[name]:
             log.warning("%s was carried as %s, and is now %s.", name, values[name], given[name])
-    return values | total | dict(given)
+    others = {n: x for n, x in carried.items() if n not in (*OF_THE_SOURCE_RUN, *RECIPE, "steps")}
+    return others | values | total | dict(given)

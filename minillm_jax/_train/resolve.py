@@ -16,8 +16,9 @@ from flax import nnx
 from minillm_jax import losses
 from minillm_jax._data.order import SHUFFLE_VERSION
 from minillm_jax._errors import require, validated
-from minillm_jax._files import locate
-from minillm_jax._model.traits import vocab_size
+from minillm_jax._files import exists, locate
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.structure import structure_of
 from minillm_jax._objective import Objective, default_loss, mean_of
 from minillm_jax._storage.run_folder import RECORD, WEIGHTS, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
@@ -27,14 +28,14 @@ from minillm_jax._train.compiler_options import compiler_options
 from minillm_jax._train.dpo import dpo_loss, with_reference
 from minillm_jax._train.loop import Cadence
 from minillm_jax._train.lora import with_lora
-from minillm_jax._train.muon import hidden_matrices
+from minillm_jax._train.matrices import hidden_matrices
 from minillm_jax._train.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.placement import Placement
 from minillm_jax._train.recipe import Recipe
 from minillm_jax._train.remembered import (
+    MAY_HOLD,
     MODEL,
-    OF_ONE_LAUNCH,
     require_same_parts,
     with_remembered,
 )
@@ -64,6 +65,9 @@ class Resolved:
     data: DataSettings
     workload: Workload
     cadence: Cadence
+    recipe: Recipe | None
+    """None if the optimizer brings its own rate."""
+    preset: str | None
     has_own_batches: bool
     plan: Callable[[Placement], StepPlan]
     record: RunRecord
@@ -106,7 +110,8 @@ def resolve(given: Mapping[str, Any], parts: Parts, run: RunFolder | None = None
         )
     values = model.within_reach(values)
     values["seq_len"] = model.sequence_length(values.get("seq_len"), whole_context=bool(preset))
-    return _resolved(values, given, parts, model, preset, before)
+    held = run.array_names() if run else set()
+    return _resolved(values, given, parts, model, preset, before, held)
 
 
 def _require_reaches(given: Mapping[str, Any], optimizer: str) -> None:
@@ -127,8 +132,10 @@ def _resolved(
     bare: Trainee,
     preset: str | None,
     before: RunRecord | None,
+    held: set[str],
     from_data: Mapping[str, Any] | None = None,
 ) -> Resolved:
+    """`held` are the names of the arrays in the checkpoint to resume from."""
     is_final = from_data is not None or "epochs" not in given
     values, kind = {**chosen, **(from_data or {})}, kind_of(parts.optimizer)
     if "lora_rank" in values:
@@ -138,7 +145,7 @@ def _resolved(
         values | ({"scale_schedule": False} if is_under_way else {}), preset
     )
     settings = validated(TrainSettings, values | {"steps": steps}, "Settings")
-    values, model = dataclasses.asdict(settings), _wrapped(bare, settings, given)
+    values, model = dataclasses.asdict(settings), _wrapped(bare, settings, given, held)
 
     loss_fn = parts.loss_fn or default_loss(model.module)
     own_loss = None if loss_fn is losses.cross_entropy else _name_of(loss_fn)
@@ -154,11 +161,17 @@ def _resolved(
         settings=stored,
         shuffle=before.shuffle if before and before.data else SHUFFLE_VERSION,
         id=(before and before.id) or secrets.token_hex(8),
+        structure=structure_of(model.module) if model.differs else None,
+        init=before.init if before else _found_at(settings.init),
+        first_val_loss=before.first_val_loss if before else None,
+        has_saved=before is not None,
     )
     if before and is_final:
-        require_same_parts(before, record)
+        require_same_parts(before, record, model.module, "changed-code" in settings.allow)
     frozen = model.frozen(settings.freeze)
-    matrices = _for_muon(model, frozen, values["seq_len"]) if recipe.optimizer == "muon" else ()
+    matrices = (
+        _for_muon(model, frozen, values["seq_len"], held) if recipe.optimizer == "muon" else {}
+    )
     optimizer = Optimizer.of(parts.optimizer, recipe, matrices)
 
     mean = mean_of(loss_fn)
@@ -182,18 +195,22 @@ def _resolved(
         data=_data(values, given, before),
         workload=work,
         cadence=piece(Cadence, values),
+        recipe=optimizer.schedule,
+        preset=preset,
         has_own_batches=parts.batches is not None,
         plan=plan,
         record=record,
         settings=settings,
-        settled=functools.partial(_resolved, chosen, given, parts, bare, preset, before),
+        settled=functools.partial(_resolved, chosen, given, parts, bare, preset, before, held),
     )
 
 
-def _wrapped(model: Trainee, settings: TrainSettings, given: Mapping[str, Any]) -> Trainee:
+def _wrapped(
+    model: Trainee, settings: TrainSettings, given: Mapping[str, Any], held: set[str]
+) -> Trainee:
     if settings.lora_rank and settings.lora_alpha:
         lora = settings.lora_rank, settings.lora_alpha, settings.lora_targets
-        model = with_lora(model, *lora, settings.seed)
+        model = with_lora(model, *lora, settings.seed, held)
     else:
         require(not (settings.lora_alpha or settings.lora_targets), "LoRA needs --lora-rank.")
     if not settings.dpo_beta:
@@ -202,9 +219,18 @@ def _wrapped(model: Trainee, settings: TrainSettings, given: Mapping[str, Any]) 
     return with_reference(model, model.frozen(settings.freeze))
 
 
-def _for_muon(model: Trainee, frozen: frozenset[str], seq_len: int) -> set[str]:
+def _found_at(init: str | None) -> str | None:
+    return str(locate(init)) if init and exists(locate(init)) else init
+
+
+def _for_muon(
+    model: Trainee, frozen: frozenset[str], seq_len: int, held: set[str]
+) -> dict[str, Shape]:
+    """A run under way keeps the groups that it has."""
     learning = {name: x for name, x in model.skeleton.weights.items() if name not in frozen}
-    matrices = hidden_matrices(model.trained, learning, vocab_size(model.module, seq_len))
+    matrices = hidden_matrices(model.trained, learning, seq_len)
+    if had := [name for name in learning if f"momentum.{name}" in held]:
+        matrices = {name: matrices.get(name, learning[name].shape) for name in had}
     require(matrices, "No hidden matrix learns, so Muon has nothing to do; give --optimizer adamw.")
     return matrices
 
@@ -231,7 +257,7 @@ def _to_store(
     stored |= {name: getattr(model.config, name, None) for name in MODEL}
     for name in ("data", "validation_data"):
         stored[name] = [str(locate(path)) for path in values[name]]
-    return {name: value for name, value in stored.items() if name not in OF_ONE_LAUNCH}
+    return {name: value for name, value in stored.items() if name in MAY_HOLD}
 
 
 def _name_of(function: Any) -> str:

@@ -1,28 +1,33 @@
 """The stores that a run reads: those that it is given, and those that it prepares for itself."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from etils import epath
 
+from minillm_jax._data.column import Column
 from minillm_jax._data.earlier import earlier_digest
 from minillm_jax._data.fields import Columns
+from minillm_jax._data.files import DataFile
+from minillm_jax._data.held_out import TO_TRAIN_ON_IT, held_out_by_name
 from minillm_jax._data.listing import AGAIN, Lister, Source
 from minillm_jax._data.places import find
 from minillm_jax._data.prepare import Preparation, prepare
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.reading import Reading
 from minillm_jax._data.sample import holds_ids
-from minillm_jax._data.splits import split_in
 from minillm_jax._data.store import Header, Store, open_store, read_header, whole_header
+from minillm_jax._data.token_width import TokenDtype, Width
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import log, require, some_of
 from minillm_jax._files import holds
 from minillm_jax._train import hosts
 
-OTHER_DATA = "The data differs from what this run trained on; give the same, or another --out."
+COMPARED = 4096
+OTHER_DATA = "{}: the data differs from what this run trained on; give the same, or another --out."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,8 @@ class DataSettings:
     """Whether the loss is a mean over rows, and so would count a row of padding."""
     has_own_loss: bool
     dpo_beta: float | None
+    token_dtype: TokenDtype | None
+    allow: tuple[str, ...]
 
 
 class DataSet(NamedTuple):
@@ -86,21 +93,36 @@ class _Slot:
 
 
 def open_sets(
-    settings: DataSettings, run: epath.Path, tokenizer: Tokenizer | None, vocab_size: int | None
+    settings: DataSettings, run: epath.Path, tokenizer: Tokenizer | None, rows: int, is_fresh: bool
 ) -> Sets:
-    """A tokenizer of `vocab_size` is trained if one is needed, and None forbids that."""
+    """`rows` is the size of the model's vocabulary. Only a fresh one may get a new tokenizer."""
     require(settings.data, "Give --data: a file, a folder or a prepared store.")
     if store := _of_an_earlier_release(settings, run / "tokens"):
         return Sets([DataSet(settings.data, store, True)], [])
-    columns = Columns.parse(settings.columns, settings.text_column)
     how = Preparation(
         tokenizer=tokenizer,
-        vocab_size=vocab_size,
-        columns=dataclasses.replace(columns, prefers_pairs=bool(settings.dpo_beta)),
+        vocab_size=rows if is_fresh else None,
+        columns=Columns.parse(settings.columns, settings.text_column),
         chat_template=settings.chat_template,
         validation_fraction=0 if settings.validation_data else settings.validation_fraction,
+        trains_on_held_out="held-out" in settings.allow,
     )
-    slots = _slots(settings, how.fraction, run)
+    width = Width(tokenizer.vocab_size if tokenizer else rows, settings.token_dtype)
+    sets = _opened(settings, how, run, width)
+    if settings.trained_on not in (None, sets.fingerprint) and not width.stated:
+        sets = _opened(settings, how, run, Width(stated="uint16"))  # As earlier releases read all.
+    require(
+        settings.trained_on in (None, sets.fingerprint),
+        OTHER_DATA.format(some_of(settings.data + settings.validation_data)),
+    )
+    if not settings.trained_on and not how.trains_on_held_out:
+        _refuse_held_out_names(sets.training)
+        _refuse_copies(sets)
+    return sets
+
+
+def _opened(settings: DataSettings, how: Preparation, run: epath.Path, width: Width) -> Sets:
+    slots = _slots(settings, how.fraction, run, width)
     raw = [slot for slot in slots if slot.folder]
     fingerprints = (settings.trained_on or "").replace("|", "+").split("+")
     with hosts.together():  # A start that was refused can have left other tokens there.
@@ -118,8 +140,44 @@ def open_sets(
         if len(slots) == 1 and settings.trained_on not in (None, store.fingerprint):
             store = store.as_opened_earlier() if store.as_opened_earlier else store
         sets[slot.setting != "data"].append(DataSet(slot.names, store, bool(slot.folder)))
-    require(settings.trained_on in (None, sets.fingerprint), OTHER_DATA)
     return sets
+
+
+def _refuse_held_out_names(training: Sequence[DataSet]) -> None:
+    """Stores and weighted sources cannot be sorted into splits, as raw files are."""
+    names = [data.names[0] for data in training if not data.names[1:]]
+    for name, split in zip(names, held_out_by_name(names), strict=True):
+        require(
+            not split,
+            f"{name} is named as a {split} split; leave it out, give it as --validation-data, or "
+            f"put the pattern in quotes. {TO_TRAIN_ON_IT}",
+        )
+
+
+def _refuse_copies(sets: Sets) -> None:
+    """Of tokens, whichever files or stores they came through."""
+    scored = [
+        (x, x.store.validation) for x in sets.training if x.store.validation and not x.store.header
+    ]
+    scored += [(x, x.store.validation or x.store.train) for x in sets.validation]
+    for (held_out, split), data in itertools.product(scored, sets.training):
+        require(
+            not _begins_with(split.tokens, data.store.train.tokens),
+            f"What is held out of {held_out.name} is the training data in {data.name}, so it "
+            "cannot validate; give other data.",
+        )
+    for held_out, data in itertools.product(sets.training + sets.validation, sets.training):
+        one, other = held_out.store, data.store
+        is_a_copy = one.header and one.fingerprint[:32] == other.fingerprint[:32]
+        require(
+            not (is_a_copy and one.validation) or len(other.train.tokens) <= len(one.train.tokens),
+            f"{data.name} trains on what {held_out.name} holds out; give only one of them.",
+        )
+
+
+def _begins_with(tokens: Column, start: Column) -> bool:
+    ends = slice(min(len(start), COMPARED)), slice(max(len(start) - COMPARED, 0), len(start))
+    return len(tokens) >= len(start) and all((tokens[x] == start[x]).all() for x in ends)
 
 
 def _of_an_earlier_release(settings: DataSettings, own: epath.Path) -> Store | None:
@@ -134,11 +192,11 @@ def _of_an_earlier_release(settings: DataSettings, own: epath.Path) -> Store | N
     return open_store(own) if is_the_same else None
 
 
-def _slots(settings: DataSettings, fraction: float, run: epath.Path) -> list[_Slot]:
+def _slots(settings: DataSettings, fraction: float, run: epath.Path, width: Width) -> list[_Slot]:
     slots: list[_Slot] = []
     together = None
     for name in settings.data:
-        store = open_prepared(name, fraction)
+        store = open_prepared(name, fraction, width)
         known = [slot.store.fingerprint for slot in slots if slot.store]
         if store and store.fingerprint in known and not settings.data_weights:
             log.warning("Skipped (%s): %s.", AGAIN, name)
@@ -147,10 +205,9 @@ def _slots(settings: DataSettings, fraction: float, run: epath.Path) -> list[_Sl
             together = together or (None if store else slots[-1])
         else:
             together.names.append(name)
-        is_held_out = split_in(name.rpartition("/")[2]) in ("validation", "test")
-        if store and is_held_out and len(settings.data) > 1:
-            log.warning("%s is named like a held-out split, but is trained on.", name)
-    slots += [_Slot([x], "validation_data", open_prepared(x)) for x in settings.validation_data]
+    slots += [
+        _Slot([x], "validation_data", open_prepared(x, 0, width)) for x in settings.validation_data
+    ]
     for number, slot in enumerate(slot for slot in slots if slot.store is None):
         is_main = number == 0 and slot.setting == "data"
         slot.folder = run / "tokens" if is_main else run / "sets" / str(number)
@@ -159,20 +216,29 @@ def _slots(settings: DataSettings, fraction: float, run: epath.Path) -> list[_Sl
 
 def _list(raw: Sequence[_Slot], how: Preparation, settings: DataSettings) -> None:
     """Validation sets come first, so that their files are kept out of the training data."""
-    lister = Lister(how.columns)
+    lister, scored = Lister(how.columns), list[DataFile]()
     for slot in sorted(raw, key=lambda slot: slot.setting == "data"):
         is_checked = slot.setting in settings.named_now
         if slot.kept and not is_checked and not all(find(x).files for x in slot.names):
             continue  # Its files are no longer needed.
         is_training = slot.setting == "data"
-        slot.sources = (
-            how.list_sources(slot.names, lister)
-            if is_training
-            else lister.sources(slot.names, "scoring")
+        slot.sources = listed = lister.sources(
+            slot.names, how.purpose if is_training else "scoring"
         )
-        if slot.kept and is_checked:
-            found = Reading(slot.sources, how.fraction, how.columns, None).digest()
-            require(slot.kept.sources == found, OTHER_DATA)
+        # An earlier release trained on all that is listed, and so may one that was allowed to.
+        if not (slot.kept and (not is_checked or _is_made_of(slot.kept, listed, how))):
+            slot.sources = how.kept_apart(listed, scored) if is_training else listed
+            require(
+                not slot.kept or _is_made_of(slot.kept, slot.sources, how),
+                OTHER_DATA.format(some_of(slot.names)),
+            )
+        scored += [
+            file for x in slot.sources for file in (x.validation if is_training else x.files)
+        ]
+
+
+def _is_made_of(store: Header, sources: Sequence[Source], how: Preparation) -> bool:
+    return store.sources == Reading(sources, how.fraction, how.columns, None).digest()
 
 
 def _prepare(

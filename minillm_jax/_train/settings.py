@@ -3,19 +3,18 @@
 import dataclasses
 import math
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from minillm_jax._errors import InputError, require, require_known, validated
-from minillm_jax._files import read_text
+from minillm_jax._documents import read_toml
+from minillm_jax._errors import require, require_known, validated
 from minillm_jax._train import flags
 
 T = TypeVar("T")
 TABLES = ("columns", "compiler_options")
 """Lists of NAME=VALUE, which may also be given as a table."""
-WORDS = ("save_at", "lora_targets", "dynamics_layers")
+WORDS = ("save_at", "lora_targets", "dynamics_layers", "allow")
 """Lists whose items may also stand between commas."""
 
 
@@ -107,11 +106,8 @@ def with_words_apart(given: Mapping[str, Any], where: object) -> dict[str, Any]:
     return values
 
 
-def read_toml(path: str) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(read_text(path, "settings file"))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+def read_settings(path: str) -> dict[str, Any]:
+    table = read_toml(path, "settings file")
     for key, value in table.items():
         is_flat = key.replace("-", "_") in TABLES or not isinstance(value, dict)
         require(is_flat, f"{path}: put the keys of [{key}] at the top level.")

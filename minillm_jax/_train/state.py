@@ -95,6 +95,9 @@ def restored_state(
             log.warning("%s Falling back to the one before.", error)
             damaged.append(step)
             continue
+        if base.weights:
+            with hosts.together():
+                run.base(of=Checkpoint(run.checkpoint_path(step)))
         with hosts.together():  # Only now, or a run with none left would silently start afresh.
             for later in damaged if hosts.is_first() else ():
                 run.set_aside(later)

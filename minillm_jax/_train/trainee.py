@@ -87,8 +87,8 @@ class Trainee:
         fixed: dict[str, Any] = (
             {} if self.decoder_config else {"remat": "none", "scan_layers": False}
         )
-        if not traits.has_our_layers(self.module):
-            fixed["precision"] = "float32"
+        is_reached = settings.get("precision") != "bfloat16" or traits.has_our_layers(self.module)
+        traits.require_reaches(self.module, "precision bfloat16", is_reached)
         for name, value in fixed.items():
             traits.require_reaches(self.module, name, settings.get(name, value) == value)
         return {**settings, **fixed}

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from minillm_jax._errors import log, printable
+from minillm_jax._errors import log
 from minillm_jax._files import cache_folder
 
 # Any other value may be a path, such as where XLA writes, or where it looks for CUDA's programs.
@@ -32,7 +32,7 @@ def only_trusted(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
             "The run's --%s %s was never given on this machine, so it is left out. To use it, "
             "give that flag.",
             name.replace("_", "-"),
-            printable(value),
+            value,
         )
         if name == "wandb":
             del kept[name]

@@ -1,0 +1,68 @@
+"""What can be seen of a module without running it: the class and the settings of each part."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from minillm_jax._model.config import shared_fields
+from minillm_jax._model.decoder import AS_WRITTEN, Decoder, blank_decoder
+from minillm_jax._model.stock import methods_of
+
+CLASS = "class"
+"""No attribute can have this name."""
+
+
+def structure_of(module: nnx.Module) -> dict[str, str]:
+    """Of a `Decoder`, only what differs from the stock one."""
+    stock = _stock_facts(module)
+    return {path: fact for path, fact in _facts(module) if stock.get(path) != fact}
+
+
+def changes_since(structure: Mapping[str, str], module: nnx.Module) -> list[str]:
+    """A setting that only one side has is no change, since Flax's versions differ in theirs."""
+    stock = _stock_facts(module)
+    before, now = stock | dict(structure), stock | dict(_facts(module))
+    return [
+        f"{path} was {before.get(path, 'absent')}, now {now.get(path, 'absent')}"
+        for path in before | now
+        if before.get(path) != now.get(path)
+        and ((path in before and path in now) or path.rpartition(".")[2] == CLASS)
+    ]
+
+
+def _stock_facts(module: nnx.Module) -> dict[str, str]:
+    is_ours = isinstance(module, Decoder)
+    return dict(_facts(blank_decoder(shared_fields(module.config)))) if is_ours else {}  # type: ignore[attr-defined]
+
+
+def _facts(module: nnx.Module) -> Iterator[tuple[str, str]]:
+    for path, part in nnx.iter_modules(module):
+        prefix, kind = "".join(f"{name}." for name in path), type(part)
+        yield prefix + CLASS, kind.__name__
+        for name, value in vars(part).items():
+            is_flaxs_function = callable(value) and kind.__module__.startswith("flax.")
+            if not str(name).startswith("_") and not is_flaxs_function:
+                yield from _setting(f"{prefix}{name}", value)
+        for ours in (x for x in AS_WRITTEN if isinstance(part, x)):
+            for name, method in methods_of(ours).items():
+                is_own = name in vars(part) or getattr(kind, name) is not method
+                if not name.startswith("_") or name == "__call__":
+                    yield prefix + name, "overridden" if is_own else "the stock one"
+
+
+def _setting(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, nnx.Module):
+        return
+    if value is None or isinstance(value, bool | int | float | str | np.generic | np.dtype):
+        yield path, str(value)
+    elif inspect.isroutine(value) or (callable(value) and hasattr(value, "__name__")):
+        yield path, value.__name__
+    elif isinstance(value, tuple | list):
+        yield path, ", ".join(fact for item in value for _, fact in _setting(path, item))
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _setting(f"{path}.{field.name}", getattr(value, field.name, None))

@@ -1,0 +1,61 @@
+"""A module's forward pass as JAX records it, for what its structure does not show."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.extend import core, source_info_util
+
+from minillm_jax._errors import InputError
+from minillm_jax._model.binding import Binding, bind
+from minillm_jax._model.protocol import logits_of
+from minillm_jax._model.pure import for_inference
+from minillm_jax._model.skeleton import Skeleton
+from minillm_jax._ops.execution import AUTOCAST, Execution
+
+OURS = ("minillm_jax.", "flax.nnx.helpers")
+
+
+def traced_logits(module: nnx.Module, time: int, run: Execution) -> tuple[core.Jaxpr, list[str]]:
+    """Its inputs are the ids, and then the module's arrays, whose names are given."""
+    skeleton = Skeleton.of(module)
+
+    def logits(tokens: jax.Array, *arrays: jax.Array) -> jax.Array:
+        copy = for_inference(skeleton.fill(dict(zip(skeleton.slots, arrays, strict=True))))
+        with run.as_default():
+            return logits_of(bind(copy, Binding(run)), tokens)
+
+    shapes = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in skeleton.slots.values())
+    program = jax.make_jaxpr(logits)(jax.ShapeDtypeStruct((1, time), jnp.int32), *shapes)
+    return program.jaxpr, list(skeleton.slots)
+
+
+def inner_programs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
+    values = (y for x in equation.params.values() for y in (x if type(x) is tuple else [x]))
+    return [getattr(x, "jaxpr", x) for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def refuse_rounded_integers(
+    module: nnx.Module, run: Execution, trace: Callable[[], core.Jaxpr], has_own_loss: bool = False
+) -> None:
+    """JAX's autocast would also round a product of integers, such as a hash of the ids."""
+    is_ours = all(type(part).__module__.startswith(OURS) for _, part in nnx.iter_modules(module))
+    if run.precision == "float32" or (is_ours and not has_own_loss):
+        return
+    for product in _autocast_products(trace()):
+        if not all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in product.invars):
+            raise InputError(
+                f"In {run.precision} precision, the product of integers at "
+                f"{source_info_util.summarize(product.source_info)} would be rounded to bfloat16; "
+                'give that call precision="highest".'
+            )
+
+
+def _autocast_products(program: core.Jaxpr) -> Iterator[Any]:
+    for equation in program.eqns:
+        if equation.params.get("precision") == jax.lax.DotAlgorithmPreset[AUTOCAST]:
+            yield equation
+        for inner in inner_programs(equation):
+            yield from _autocast_products(inner)

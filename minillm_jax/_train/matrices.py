@@ -1,0 +1,90 @@
+"""Which weights are hidden matrices, for Muon, told by what the module does with them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flax import nnx
+from jax.extend import core
+
+from minillm_jax._model.initial import Shape
+from minillm_jax._model.skeleton import Slot
+from minillm_jax._model.stock import what_differs
+from minillm_jax._model.traced import inner_programs, traced_logits
+from minillm_jax._model.traits import vocab_size
+from minillm_jax._ops.execution import Execution
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+
+Sources = frozenset[str] | None
+"""The weights that a value is made of. None once it depends on the ids."""
+
+
+def hidden_matrices(
+    module: nnx.Module, weights: Mapping[str, Slot], seq_len: int
+) -> dict[str, Shape]:
+    """Each with the shape in which it is a matrix, or a stack of them. Tables are left out."""
+    if what_differs(module) is None:
+        two_axes = {name: x for name, x in weights.items() if len(x.shape) == 2}
+        return {name: x.shape for name, x in two_axes.items() if "vocab" not in (x.axes or ())}
+    program, names = traced_logits(module, seq_len, Execution())
+    uses, vocabulary = _Uses(), vocab_size(module, seq_len)
+    uses.follow(program, [None, *(frozenset([name]) for name in names)])
+    general = {
+        ".".join(map(str, (*at, "kernel"))): part
+        for at, part in nnx.iter_modules(module)
+        if isinstance(part, nnx.LinearGeneral)
+    }
+    shapes = {
+        name: _as_matrices(slot.shape, uses.depths[name], general.get(name))
+        for name, slot in weights.items()
+        if name in uses.depths.keys() - uses.tables
+        and len(slot.shape) > 1
+        and ("vocab" not in slot.axes if slot.axes else vocabulary not in slot.shape)
+    }
+    is_factor = {name for name in shapes if name.endswith((".lora_a", ".lora_b"))}
+    return {name: x for name, x in shapes.items() if min(x[-2:]) > 1 or name in is_factor}
+
+
+def _as_matrices(shape: Shape, depths: set[int], layer: nnx.LinearGeneral | None) -> Shape:
+    if layer:
+        return -1, math.prod(layer.in_features), math.prod(layer.out_features)
+    is_by_head = len(shape) > 2 and shape[-3] in depths - {*shape[-2:]}  # [model, heads, dim]
+    return (*shape[:-2], shape[-2] * shape[-1]) if is_by_head else shape
+
+
+class _Uses:
+    def __init__(self) -> None:
+        self.depths: dict[str, set[int]] = defaultdict(set)
+        """For each weight that is multiplied, how many terms its products sum."""
+        self.tables: set[str] = set()
+
+    def follow(self, program: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
+        # A loop's or a branch's own inputs are the last of its equation's.
+        known = dict(zip(reversed(program.invars), reversed(inputs), strict=False))
+
+        def sources_of(value: Any) -> Sources:
+            return frozenset() if isinstance(value, core.Literal) else known.get(value, frozenset())
+
+        for equation in program.eqns:
+            sources = list(map(sources_of, equation.invars))
+            known.update(zip(equation.outvars, self._through(equation, sources), strict=True))
+        return list(map(sources_of, program.outvars))
+
+    def _through(self, equation: Any, sources: list[Sources]) -> list[Sources]:
+        name, count = equation.primitive.name, len(equation.outvars)
+        results = [self.follow(inner, sources) for inner in inner_programs(equation)]
+        if name == "gather" and equation.invars[0].aval.ndim == 2 and sources[1] is None:
+            self.tables |= sources[0] or set()
+        for side, operand in enumerate(equation.invars[:2] if name in PRODUCTS else ()):
+            summed = equation.params["dimension_numbers"][0][side] if name == PRODUCTS[0] else ()
+            for weight in (sources[side] or ()) if operand.aval.ndim > 1 else ():
+                self.depths[weight].add(math.prod(operand.aval.shape[axis] for axis in summed))
+        if len(results) == 1 and len(results[0]) == count and name != "scan":
+            return results[0]
+        if name == "gather" and equation.invars[0].aval.ndim > 2:  # It picks experts.
+            return [sources[0]]
+        if None in sources:
+            return [None] * count
+        return [frozenset().union(*(() if name in PRODUCTS else sources))] * count  # type: ignore[arg-type]
