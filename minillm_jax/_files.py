@@ -44,7 +44,10 @@ def locate(path: PathLike) -> epath.Path:
         return epath.Path(absolute)
     # TensorStore and the other hosts write behind gcsfs's back, so its listings must not be kept.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    return epath.Path(path)
+    try:
+        return epath.Path(path)
+    except KeyError:
+        raise InputError(f"{path} is no address that we know; use a disk or gs://.") from None
 
 
 def require_writable_path(path: epath.Path) -> None:

@@ -56,7 +56,7 @@ def gguf_writer(
     require(not snapshot.optimizer, "A GGUF file holds no optimizer; leave out --with-optimizer.")
     snapshot, architecture = architecture_of(snapshot)
     config, quantise = snapshot.config, is_quantised(dtype)
-    keys = vocabulary_keys(Tokenizer(snapshot.companions, "The model"), config.vocab_size)
+    keys = vocabulary_keys(Tokenizer(snapshot.companions), config.vocab_size)
     keys |= {
         f"{architecture.name}.{key}": value
         for key, value in (_sizes(config) | _rope(config) | {**architecture.keys(config)}).items()

@@ -277,7 +277,7 @@ def decoder_ids(
         needed = 16 * config.n_heads * length**2
         require_on_host(needed, f"A check on {length:,} tokens", "lower --seq-len")
     if text is not None:
-        tokenizer = Tokenizer(companions_of(model) or {}, "The model")
+        tokenizer = Tokenizer(companions_of(model) or {})
         tokens = [tokenizer.with_bos(tokenizer.encode(text))[:length]]
         require(len(tokens[0]) > 1, "The text is too short; attention needs 2 tokens or more.")
     elif tokens is None:

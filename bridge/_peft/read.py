@@ -91,7 +91,8 @@ def with_adapter(
     require(stored, f"{file} holds no tensors.")
     tensors = Table(layout, untied.config).to_theirs(untied.weights)
     name_of = functools.partial(_name_in, layout, tensors, file)
-    ends, changed = {layout.embed, layout.head}, set()
+    ends = {layout.embed, layout.head}
+    changed: set[str] = set()
     factors: dict[str, dict[str, LazyArray]] = defaultdict(dict)
     for key, tensor in stored.items():
         if found := FACTOR.fullmatch(key):

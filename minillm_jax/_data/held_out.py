@@ -131,7 +131,7 @@ def without_copies(sources: Sequence[Source], scored: Sequence[DataFile]) -> lis
 
 def _first_copies(files: Sequence[DataFile]) -> dict[DataFile, DataFile]:
     """Only files that begin alike are read whole. A distant one needs a like size or name too."""
-    likes = defaultdict(list)
+    likes: dict[int | str, list[DataFile]] = defaultdict(list)
     for file in files:
         likes[file.size].append(file)
         likes[PurePosixPath(file.name).name.partition(".")[0]].append(file)

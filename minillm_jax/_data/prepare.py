@@ -145,7 +145,7 @@ def prepare(
         require(
             how.shard
             or (draft.progress.tokens > 1 and min(draft.progress.part_entries) < len(sources)),
-            f"{some_of([x.name for x in sources])} is empty: there is nothing to learn or to score.",
+            f"{some_of([x.name for x in sources])} is empty, with nothing to learn or to score.",
         )
         folder.mkdir()
         write_companions(folder, words.files if words else {})

@@ -130,7 +130,8 @@ class Sequences:
 def _are_equal(split: Split, pairs: Int[np.ndarray, "pairs 2 2"]) -> Bool[np.ndarray, " pairs"]:
     equal = np.diff(pairs[:, 0])[:, 0] == np.diff(pairs[:, 1])[:, 0]
     for at in np.flatnonzero(equal):
-        equal[at] = np.array_equal(*(split.tokens[start:end] for start, end in pairs[at].tolist()))
+        chosen, rejected = (split.tokens[start:end] for start, end in pairs[at].tolist())
+        equal[at] = np.array_equal(chosen, rejected)
     return equal
 
 

@@ -97,7 +97,7 @@ def companion_json(companions: Companions, name: str) -> dict[str, Any]:
 
 class Tokenizer:
     def __init__(self, files: Companions, where: object = "the model") -> None:
-        require(TOKENIZER in files, f"There is no {TOKENIZER} in {where}; see --tokenizer.")
+        require(TOKENIZER in files, f"There is no {TOKENIZER} in {where}; give --tokenizer.")
         refuse_lfs_pointer(files[TOKENIZER], f"{where}'s {TOKENIZER}")
         self.files, self.where = files, str(where)
         try:

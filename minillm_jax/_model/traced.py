@@ -34,7 +34,8 @@ def traced_logits(module: nnx.Module, time: int, run: Execution) -> tuple[core.J
 
 def inner_programs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
     values = (y for x in equation.params.values() for y in (x if type(x) is tuple else [x]))
-    return [getattr(x, "jaxpr", x) for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+    opened = (x.jaxpr if isinstance(x, core.ClosedJaxpr) else x for x in values)
+    return [x for x in opened if isinstance(x, core.Jaxpr)]
 
 
 def refuse_rounded_integers(

@@ -75,7 +75,9 @@ class Execution:
 
     def as_default(self) -> contextlib.AbstractContextManager[None]:
         """Brings the precision to the matmuls of layers that are not ours."""
-        return jax.default_matmul_precision("highest" if self.precision == "float32" else AUTOCAST)
+        # A TPU rounds like this by default, and its Pallas kernels take no named algorithm.
+        rounded = "default" if self.platform == "tpu" else AUTOCAST
+        return jax.default_matmul_precision("highest" if self.precision == "float32" else rounded)
 
     def einsum(
         self, equation: str, left: Array, right: Array, out: DTypeLike | None = None

@@ -105,8 +105,7 @@ def fused_attention(
         if (uses := _uses.get()) is not None:
             asked = (visible.window, segments is not None, dropout.rate * dropout.active)
             uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked, visible.cap))
-        with jax.default_matmul_precision("highest" if run.precision == "float32" else None):
-            return kernel(q, k, v, visible._replace(segments=segments), dropout, run)
+        return kernel(q, k, v, visible._replace(segments=segments), dropout, run)
 
     q, k, v = (x.astype(run.matmul_dtype) for x in (q, k, v))  # Others' layers may give float32.
     if run.mesh is None:

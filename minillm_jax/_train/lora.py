@@ -46,7 +46,7 @@ class LowRank(Linear):
 
 
 @functools.cache
-def _adapted(kind: type[Linear]) -> type[Linear]:
+def _adapted(kind: Any) -> type:
     """A subclass may do anything with its weight, so it is called with the changed one."""
 
     def call(self: LowRank, *arguments: Any, **options: Any) -> Any:
@@ -76,7 +76,7 @@ def with_lora(
         require(rank <= max(rows, columns), f"lora_rank {rank} is past {name}'s size; lower it.")
         of_rows, of_columns = axes or (None, None)
         a = random.uniform(-1, 1, (rank, columns)) * columns**-0.5  # As peft draws it.
-        layer.__class__, layer.lora_scale = _adapted(type(layer)), alpha / rank
+        layer.__class__, layer.lora_scale = _adapted(layer.__class__), alpha / rank
         layer.lora_a = nnx.Param(a.astype(np.float32), axes=(None, of_columns))
         layer.lora_b = nnx.Param(np.zeros((rows, rank), np.float32), axes=(of_rows, None))
 

@@ -87,4 +87,4 @@ class _Uses:
             return [sources[0]]
         if None in sources:
             return [None] * count
-        return [frozenset().union(*(() if name in PRODUCTS else sources))] * count  # type: ignore[arg-type]
+        return [frozenset().union(*(() if name in PRODUCTS else sources))] * count

@@ -1,4 +1,4 @@
-"""An export gives our token ids in transformers 4 and 5, or a notice says that it does not."""
+"""An export gives our token ids in transformers 4 and 5, or is refused. Rare text gets a notice."""
 
 import json
 import os
@@ -11,8 +11,9 @@ from tokenizers import pre_tokenizers
 
 import bridge
 from minillm_jax import InputError
+from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
 from scripts.outside import packages
-from tests.bridge.vocabularies import byte_level, sentencepiece
+from tests.bridge.vocabularies import byte_level, sentencepiece, split_by
 from tests.support import TEXT, config, sharp_model
 
 pytest.importorskip("transformers")
@@ -35,6 +36,7 @@ def test_each_version_gives_our_ids_or_is_named(caplog):
         "digits": byte_level("digits", digits, tokenizer_class="GPT2Tokenizer"),
         "gpt2": byte_level("gpt2", tokenizer_class="GPT2Tokenizer"),
         "new": byte_level("new", tokenizer_class="TokenizersBackend"),
+        "qwen": byte_level("qwen", split_by(QWENS_SPLIT)),
         "pieces": sentencepiece("pieces"),
         "llama": sentencepiece("llama", tokenizer_class="LlamaTokenizer", legacy=True),
         "no-bos": sentencepiece("no-bos", tokenizer_class="LlamaTokenizer", add_bos_token=False),
@@ -45,10 +47,15 @@ def test_each_version_gives_our_ids_or_is_named(caplog):
         model = sharp_model(config(vocab_size=512, n_layers=1, **shape))
         for kind, tokenizer in kinds.items():
             caplog.clear()
-            bridge.save(model, f"{kind}-{number}", tokenizer=kind)
+            try:
+                bridge.save(model, f"{kind}-{number}", tokenizer=kind)
+            except InputError as error:  # Only Qwen2's class cannot be talked out of its own split.
+                assert "qkv_bias" in shape and "--tokenizer none" in str(error)
+                continue
             ours = [tokenizer.backend.encode(text).ids for text in TEXTS]
             exports[f"{kind}-{number}"] = ours, caplog.text
-    assert not exports["plain-0"][1] and "In transformers 5" in exports["plain-1"][1]
+    assert not exports["plain-0"][1] and "In transformers 5" in exports["qwen-1"][1]
+    assert "plain-1" not in exports
     for version, path in ((4, packages("flax-twins")), (5, "")):
         found = subprocess.run(
             [sys.executable, "-c", ENCODE],
@@ -61,6 +68,7 @@ def test_each_version_gives_our_ids_or_is_named(caplog):
         differing = {name for name, (ours, _) in exports.items() if theirs[name] != ours}
         named = {name for name, (_, said) in exports.items() if f"transformers {version}" in said}
         assert differing == named
+        assert all(theirs[name][0] == ours[0] for name, (ours, _) in exports.items())
 
 
 def test_another_tokenizer_than_the_models_is_refused():

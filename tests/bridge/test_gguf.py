@@ -160,8 +160,8 @@ def test_the_template_and_the_end_of_its_turns_go_along(minillm):
         ({"spaced": True}, {}, "a space before"),
         ({"ignore_merges": True}, {}, "a split that it lacks"),
         ({}, {"rope_dim": 4}, "rope_dim 0, not 4"),
-        ({}, {"vocab_size": 400}, "outside the model's vocabulary"),
-        (None, {}, "name one with --tokenizer"),
+        ({}, {"vocab_size": 400}, "it has 500 tokens, and the model 400"),
+        (None, {}, "give --tokenizer"),
     ],
 )
 def test_what_llama_cpp_would_do_otherwise_is_refused(tokenizer, shape, named):

@@ -69,12 +69,12 @@ def test_a_missing_shard_is_named():
         bridge.load("meta")
 
 
-def test_metas_scaled_rope_has_a_factor_that_no_key_tells(caplog):
+def test_metas_scaled_rope_has_a_factor_that_no_key_tells():
     write_metas(metas()[1], use_scaled_rope=True)
-    assert bridge.load("meta").config.rope_scaling == RopeScaling(kind="llama3", factor=8)
-    assert "32 in transformers" in caplog.text
+    with pytest.raises(InputError, match="Give --rope-factor"):
+        bridge.load("meta")
     model = bridge.load("meta", rope_factor=32)
-    assert model.config.rope_scaling.factor == 32
+    assert model.config.rope_scaling == RopeScaling(kind="llama3", factor=32)
     with pytest.raises(InputError, match="rope_scaling"):
         bridge.save(model, "back", "meta")
 

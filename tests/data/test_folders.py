@@ -122,10 +122,9 @@ def test_a_pattern_is_one_only_where_no_such_path_exists(pattern, expected, prep
 
 def test_what_may_be_a_mistake_gets_a_notice(prepared):
     shards = {f"d/a-0000{n}-of-00003.jsonl": rows("a") for n in (0, 2)}
-    write_files(shards | {"d/b.jsonl": rows("b"), "d/b.csv": "text\nb\n", "test.txt": rows("c")})
-    notices = prepared("d test.txt").notices
-    for part in ("2 of 3 numbered", "may be copies", "named like a held-out", "learnt as prose"):
-        assert part in notices
+    write_files(shards | {"c.txt": rows("c")})
+    assert "2 of 3 numbered" in prepared("d").notices
+    assert "would be learnt as prose" in prepared("c.txt", code=2)
     write_files({"only/test.jsonl": rows("a")})
     assert "the test split" in prepared("only", code=2)
     assert "no data at d/*.xml" in prepared("d/*.xml", code=2)
@@ -139,7 +138,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         "README.md": "# A data set",
         "en/train-0.jsonl": rows("A"),
         "en/validation-0.jsonl": rows("V"),
-        "en/test-0.jsonl": rows("T"),
+        "en/test-0.jsonl": rows("Test"),  # Of the same size, it would be read as a possible copy.
         "fr/train-0.jsonl": rows("B"),
     }
 

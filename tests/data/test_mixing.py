@@ -82,7 +82,7 @@ def test_every_source_gives_some_of_its_end(prepared):
 
 
 def test_many_short_files_give_only_their_share(prepared):
-    write_files({f"{n}.txt": "word" for n in range(100)})
+    write_files({f"{n}.txt": f"word{n:02}" for n in range(100)})
     made = prepared(" ".join(f"{n}.txt" for n in range(100)), "--validation-fraction 0.05")
     assert made.held_out.count("word") in (4, 5)
 

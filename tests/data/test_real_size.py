@@ -29,9 +29,9 @@ def files(folder):
 
 def test_several_processes_write_what_one_does(prepared, small_chunks, monkeypatch):
     notices, alone = prepared(CHATS).notices, files("store")
-    started, begin = [], workers._start
+    started, begin = [], workers.start_process
     monkeypatch.setattr(workers, "cores", lambda: 2)
-    monkeypatch.setattr(workers, "_start", lambda: started.append(begin()) or started[-1])
+    monkeypatch.setattr(workers, "start_process", lambda x: started.append(begin(x)) or started[-1])
     assert prepared("rows.jsonl").notices == notices and files("store") == alone
     assert "90 records" in notices
     assert "line 91" in prepared([*CHATS, {"messages": 1}], code=2)

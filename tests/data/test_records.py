@@ -89,8 +89,9 @@ def test_columns_take_other_names_and_choose_the_form(prepared):
     assert made.text == prepared([PLAIN]).text and "'text' is not used" in made.notices
     assert "'context' is not used" in prepared([row], "--columns instruction=q output=a").notices
     turns = [{"by": "user", "said": "a"}, {"by": "bot", "said": "b"}]
-    made = prepared([{"talk": turns}], "--columns messages=talk role=by content=said input=typo")
-    assert made.learnt == "b<|im_end|>" and "'typo', which no record has" in made.notices
+    flag = "--columns messages=talk role=by content=said"
+    assert prepared([{"talk": turns}], flag).learnt == "b<|im_end|>"
+    assert "'typo', which no record" in prepared([{"talk": turns}], f"{flag} input=typo", code=2)
     assert "FIELD=COLUMN" in prepared([row], "--columns question=q", code=2)
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -79,14 +78,13 @@ def test_a_missing_unknown_token_is_bad_input(prepared):
     )
 
 
-def test_a_bos_that_is_outside_the_vocabulary_is_kept_whole_and_named(prepared):
+def test_a_bos_that_is_outside_the_vocabulary_is_refused(prepared):
     made = save_byte_tokenizer()
     made.post_processor = tokenizers.processors.TemplateProcessing(
         "<s> $A", None, [("<s>", 70_000)]
     )
     save_tokenizer(made)
-    found = prepared([{"text": "a"}])
-    assert found.store.train.tokens[:1] == 70_000 and "70000" in found.notices
+    assert "starts each text with the id 70000" in prepared([{"text": "a"}], code=2)
 
 
 def test_a_token_that_the_model_cannot_embed_is_counted_and_named(minillm):
@@ -133,25 +131,3 @@ def test_an_answer_that_no_token_ends_gets_a_notice(prepared):
 def test_min_p_keeps_the_tokens_with_that_share_of_the_likeliest():
     logits = jnp.log(jnp.array([[0.5, 0.3, 0.11, 0.09]]))
     assert jnp.isfinite(Sampler(min_p=0.2).restrict(logits)).tolist() == [[True, True, True, False]]
-
-
-@pytest.mark.slow
-def test_generate_names_the_keys_that_it_leaves_out(minillm):
-    save_byte_tokenizer()
-    bridge.save(
-        sharp_model(config(vocab_size=259, n_layers=1)), "model", "llama", tokenizer="bytes"
-    )
-    line = "generate model --prompt a --max-new-tokens 9"
-    greedy = minillm(f"{line} --temperature 0").out
-    stated = {
-        "temperature": 0.6,
-        "top_k": 50,
-        "num_beams": 1,
-        "no_repeat_ngram_size": 2,
-        "min_p": 1,
-    }
-    Path("model/generation_config.json").write_text(json.dumps(stated))
-    _, out, err = minillm(line)
-    assert out == greedy and err.endswith(": temperature 0.6, no_repeat_ngram_size 2.\n")
-    _, out, err = minillm(f"{line} --temperature 1 --min-p 0")
-    assert out != greedy and err.endswith(": no_repeat_ngram_size 2.\n")

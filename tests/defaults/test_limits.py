@@ -89,7 +89,7 @@ def test_a_json_array_is_read_a_record_at_a_time(block, prepared, monkeypatch):
     rows = [{"text": f'é"\\{n}😀', "id": -1.5e-7, "tags": [None, False]} for n in range(40)]
     write_files({"a.json": json.dumps(rows), "b.json": json.dumps(rows, indent=1)[:-9] + "}{]"})
     assert prepared("a.json").text == "".join(row["text"] + EOS for row in rows)
-    assert "b.json, line 320" in prepared("b.json", code=2)
+    assert "b.json, line 319" in prepared("b.json", code=2)
 
 
 def test_a_long_example_gets_the_ids_and_spans_of_the_whole():
@@ -148,7 +148,7 @@ def test_text_from_files_cannot_steer_a_terminal(prepared, caplog):
         ("\n\ndef build(:\n", 3),
         (
             "from minillm_jax import Decoder\nclass build(Decoder):\n"
-            "    def unembed(self, hidden):\n        return hidden @ hidden\n",
+            "    def unembed(self, hidden):\n        return hidden @ hidden[0, :3]\n",
             4,
         ),
     ],

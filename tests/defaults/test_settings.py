@@ -52,7 +52,8 @@ def test_a_label_of_minus_100_is_left_out_of_the_mean(batch, caplog):
     options = {"model": model, "batches": lambda _: batch, "out": "run", "microbatch_size": 1}
     train(**options, steps=1)
     expected = model.loss(IDS[:, :-1], IDS[:, 1:], LABELS[:, 1:] != -100)
-    assert metrics("run") == pytest.approx([expected], rel=1e-5) and "-100" not in caplog.text
+    assert metrics("run") == pytest.approx([float(expected)], rel=1e-5)
+    assert "-100" not in caplog.text
     as_format_4()
     train(**options, steps=2)
     assert "-100 is now left out" in caplog.text
@@ -241,7 +242,8 @@ def test_lora_covers_a_subclass_of_linear_and_merges_exactly():
         )
         > 0.01
     )
-    assert metrics("run")[2] == pytest.approx(models[1].loss(IDS[:, :-1], IDS[:, 1:]), rel=1e-5)
+    merged_loss = float(models[1].loss(IDS[:, :-1], IDS[:, 1:]))
+    assert metrics("run")[2] == pytest.approx(merged_loss, rel=1e-5)
 
 
 def test_a_stored_run_keeps_its_groups_and_its_adapters(monkeypatch):

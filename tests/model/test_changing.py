@@ -104,8 +104,8 @@ def test_a_foreign_module_reads_as_far_back_as_it_is_told():
     model, prompt = evaluating(CHANGED["foreign"]()), random_tokens(1, 38)
     row = [*prompt[0], *generate(model, prompt, 4, top_k=1, context_len=40)[0][0]]
     assert row[-1] == model(jnp.array([row[-41:-1]]))[0, -1].argmax()
-    with pytest.raises(InputError, match="precision acts through our layers"):
-        generate(model, prompt, precision="mixed")
+    with pytest.raises(InputError, match="precision bfloat16 acts through our layers"):
+        generate(model, prompt, precision="bfloat16")
 
 
 def test_a_model_may_rule_tokens_out():

@@ -151,11 +151,11 @@ def test_pairs_train_with_dpo_by_themselves_and_under_lora_the_base_is_stored_on
 
 
 @pytest.mark.slow
-def test_a_record_with_messages_too_stays_an_example_until_dpo_is_asked_for(base, minillm):
+def test_a_record_with_messages_too_is_a_pair_unless_they_are_asked_for(base, minillm):
     rows = [row | {"messages": row["chosen"]} for row in FORMS["a prompt that repeats them"]]
     line = f"train --init base --data {write_lines('rows.jsonl', rows)} --batch-size 2 --steps 1"
-    assert "--dpo-beta" in minillm(f"{line} --out plain").err
-    assert "is not used" not in minillm(f"{line} --out run --dpo-beta 0.1").err
+    minillm(f"{line} --out plain --columns messages=messages")
+    assert "is not used" not in minillm(f"{line} --out run").err
     assert metrics("plain")[0] > 3 and np.isclose(metrics("run")[0], math.log(2), atol=1e-5)
     minillm("convert run moved --to jax --with-optimizer")
     line = f"train --out moved --steps 2 --data {write_lines('pairs.jsonl', CHATS)}"

@@ -124,9 +124,8 @@ def test_an_adapter_from_peft_is_read(options):
     ("options", "cause"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"target_modules": ["embed_tokens"]}, "lora_embedding_A"),
+        ({"trainable_token_indices": [1, 2]}, "trainable_token"),
     ],
 )
 def test_an_adapter_that_is_not_plain_lora_is_refused(options, cause):

@@ -112,9 +112,15 @@ def test_what_would_train_otherwise_is_refused():
         train(optimizer="adamw", batches=batch, out="run", steps=2)
 
 
+def with_a_hidden_layer():
+    model = Foreign(rngs := nnx.Rngs(0))
+    model.norm = nnx.Linear(16, 16, rngs=rngs)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "left"),
-    [(sharp_model, {"embed"}), (lambda: Foreign(nnx.Rngs(0)), {"embed.embedding", "head.kernel"})],
+    [(sharp_model, {"embed"}), (with_a_hidden_layer, {"embed.embedding", "places", "head.kernel"})],
 )
 def test_embeddings_the_head_and_vectors_get_adamw(make, left):
     train(model=make(), optimizer="muon", batches=batch, out="run", steps=1)

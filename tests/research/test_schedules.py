@@ -92,8 +92,8 @@ def test_a_run_resumes_from_step_0(corpus, minillm):
 
 @pytest.mark.slow
 def test_a_short_pico_run_is_told_of_the_flag_that_scales_its_schedule(corpus, minillm):
-    assert "inside its warmup" in (notice := minillm(f"{PICO} --out plain --steps 2").err)
-    assert "--scale-schedule" in notice
+    notice = minillm(f"{PICO} --out plain --steps 2 --schedule-steps 200000").err
+    assert "inside its warmup" in notice and "--scale-schedule" in notice
     assert metrics("plain", "lr") == [0, 3e-4 / 2500]
 
     line = f"{PICO} --out run --scale-schedule --warmup-steps 250 --schedule-steps 1000"

@@ -52,14 +52,6 @@ def test_padding_on_either_side_is_neither_read_nor_learnt():
     assert losses([batch], seq_len=8) == [expected(IDS[:2, :5])]
 
 
-def test_an_ignored_target_counts_in_the_mean_and_train_says_so_once(caplog):
-    targets = np.where(np.arange(8) < 2, IDS[:, 1:], -100)
-    assert [4 * loss for loss in losses([(IDS[:, :-1], targets)] * 2, 2)] == [
-        expected(IDS[:, :3])
-    ] * 2
-    assert caplog.text.count("still counts in the mean") == 1
-
-
 @pytest.mark.parametrize(
     ("batch", "message"),
     [

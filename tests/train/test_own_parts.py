@@ -135,7 +135,7 @@ def examples(corpus, minillm):
     rows = [{"prompt": f"{n} and {n}", "completion": f" is {2 * n}"} for n in range(60)]
     write_lines("sums.jsonl", rows)
     minillm("prepare sums.jsonl --out store --tokenizer text --validation-fraction 0.2")
-    return {"data": "store", "steps": 2, "batch_size": 4, "seq_len": 32}
+    return {"data": "store", "tokenizer": "store", "steps": 2, "batch_size": 4, "seq_len": 32}
 
 
 @pytest.mark.slow
@@ -273,7 +273,12 @@ def test_a_frozen_weight_costs_no_gradient(scan):
             "not this optimizer's.*missing: optimizer.0.count.*unexpected: optimizer.0.trace",
         ),
         ({"freeze": "head.*"}, {"freeze": "embed.*"}, "freeze was"),
-        ({}, {"model": Bigram(nnx.Rngs(0), 99)}, r"weights.head.bias is \(97,\), not \(99,\)"),
+        ({}, {"model": Bigram(nnx.Rngs(0), 99)}, "head.out_features was 97, now 99"),
+        (
+            {},
+            {"model": Bigram(nnx.Rngs(0), 99), "allow": "changed-code"},
+            r"weights.head.bias is \(97,\), not \(99,\)",
+        ),
         ({}, {"model": sharp_model()}, "holds Bigram.*stock decoder"),
         ({"model": sharp_model()}, {"model": CHANGED["unembed"]()}, "unembed is overridden"),
     ],
@@ -312,7 +317,7 @@ class Pair(Bigram):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "mixed"}, "precision acts through our layers"),
+        ({"precision": "bfloat16"}, "precision bfloat16 acts through our layers"),
         ({"remat": "full"}, "remat acts through"),
         ({"scan_layers": True}, "scan_layers acts through"),
         ({"dropout": 0.1}, "dropout cannot reach it"),

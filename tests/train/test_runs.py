@@ -78,9 +78,9 @@ def test_a_refused_resume_does_not_spoil_the_next(corpus, minillm):
     assert checkpoints() == [2, 4]
 
 
-def test_a_learning_rate_of_zero_is_announced(corpus, minillm):
-    err = minillm(f"{TRAIN} --out run --steps 13 --final-lr-fraction 0").err
-    assert "rate is 0 after step 12" in err and metrics("run", "lr")[-1] == 0
+def test_a_learning_rate_of_zero_is_refused(corpus, minillm):
+    err = minillm(f"{TRAIN} --out run --steps 13 --final-lr-fraction 0", code=2).err
+    assert "rate is 0 after step 12" in err
 
 
 def flip_a_byte(folder):
@@ -121,10 +121,13 @@ def test_the_last_few_and_the_best_are_kept(corpus, minillm):
 def test_a_non_finite_step_is_named_and_never_saved():
     def batch(step):
         tokens = random_tokens(2, 8)
-        return tokens, tokens, np.full((2, 8), np.nan if step == 5 else 1.0)
+        return tokens, tokens, np.full((2, 8), 1.0 + (step == 5))
+
+    def loss_fn(model, batch):
+        return model.loss(batch.tokens, batch.targets) / (2 - batch.mask.max())
 
     with pytest.raises(CheckFailed, match="Step 6 is not finite"):
-        train(model=sharp_model(), batches=batch, steps=9, save_every=2, **OWN)
+        train(model=sharp_model(), batches=batch, loss_fn=loss_fn, steps=9, save_every=2, **OWN)
     assert checkpoints() == [2, 4] and metrics("run", "step") == [1, 2, 3, 4, 5]
 
 
