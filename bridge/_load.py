@@ -18,6 +18,7 @@ from bridge._files.safetensors import usable_dtype
 from bridge._files.sources import (
     ADAPTER,
     ADAPTER_WEIGHTS,
+    USUAL_NAMES,
     Source,
     download,
     has_weights,
@@ -30,17 +31,25 @@ from bridge._layouts import layout_named
 from bridge._layouts.detect import detect
 from bridge._layouts.fitting import fitted
 from bridge._layouts.hugging_face.choice import HUGGING_FACE, Built
+from bridge._layouts.hugging_face.family import Family
 from bridge._layouts.layout import Config, Layout
 from bridge._layouts.reading import Tensors, read_config, refuse_unknown_keys
 from bridge._layouts.stated import Stated
 from bridge._layouts.table import Table
 from bridge._optimizer import import_optimizer
 from bridge._peft.base import KEY as BASE_KEY
-from bridge._peft.read import named_base, read_adapter_config, require_its_base, with_adapter
+from bridge._peft.read import (
+    named_base,
+    names_hugging_faces_layers,
+    read_adapter_config,
+    require_its_base,
+    side_files,
+    with_adapter,
+)
 from bridge._same_weights import are_the_same
 from bridge._trainer import kept_for_the_way_back
 from minillm_jax._copies import local_copy
-from minillm_jax._data.tokenizer import OF_THE_MODEL, TOKENIZER, read_companions
+from minillm_jax._data.tokenizer import read_companions
 from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._files import PathLike, exists, is_local, kind_of, locate
 from minillm_jax._hub import is_hub_id
@@ -225,6 +234,8 @@ def _refuse_other_weights(opened: Opened, folder: Path, hints: Hints) -> None:
             any_factor = dataclasses.replace(hints, rope_factor=1.0 if is_scaled else None)
             weights = recognise(source, any_factor, quietly=True).snapshot.weights
         except InputError as error:
+            if other.name not in USUAL_NAMES:  # It may well be no model.
+                continue
             raise InputError(
                 f"{both}, which cannot be compared ({error}) Name the file that you mean."
             ) from None
@@ -251,18 +262,19 @@ def _with_its_adapter(folder: Path, hints: Hints) -> Opened:
         )
         base = open_checkpoint(name, hints)
     if BASE_KEY not in skips:
-        require_its_base(folder, base.snapshot.weights, name or folder)
-    layout = base.layout or fitted(base.snapshot.replace(optimizer=None), HUGGING_FACE)[1]
+        require_its_base(folder, base.snapshot, name or folder)
+    layout = base.layout
+    if layout is None or (not isinstance(layout, Family) and names_hugging_faces_layers(folder)):
+        layout = fitted(base.snapshot.replace(optimizer=None), HUGGING_FACE)[1]
     snapshot = with_adapter(base.snapshot, layout, folder, config)
-    if TOKENIZER in (own := read_companions(folder)):  # It may have been given more tokens.
-        kept = {x: file for x, file in snapshot.companions.items() if x in OF_THE_MODEL}
-        snapshot = snapshot.replace(companions=kept | own)
+    snapshot = snapshot.replace(companions=side_files(folder, config, snapshot.companions))
     log.info("The adapter in %s is merged into %s, in float32.", folder, name or "its model")
     return dataclasses.replace(
         base,
         snapshot=snapshot,
         source=base.source and dataclasses.replace(base.source, read_training=None),
-        tensors=base.tensors and Table(layout, snapshot.config).to_theirs(snapshot.weights),
+        tensors=base.tensors
+        and Table(base.layout or layout, snapshot.config).to_theirs(snapshot.weights),
         why_no_optimizer="An adapter's optimizer cannot be carried",
         also_reads=[locate(name)] if name else [],
     )
@@ -270,13 +282,18 @@ def _with_its_adapter(folder: Path, hints: Hints) -> Opened:
 
 def _refuse_another_base(own: Opened, folder: Path, config: Config, hints: Hints) -> None:
     """A model that was saved beside its adapter may have it merged in already."""
-    named = Path(str(config.get("base_model_name_or_path"))).expanduser()
-    if has_weights(named) and not (named / ADAPTER).exists():
-        require(
-            are_the_same(own.snapshot.weights, open_checkpoint(named, hints).snapshot.weights),
-            f"{folder} has an adapter for {named}, and other weights of its own. Give --base "
-            f"{named} for the first, or name the weights' file for the second.",
-        )
+    stated = config.get("base_model_name_or_path")
+    named = Path(str(stated)).expanduser()
+    if not stated or named.resolve() == folder.resolve():
+        return
+    assert own.source is not None
+    is_plain = has_weights(named) and not (named / ADAPTER).exists()
+    weights, file = own.snapshot.weights, own.source.files[0]
+    require(
+        is_plain and are_the_same(weights, open_checkpoint(named, hints).snapshot.weights),
+        f"{folder} has an adapter for {stated}, and weights of its own that may have it merged in. "
+        f"If they have, name {file} alone. Otherwise give that, or {stated}, as --base.",
+    )
 
 
 def live_source(module: "torch.nn.Module | Mapping[str, torch.Tensor]") -> Source:

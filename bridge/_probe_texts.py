@@ -11,5 +11,6 @@ PROBES = (
 ORDINARY = (
     "The quick brown fox, 12 years old in 2024, didn't pay $1500 (or 37.5%) for it.",
     'A list:\n\n- one item;\n- another one.\n\n"Is it?" she said. self.value = f(x_1)[0]\n',
+    "Title\n=====\n\nIt is so.  For example:\n\n   if a:\n       b()\n\n* the end\n  of it",
 )
 """Those that nearly every document is like."""

@@ -71,7 +71,8 @@ class Destination:
         interrupted = exists(incomplete_mark(path, kind == "folder"))
         require(
             self.force or interrupted,
-            f"{path} already exists; {other}, or pass --force to replace it.",
+            f"{path} already exists; {other}"
+            + ("." if self.for_its_run else ", or pass --force to replace it."),
         )
         refusal = f"--force replaces only a {self.output.noun} with nothing else in it; {other}."
         if kind == "folder":

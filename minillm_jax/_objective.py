@@ -67,8 +67,8 @@ class Objective:
         self, arrays: Arrays, batch: Batch, key: PRNGKeyArray, *, training: bool
     ) -> tuple[Scalar, Outcome]:
         trace = jax.make_jaxpr(lambda: self._loss(arrays, batch, key, training)[0])
-        is_own = not getattr(self.loss_fn, "__module__", "").startswith("minillm_jax.")
-        refuse_rounded_integers(self.skeleton.fill(arrays), self.run, lambda: trace().jaxpr, is_own)
+        model = self.skeleton.fill(arrays)
+        refuse_rounded_integers(model, self.run, lambda: trace().jaxpr, self.has_own_loss)
         return self._loss(arrays, batch, key, training)
 
     def _loss(
@@ -92,6 +92,10 @@ class Objective:
     def learning_parameters(self) -> int:
         slots = self.skeleton.weights
         return sum(math.prod(slots[name].shape) for name in slots.keys() - self.frozen)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return not getattr(self.loss_fn, "__module__", "").startswith("minillm_jax.")
 
     @property
     def mean(self) -> Mean:

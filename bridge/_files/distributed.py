@@ -44,10 +44,15 @@ def read_distributed(metadata: Path, state_keys: Sequence[str]) -> Lazy:
         groups: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
         for key, entry in stated["state_dict_metadata"].items():
             *owner, name = (stated.get("planner_data") or {}).get(key, [key])
-            if entry.name.endswith("TensorStorageMetadata"):
+            is_a_tensor = entry.name.endswith("TensorStorageMetadata")
+            if is_a_tensor and _size(entry.state["size"]):  # A single number is a step or a loss.
                 groups[tuple(owner)][name] = key
         owners = [owner for owner in groups if owner and owner[-1] in state_keys] or [()]
         require(not owners[1:], f"{metadata.parent} holds two models; save one alone.")
+        require(
+            groups[owners[0]],
+            f"{metadata.parent} has no state dict, bare or under {', '.join(state_keys[:3])}.",
+        )
         places = {_index(key.state): where.state for key, where in stated["storage_data"].items()}
         return {
             name: _tensor(key, stated["state_dict_metadata"][key].state, places, metadata.parent)

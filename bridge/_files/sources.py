@@ -28,7 +28,7 @@ from minillm_jax._hub import fetch
 from minillm_jax._staging import folder_of_files_beside
 from minillm_jax._storage.lazy_array import Lazy
 
-STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model")
+STATE_KEYS = ("model", "state_dict", "model_state_dict", "_model", "model_state")
 # nanoGPT's `config` is that of the training, so it comes last.
 CONFIG_KEYS = ("model_args", "model_config", "cfg", "config", "hyper_parameters")
 STEP_KEYS = ("step", "step_count", "iter_num", "_checkpoint_step", "global_step")
@@ -44,6 +44,8 @@ WEIGHT_FILES = (
     METADATA,
     FABRICS,
 )
+USUAL_NAMES = (*WEIGHT_FILES, *(one.files[0] for one in LAYOUTS.values() if one.files))
+LIKE_WEIGHTS = re.compile(r"(model|consolidated|checkpoint|ckpt)(\.[a-z]\w*)?\.(safetensors|pth?)")
 ADAPTER = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt")
@@ -123,12 +125,12 @@ def open_source(path: Path, layout: Layout | None = None) -> Source:
 
 def other_weights(folder: Path, file: Path, any_layout: bool) -> list[Path]:
     """The other whole sets of weights in the folder that `file` was chosen from."""
-    usual = [one.files[0] for one in LAYOUTS.values() if one.files and any_layout]
-    names = [x for x in dict.fromkeys([*WEIGHT_FILES, *usual]) if x != FABRICS]
-    is_among_them = file in [folder / name for name in names]
-    return [
-        folder / x for x in names if is_among_them and folder / x != file and _is_there(folder / x)
-    ]
+    names = [x for x in (USUAL_NAMES if any_layout else WEIGHT_FILES) if x != FABRICS]
+    if file not in [folder / name for name in names]:
+        return []
+    if any_layout:
+        names += sorted(x.name for x in folder.iterdir() if LIKE_WEIGHTS.fullmatch(x.name))
+    return [x for name in dict.fromkeys(names) if (x := folder / name) != file and _is_there(x)]
 
 
 def _is_there(file: Path) -> bool:
@@ -169,8 +171,7 @@ def _numbered(folder: Path) -> int | None:
 
 
 def _weight_file(folder: Path, layout: Layout | None) -> Path:
-    usual = [one.files[0] for one in LAYOUTS.values() if one.files]
-    for name in (*(layout.files[:1] if layout and layout.files else ()), *WEIGHT_FILES, *usual):
+    for name in (*(layout.files[:1] if layout and layout.files else ()), *USUAL_NAMES):
         if (folder / name).is_file():
             return folder / name
     refuse_deepspeed(folder)
@@ -213,7 +214,8 @@ def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
         return read_safetensors(path), {}
     content = read_pickle(path)
     extras = content if isinstance(content, dict) else {}
-    for state in [*map(extras.get, STATE_KEYS), extras]:
+    owners = [extras, *(x for x in [extras.get("app")] if isinstance(x, dict))]  # As FSDP's guide.
+    for state in [*(owner.get(key) for owner in owners for key in STATE_KEYS), extras]:
         if isinstance(state, dict) and state and all(map(is_tensor, state.values())):
             tensors = {str(name): lazy_tensor(tensor, name, path) for name, tensor in state.items()}
             return tensors, extras

@@ -27,6 +27,8 @@ SPLITS = {
 SPACE = "\u2581"
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 MARK_START = {"type": "Prepend", "prepend": SPACE}
+METASPACE = {"type": "Metaspace", "replacement": SPACE, "split": False}
+"""As transformers 5 writes the two above."""
 
 
 def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
@@ -104,6 +106,17 @@ def _sentencepiece(
     splits: list[Step],
 ) -> dict[str, Any]:
     """llama.cpp has no merges here. It joins two pieces that spell a token, best score first."""
+    added = tokenizer.added.values()
+    is_normalized = normalizers and any(token.normalized for token in added)
+    _require_same(not is_normalized, "looks for added tokens after spaces")
+    if not normalizers and len(splits) == 1 and splits[0].items() >= METASPACE.items():
+        normalizers = [MARK_START] * (splits[0]["prepend_scheme"] != "never") + [MARK_SPACES]
+        splits = []
+        if normalizers[1:]:
+            log.warning(
+                "llama.cpp puts a space at the start of every text and after each special token. "
+                "This tokenizer leaves some of those out, so its ids can differ there."
+            )
     has_prefix = normalizers == [MARK_START, MARK_SPACES]
     _require_same(
         (has_prefix or normalizers == [MARK_SPACES])
@@ -112,8 +125,6 @@ def _sentencepiece(
     )
     _require_same(not model["ignore_merges"], "skips the merges for a word that it knows")
     _require_same(sum(map(bool, map(BYTE_TOKEN.fullmatch, tokens))) == 256, "lacks some bytes")
-    added = tokenizer.added.values()
-    _require_same(not any(x.normalized for x in added), "looks for added tokens after spaces")
     places: dict[str, list[int]] = {}
     for rank, pair in enumerate(model["merges"]):
         places.setdefault("".join(pair), []).append(rank)

@@ -17,9 +17,17 @@ from bridge._layouts.layout import Layout
 from bridge._layouts.reading import matches, unknown_keys
 from bridge._layouts.reshape import widened
 from bridge._layouts.table import Table
-from bridge._peft.base import KEY, digest_of
+from bridge._peft.base import KEY, difference_from
+from minillm_jax._data.tokenizer import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    Companions,
+    Tokenizer,
+    read_companions,
+)
 from minillm_jax._documents import read_json
-from minillm_jax._errors import InputError, require
+from minillm_jax._errors import InputError, log, require, some_of
 from minillm_jax._model.initial import Shape
 from minillm_jax._model.skeleton import check_shapes, shapes_of
 from minillm_jax._storage.adapter import Factors, merged
@@ -28,14 +36,12 @@ from minillm_jax._storage.snapshot import Snapshot
 
 PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-WHOLE = re.compile(r"(.*?)(?:\.base_layer|\.modules_to_save(?:\.default)?)?\.(weight|bias)")
+WHOLE = re.compile(
+    r"(.*?)(\.base_layer|\.original_module)?(?:\.modules_to_save(?:\.default)?)?\.(weight|bias)"
+)
+HUGGING_FACES = re.compile(r"\.(self_attn|mlp\.(gate|up|down)_proj)\.")
 USED = (
-    "peft_type",
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     "modules_to_save",
 )
 HARMLESS = (
@@ -70,16 +76,20 @@ def named_base(config: Mapping[str, Any], folder: Path) -> str:
     return f"{name}@{revision}" if revision else str(name)
 
 
-def require_its_base(folder: Path, weights: Lazy, name: object) -> None:
-    """Only an adapter that we wrote says which weights it was trained on."""
+def require_its_base(folder: Path, base: Snapshot, name: object) -> None:
+    """Only an adapter that we wrote says which model it was trained on."""
     file = _weights_file(folder)
     read_tensors(file)  # It explains a damaged one.
-    stated = read_metadata(file).get(KEY) if file.suffix == ".safetensors" else None
-    require(
-        stated is None or stated == digest_of(weights),
-        f"The adapter in {folder} was trained on other weights than those of {name}; give its own "
-        f"as --base. To merge it into these anyway, give --ignore-keys {KEY}.",
-    )
+    stated = read_metadata(file) if file.suffix == ".safetensors" else {}
+    if difference := difference_from(stated, base, file):
+        raise InputError(
+            f"The adapter in {folder} was trained on {difference} than {name} has; give its own "
+            f"model as --base. To merge it into this one anyway, give --ignore-keys {KEY}."
+        )
+
+
+def names_hugging_faces_layers(folder: Path) -> bool:
+    return any(HUGGING_FACES.search(key) for key in read_tensors(_weights_file(folder)))
 
 
 def with_adapter(
@@ -88,6 +98,9 @@ def with_adapter(
     """What peft computes. Its changes to a tied embedding or head reach only that one."""
     file, untied = _weights_file(folder), widened(base, untie=True)
     stored = {key.removeprefix(PREFIX): x for key, x in read_tensors(file).items()}
+    if unread := [key for key in stored if matches(key, layout.buffers)]:
+        log.warning("Only the text model in %s is read, and not %s.", file, some_of(unread, 1))
+        stored = {key: tensor for key, tensor in stored.items() if key not in unread}
     require(stored, f"{file} holds no tensors.")
     tensors = Table(layout, untied.config).to_theirs(untied.weights)
     name_of = functools.partial(_name_in, layout, tensors, file)
@@ -98,11 +111,14 @@ def with_adapter(
         if found := FACTOR.fullmatch(key):
             factors[found[1]][found[3]] = tensor
         elif found := WHOLE.fullmatch(key):
-            name = name_of(f"{found[1]}.{found[2]}")
-            is_a_copy = any(f".{x}." in f".{key}" for x in config.get("modules_to_save") or ())
-            is_shared = base.config.tie_embeddings and name in ends and not is_a_copy
-            tensors |= dict.fromkeys(ends - changed if is_shared else [name], tensor)
-            changed |= set() if is_shared else {name}
+            name = name_of(f"{found[1]}.{found[3]}")
+            copies = () if found[2] else config.get("modules_to_save") or ()
+            if any(f".{x}." in f".{key}" for x in copies):
+                tensors[name] = tensor
+                changed.add(name)
+            else:  # The base's own, as it was resized.
+                same = ends if base.config.tie_embeddings and name in ends else {name}
+                tensors |= dict.fromkeys(same - changed, tensor)
         else:
             raise InputError(f"{file} has {key}, which plain LoRA does not; merge it with peft.")
     whole = dataclasses.replace(untied.config, vocab_size=tensors[layout.embed].shape[0])
@@ -120,6 +136,23 @@ def with_adapter(
     return Snapshot(whole, weights, base.companions)
 
 
+def side_files(folder: Path, config: Mapping[str, Any], of_the_base: Companions) -> Companions:
+    """An adapter's tokenizer may have more tokens, and other ones only with its own embedding."""
+    own = read_companions(folder)
+    replaced = {x: own[x] for x in (CHAT_TEMPLATE, GENERATION_CONFIG) if x in own}
+    if TOKENIZER not in own:
+        return of_the_base | replaced
+    words = Tokenizer(own, folder)
+    if TOKENIZER in of_the_base and "embed" not in str(config.get("modules_to_save")):
+        before = Tokenizer(of_the_base).backend.get_vocab(with_added_tokens=False)
+        require(
+            before.items() <= words.backend.get_vocab().items(),
+            f"The tokenizer in {folder} has other ids than the base's; check the base, or move the "
+            "tokenizer's files away.",
+        )
+    return words.with_side_files(of_the_base).files | replaced
+
+
 def _weights_file(folder: Path) -> Path:
     for name in ADAPTER_WEIGHTS:
         if (folder / name).exists():
@@ -132,8 +165,7 @@ def _name_in(layout: Layout, tensors: Lazy, file: Path, key: str) -> str:
     parts = key.replace("language_model.", "").split(".")
     endings = (".".join(parts[start:]) for start in range(len(parts)))
     names = (x for ending in endings for x in (ending, f"model.{ending}") if x in tensors)
-    name = None if matches(key, layout.buffers) else next(names, None)
-    if name is None:
+    if (name := next(names, None)) is None:
         raise InputError(f"{file} changes {key}, which the base's text model does not have.")
     return name
 

@@ -15,13 +15,23 @@ from bridge._files.safetensors import write_safetensors
 from bridge._files.sources import ADAPTER, ADAPTER_WEIGHTS
 from bridge._hints import Hints
 from bridge._layouts.fitting import fitted
-from bridge._layouts.hugging_face.choice import HUGGING_FACE, IN_MEMORY_WITH_VISION, WITH_VISION
+from bridge._layouts.hugging_face.choice import (
+    CLASS_WITH_VISION,
+    HUGGING_FACE,
+    IN_MEMORY_WITH_VISION,
+)
 from bridge._layouts.table import Table
 from bridge._layouts.tokenizer_class import as_we_tokenize
-from bridge._load import Opened, checked_weights, open_checkpoint
-from bridge._peft.base import KEY, digest_of
+from bridge._load import checked_weights, open_checkpoint
+from bridge._peft.base import digest_of, metadata_for
 from bridge._peft.read import PREFIX
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, SOURCE_TRAINER, Tokenizer, write_companions
+from minillm_jax._data.tokenizer import (
+    SOURCE_CONFIG,
+    SOURCE_TRAINER,
+    Tokenizer,
+    companion_json,
+    write_companions,
+)
 from minillm_jax._errors import InputError, log, require
 from minillm_jax._files import to_json
 from minillm_jax._hub import is_hub_id
@@ -34,10 +44,18 @@ def peft_writer(snapshot: Snapshot, dtype: DTypeLike | None) -> Callable[[Snapsh
     if snapshot.adapter is None:
         raise InputError("Only a run with --lora-rank has an adapter; convert that run's folder.")
     require(not snapshot.optimizer, "An adapter holds no optimizer; leave out --with-optimizer.")
-    layout, base = fitted(snapshot, HUGGING_FACE)[1], _base(snapshot)
-    if base and any(x.get("model_type") == WITH_VISION for x in base.source.configs):  # type: ignore[union-attr]
-        layout = IN_MEMORY_WITH_VISION
-    return functools.partial(_write, Table(layout, snapshot.config), dtype, base is not None)
+    source = companion_json(snapshot.companions, SOURCE_CONFIG)
+    has_vision = source.get("architectures") == [CLASS_WITH_VISION]
+    layout = IN_MEMORY_WITH_VISION if has_vision else fitted(snapshot, HUGGING_FACE)[1]
+    if not (names_its_base := _is_its_base_there(snapshot)):
+        log.warning(
+            "No Hugging Face model that is known here holds the run's base, so the adapter names "
+            "none. Give PeftModel.from_pretrained %s.",
+            f"the {CLASS_WITH_VISION} that the run began with"
+            if has_vision
+            else f"what `minillm convert {snapshot.run}/base BASE --to llama` writes",
+        )
+    return functools.partial(_write, Table(layout, snapshot.config), dtype, names_its_base)
 
 
 def _write(
@@ -64,11 +82,8 @@ def _write(
     is_every = len(ranks) == len(endings) * snapshot.config.n_layers
     is_every &= table.layout is not IN_MEMORY_WITH_VISION  # Its tower has the same endings.
     config = {
-        **{
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            **_named(snapshot.adapter.base if names_its_base else None),
-        },
+        **{"peft_type": "LORA", "task_type": "CAUSAL_LM"},
+        **_named(snapshot.adapter.base if names_its_base else None),
         **{"r": rank, "lora_alpha": _plain(scale * rank), "lora_dropout": 0.0, "bias": "none"},
         "target_modules": endings if is_every else list(ranks),
         "rank_pattern": larger,
@@ -79,7 +94,7 @@ def _write(
     write_safetensors(
         folder / ADAPTER_WEIGHTS[0],
         checked_weights(lazy, dtype),
-        **{KEY: digest_of(snapshot.adapter.weights)},
+        **metadata_for(snapshot.adapter.weights, snapshot.config),
     )
     (folder / ADAPTER).write_bytes(to_json(config))
     files = {
@@ -93,26 +108,17 @@ def _plain(number: float) -> float:
     return round(number) if abs(number - round(number)) < 1e-9 else number
 
 
-def _base(snapshot: Snapshot) -> Opened | None:
-    """What `--init` named, if transformers would load those very weights from there."""
+def _is_its_base_there(snapshot: Snapshot) -> bool:
+    """Whether transformers would load those very weights from what `--init` named."""
     assert snapshot.adapter is not None
     name, own = snapshot.adapter.base, snapshot.adapter.weights
     with contextlib.suppress(InputError):
         if name and SOURCE_CONFIG in snapshot.companions and _is_for_transformers(name):
             base = open_checkpoint(name, Hints())
-            is_alike = base.source and not differing_fields(base.snapshot.config, snapshot.config)
-            if (
-                is_alike
-                and not base.also_reads
-                and digest_of(base.snapshot.weights) == digest_of(own)
-            ):
-                return base
-    log.warning(
-        "No Hugging Face model that is known here holds the run's base, so the adapter names none. "
-        "`minillm convert %s BASE --to llama` writes it, for PeftModel.from_pretrained.",
-        snapshot.run and snapshot.run / "base",
-    )
-    return None
+            if base.source and not base.also_reads:
+                is_alike = not differing_fields(base.snapshot.config, snapshot.config)
+                return is_alike and digest_of(base.snapshot.weights) == digest_of(own)
+    return False
 
 
 def _is_for_transformers(name: str) -> bool:

@@ -12,9 +12,9 @@ USUAL_LENGTH = 64
 LACKING = {
     **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("penalty_alpha", "top_h", "dola_layers", "sequence_bias", "token_healing"), 0),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), 0),
+    **{"forced_bos_token_id": None, "forced_eos_token_id": None, "num_return_sequences": 1},
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), 0),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "constraints"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "constraints", "force_words_ids"), 0),
 }
 """transformers' other ways to choose a token, each with the value that turns it off."""
 
@@ -52,13 +52,15 @@ def read_generation(
     """`flags` go by the file's names, and are None where not given. `prompt` is its length."""
     typed = {key: value for key, value in flags.items() if value is not None}
     values = {key: value for key, value in stated.items() if value is not None}
-    lacking = [f"{key} {x!r:.40}" for key, x in values.items() if x and x != LACKING.get(key, x)]
+    asked = {key: x for key, x in values.items() if x != LACKING.get(key, x) and x not in ([], {})}
+    lacking = [f"{key} {value!r:.40}" for key, value in asked.items()]
     require(
         not lacking,
         f"{where} asks for {', '.join(lacking)}, which is not available here. To sample by the "
         "flags alone, give --no-generation-config.",
     )
-    validated(Generation, values, where)  # Before a flag can hide, or be blamed for, its faults.
+    own = validated(Generation, values, where)  # Before a flag can be blamed for its faults.
+    values |= {"top_k": max(own.top_k, 0), "top_p": own.top_p or None}  # As servers turn them off.
     if typed.keys() & OF_A_DRAW:
         values["do_sample"] = True
     if isinstance(least := values.get("min_length"), int):

@@ -40,7 +40,7 @@ def inspect_data(
         if not stores:
             stores = [open_store(prepare(how.list_sources(data), locate(scratch) / "tokens", how))]
         for store in stores:
-            store.require_tokenizer(how.tokenizer, is_trained=rows is not None)
+            store.require_tokenizer(how.tokenizer, {}, is_trained=rows is not None)
             store.require_fits(rows or 2**32, how.tokenizer, how.chat_template, some_of(data))
             _show(store, how, seq_len, count, as_json)
 

@@ -80,7 +80,7 @@ def command(
             sources = Lister(fields).sources(data, "scoring")
             stores = [open_store(prepare(sources, locate(scratch) / "tokens", how))]
         for store in stores:
-            store.require_tokenizer(words, is_trained=True)
+            store.require_tokenizer(words, saved.companions, is_trained=True)
             store.require_fits(rows, words, chat_template, some_of(data))
         figures = evaluate(model, stores, some_of(data), seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):

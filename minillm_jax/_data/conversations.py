@@ -12,7 +12,7 @@ from minillm_jax._data.records import Conversation
 from minillm_jax._data.report import Report
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._data.tool_results import own_parts
-from minillm_jax._data.turns import REASONING, Turn, functions_of, text_of
+from minillm_jax._data.turns import REASONING, TOOLS, Turn, functions_of, has_parts, text_of
 
 WORD = re.compile(r"\w+")
 MARKUP = re.compile(r"</?think(ing)?>")
@@ -47,10 +47,10 @@ class Conversations:
 
     def _with_content_it_takes(self, record: Conversation, with_tools: bool) -> list[Turn]:
         """Parts are joined for a template that would print the list."""
-        joined = [x | {"content": text_of(x)} if "content" in x else x for x in record.turns]
+        joined = [x | {"content": text_of(x)} if has_parts(x) else x for x in record.turns]
         turns, marks = list(joined), [placeholder(0), placeholder(1)]
         for at, turn in enumerate(record.turns):
-            if not isinstance(turn.get("content"), list):
+            if not has_parts(turn):
                 continue
             if (key := (with_tools, turn["role"])) not in self._takes_parts:
                 trial = turn | {"content": [{"type": "text", "text": mark} for mark in marks]}
@@ -128,7 +128,7 @@ def _left_out(
 
 def _parts(turn: Turn, template: ChatTemplate) -> Iterator[tuple[str, Any]]:
     content = turn.get("content", "")
-    texts = [part["text"] for part in content] if isinstance(content, list) else [content]
+    texts = [part["text"] for part in content] if has_parts(turn) else [text_of(turn)]
     if any(map(MARKUP.search, texts)):
         yield "reasoning between <think> tags", [MARKUP.sub(" ", x) for x in texts]
     else:
@@ -137,7 +137,7 @@ def _parts(turn: Turn, template: ChatTemplate) -> Iterator[tuple[str, Any]]:
     yield "a tool call", [[x.get("name"), x.get("arguments")] for x in functions_of(turn)]
     for name in turn.keys() - {"role", "content", "tool_calls", *REASONING}:
         is_named = re.search(rf"""[.'"]{re.escape(name)}\b""", template.source)
-        names_a_tool = name == "name" and turn["role"] in ("tool", "ipython")
+        names_a_tool = name == "name" and turn["role"] in TOOLS
         if is_empty(turn[name]) or DESCRIPTIVE.fullmatch(name) or names_a_tool:
             continue
         if not is_named or isinstance(turn[name], str):

@@ -1,23 +1,18 @@
-"""Keeps held-out files out of the training data, however they were named, and reads a copy once.
+"""Keeps held-out files out of the training data, however they were named.
 
 `listing.py` sees one source at a time. This sees them together, as a shell's pattern gives them.
 """
 
 import contextlib
 import functools
-import hashlib
-import itertools
-import json
-from collections import defaultdict
-from collections.abc import Generator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
-from minillm_jax._data.fields import without_nulls
 from minillm_jax._data.files import FORMS, DataFile
-from minillm_jax._data.listing import AGAIN, Source
+from minillm_jax._data.listing import ABOUT_THE_DATA, METADATA_NAMES, Source
 from minillm_jax._data.places import find
-from minillm_jax._data.splits import Card, split_in, splits_by_name
-from minillm_jax._data.tables import read_rows
+from minillm_jax._data.splits import PLAIN, Card, split_in, splits_by_name
 from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import is_local, locate
 from minillm_jax._hub import DATA_SETS
@@ -26,33 +21,55 @@ CARD_LEVELS = 3
 """How many folders above a file its data set's card may be."""
 NO_TEXTS = {*FORMS, ".bin", ".ds"} - {".txt"}
 """The endings of files whose names are no titles, so that a split's word in one counts."""
+ALSO_HELD_OUT = re.compile(r"(dev|eval|holdout|heldout|test)[sA-Z]?\.(txt|jsonl?|[ct]sv|parquet).*")
+"""Whole names that count even among texts."""
 TO_TRAIN_ON_IT = "To train on it anyway, give --allow held-out."
 
 
-def held_out_by_name(names: Sequence[str]) -> list[str | None]:
-    """The split that each source is named for, beside the others. None for one to train on."""
+def held_out_among(names: Sequence[str]) -> list[str | None]:
+    """The split of each source, by a card or by its name. None for one to train on."""
+    read_card = functools.cache(_card_in)
+    named = zip(names, _by_name(names), strict=True)
+    splits = [_by_card(str(locate(name)), read_card) or split for name, split in named]
+    return [None if len(set(splits)) == 1 or x == "train" else x for x in splits]
+
+
+def _by_name(names: Sequence[str]) -> list[str | None]:
+    """A folder that they do not all share tells a split if one to train on lies beside it."""
     paths = [PurePosixPath(str(locate(name))) for name in names]
-    has_split_folders = any(split_in(path.parent.name) == "train" for path in paths)
-    if has_split_folders and len({path.parent.parent for path in paths}) == 1:
-        ends = [PurePosixPath(*path.parts[-2:]) for path in paths]
-    else:
-        ends = [PurePosixPath(path.name) for path in paths]
+    shared = set.intersection(*({*path.parents} for path in paths)) if paths else set()
+    steps = (x for path in paths for x in (path, *path.parents))
+    with_train = {x.parent for x in steps if split_in(x.name) == "train"}
+
+    def is_telling(folder: PurePosixPath) -> bool:
+        is_beside = split_in(folder.name) and folder.parent in with_train
+        return folder not in shared and bool(is_beside or folder.name.lower() in PLAIN)
+
+    ends = [x.relative_to(next(filter(is_telling, x.parents), x).parent) for x in paths]
     splits = splits_by_name({end: bool({*end.suffixes} & NO_TEXTS) for end in ends})
-    is_choice = len(set(splits.values())) == 1
-    return [None if is_choice or splits[end] == "train" else splits[end] for end in ends]
+    return [splits[end] for end in ends] if len(set(splits.values())) > 1 else [None] * len(ends)
+
+
+def _by_card(name: str, read_card: Callable[[str], Card | None]) -> str | None:
+    cards = ((folder, read_card(folder)) for folder in _folders_above(name))
+    return next((x.split_of(name.removeprefix(f"{at}/")) for at, x in cards if x), None)
+
+
+def _by_whole_name(name: str) -> str | None:
+    found = ALSO_HELD_OUT.fullmatch(name.rpartition("/")[2])
+    return found and split_in(found[1])
 
 
 def with_splits_apart(sources: Sequence[Source], validates: bool) -> list[Source]:
     """If it `validates`, a validation split does so. Otherwise it is left out, like the others."""
-    by_name = held_out_by_name([source.name for source in sources])
+    sources = _without_descriptions(sources)
+    by_name = _by_name([source.name for source in sources])
     read_card = functools.cache(_card_in)
     splits: dict[DataFile, str | None] = {}
     for source, named in zip(sources, by_name, strict=True):
         for file in source.files:
-            cards = ((folder, read_card(folder)) for folder in _folders_above(file.name))
-            folder, card = next((pair for pair in cards if pair[1]), ("", None))
-            listed = card and card.split_of(file.name.removeprefix(f"{folder}/"))
-            splits[file] = None if listed == "train" else listed or named
+            split = _by_card(file.name, read_card) or named or _by_whole_name(file.name)
+            splits[file] = None if split == "train" else split
         root = str(locate(source.name))
         if any(file.name.startswith(f"{root}/") for file in source.files):
             _require_one_config(source, read_card(root))
@@ -86,6 +103,19 @@ def with_splits_apart(sources: Sequence[Source], validates: bool) -> list[Source
     return [joined]
 
 
+def _without_descriptions(sources: Sequence[Source]) -> list[Source]:
+    """A shell's `*` also gives a data set's README and its metadata."""
+    kept, has_tables = [], any(file.is_named_a_table for x in sources for file in x.files)
+    for source in sources:
+        name = source.name.rpartition("/")[2]
+        is_about_it = ABOUT_THE_DATA.fullmatch(name) or name in METADATA_NAMES
+        if is_about_it and has_tables and sources[1:]:
+            source.report.skip(source.name, "about the data")
+            source = source._replace(files=[])
+        kept.append(source)
+    return kept
+
+
 def _folders_above(name: str) -> list[str]:
     """Inside its bucket, or its data set on the Hub."""
     parts, root = name.split("/"), 5 if name.startswith(DATA_SETS) else 2 if is_local(name) else 3
@@ -104,68 +134,3 @@ def _require_one_config(source: Source, card: Card | None) -> None:
             f"{source.name} has the configs {some_of(card.configs)}, and none is the default; name "
             "the folder or the files of one. To read them all, give --allow held-out."
         )
-
-
-def without_copies(sources: Sequence[Source], scored: Sequence[DataFile]) -> list[Source]:
-    """Of files with the same records, one that is held out wins, and otherwise the first."""
-    validation = [file for source in sources for file in source.validation]
-    unread = [file for source in sources for file in source.unread]
-    training = [file for source in sources for file in source.files]
-    held_out = dict.fromkeys([*scored, *validation, *unread])
-    first = _first_copies([*held_out, *training])
-
-    def only_firsts(source: Source) -> Source:
-        for file in (x for x in source.files if first[x] is not x):
-            is_held_out = first[file] in held_out
-            source.report.skip(file.name, "a copy of held-out data" if is_held_out else AGAIN)
-        return source._replace(files=[file for file in source.files if first[file] is file])
-
-    kept = list(map(only_firsts, sources))
-    if training and not any(source.files for source in kept):
-        raise InputError(
-            f"{training[0].name} is a copy of {first[training[0]].name}, which is held out, so "
-            "nothing is left to train on; give other data."
-        )
-    return kept
-
-
-def _first_copies(files: Sequence[DataFile]) -> dict[DataFile, DataFile]:
-    """Only files that begin alike are read whole. A distant one needs a like size or name too."""
-    likes: dict[int | str, list[DataFile]] = defaultdict(list)
-    for file in files:
-        likes[file.size].append(file)
-        likes[PurePosixPath(file.name).name.partition(".")[0]].append(file)
-    groups = [[file for file in files if is_local(file.name)]]
-    groups += [x for x in likes.values() if not all(is_local(file.name) for file in x)]
-    first, digest = {file: file for file in files}, functools.cache(_digest)
-    for group in (group for group in groups if group[1:]):
-        alike = defaultdict(list)
-        for file in group:
-            alike[digest(file, 1)].append(file)
-        for candidates in (x for x in alike.values() if x[1:]):
-            seen: dict[object, DataFile] = {}
-            for file in candidates:
-                first[file] = first[seen.setdefault(digest(file, None), file)]
-    return first
-
-
-def _digest(file: DataFile, parts: int | None) -> object:
-    """Of its first parts, whatever the format, the compression and the line endings."""
-    total = hashlib.sha256()
-    try:
-        with contextlib.closing(_parts(file)) as each:
-            for part in itertools.islice(each, parts):
-                total.update(part.encode(errors="surrogatepass"))
-    except InputError:  # If it is to be read, that will say so.
-        return file
-    return total.digest()
-
-
-def _parts(file: DataFile) -> Generator[str, None, None]:
-    if not file.is_a_table:
-        yield from file.blocks()
-        return
-    for row in read_rows(file):
-        fields = without_nulls(row.fields())
-        plain = {key: x if isinstance(x, list | dict) else str(x) for key, x in fields.items()}
-        yield json.dumps(plain, sort_keys=True, default=str)

@@ -38,8 +38,8 @@ class Source(NamedTuple):
 
 
 class Lister:
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    def __init__(self, columns: Columns, is_resumed: bool = False) -> None:
+        self._columns, self._is_resumed = columns, is_resumed
         self._seen: set[object] = set()
         self._scored: set[object] = set()
 
@@ -85,7 +85,8 @@ class Lister:
             else:
                 files[used[split]].append(file)
                 self._seen.add(file.identity)
-        _check_oddities(files[0] + files[1], report)
+        if not self._is_resumed:  # A run under way keeps the data that it has.
+            _check_oddities(files[0] + files[1], report)
         if sum(x.size for x in files[1]) > 2 * sum(x.size for x in files[0]):
             held_out = some_of([x.name for x in files[1]])
             report.note("Most of the data is held out, since it is named for validation.", held_out)

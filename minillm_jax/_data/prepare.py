@@ -14,11 +14,12 @@ from minillm_jax._data.encode import Encoder
 from minillm_jax._data.fields import Columns
 from minillm_jax._data.files import DataFile
 from minillm_jax._data.finishing import finish
-from minillm_jax._data.held_out import with_splits_apart, without_copies
+from minillm_jax._data.held_out import with_splits_apart
 from minillm_jax._data.listing import Lister, Purpose, Source
 from minillm_jax._data.oddities import announce_oddities
 from minillm_jax._data.reading import Chunk, Reading
 from minillm_jax._data.records import kind_of
+from minillm_jax._data.repeats import refuse_leaks, without_copies
 from minillm_jax._data.report import Report
 from minillm_jax._data.sample import records_in, tokenizer_sample
 from minillm_jax._data.shards import Shard, require_free, write_list
@@ -71,9 +72,11 @@ class Preparation:
         return "training and validation" if self.validation_fraction is None else "training"
 
     def kept_apart(self, sources: list[Source], scored: Sequence[DataFile] = ()) -> list[Source]:
-        if not self.trains_on_held_out:
-            sources = with_splits_apart(sources, validates=self.validation_fraction is None)
-        return without_copies(sources, scored)
+        if self.trains_on_held_out:
+            return without_copies(sources, scored)
+        sources = with_splits_apart(sources, validates=self.validation_fraction is None)
+        refuse_leaks(sources := without_copies(sources, scored), scored, self.columns)
+        return sources
 
     def tokenizer_for(self, sources: Sequence[Source]) -> Tokenizer:
         """One that is trained never sees a validation split."""

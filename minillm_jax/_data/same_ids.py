@@ -1,8 +1,10 @@
 """Whether two tokenizers give every text the same ids, however their files are written."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+
+from minillm_jax._documents import parse_json
 
 if TYPE_CHECKING:
     from minillm_jax._data.tokenizer import Tokenizer
@@ -19,6 +21,23 @@ def difference(one: "Tokenizer", other: "Tokenizer") -> str | None:
     named = {*one.named_tokens.values(), *other.named_tokens.values()}
     first, second = _parts(one, named), _parts(other, named)
     return next((name for name in first if first[name] != second[name]), None)
+
+
+def difference_from_files(tokenizer: "Tokenizer", files: Mapping[str, bytes]) -> str | None:
+    """From those that a model has in place of a tokenizer.json, as far as they tell."""
+    if {"vocab.json", "merges.txt"} <= files.keys():
+        vocabulary = parse_json(files["vocab.json"], "The model's vocab.json")
+        lines = files["merges.txt"].decode("utf-8-sig", "replace").splitlines()
+        merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+        if any(tokenizer.backend.token_to_id(token) != id_ for token, id_ in vocabulary.items()):
+            return "vocabulary"
+        return "merges" if merges != _parts(tokenizer, set())["merges"] else None
+    if (pieces := files.get("tokenizer.model", b"")).startswith(b"\n"):  # SentencePiece's.
+        at, own = 0, tokenizer.backend.get_vocab(with_added_tokens=False)
+        for token in (x for x in sorted(own, key=own.__getitem__) if own[x] not in tokenizer.added):
+            if (at := pieces.find(token.encode() + b"\x15", at) + 1) == 0:  # Its score follows.
+                return "vocabulary"
+    return None
 
 
 def steps_of(step: Step | None) -> Iterator[Step]:

@@ -22,6 +22,8 @@ WORDS: dict[str, SplitName] = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
 WORDS |= {f"{word}set": split for word, split in WORDS.items()}
+PLAIN = {"test", "validation", "valid", "val"}
+"""The words that mean a split even with no training split beside them."""
 
 
 def split_in(name: str) -> SplitName | None:
@@ -69,7 +71,7 @@ def _split_of(parts: tuple[str, ...]) -> SplitName | None:
 
 def _is_plainly_held_out(path: PurePosixPath) -> bool:
     names = {*path.parent.parts[:1], *(SHARD_NUMBER.sub("", x) for x in path.stem.split("."))}
-    return bool({name.lower() for name in names} & {"test", "validation", "valid", "val"})
+    return bool({name.lower() for name in names} & PLAIN)
 
 
 class Card(NamedTuple):

@@ -18,8 +18,8 @@ from minillm_jax._data.files import digest
 from minillm_jax._data.integrity import CheckedFile, blocks_in, changed, found_once, read_exactly
 from minillm_jax._data.records import MASKED, Kind
 from minillm_jax._data.report import Report
-from minillm_jax._data.same_ids import difference
-from minillm_jax._data.tokenizer import TOKENIZER, Tokenizer, read_companions
+from minillm_jax._data.same_ids import difference, difference_from_files
+from minillm_jax._data.tokenizer import TOKENIZER, Companions, Tokenizer, read_companions
 from minillm_jax._documents import read_versioned
 from minillm_jax._errors import HostFault, InputError, log, require, validated
 from minillm_jax._files import exists, is_local, size_of, to_json
@@ -87,6 +87,8 @@ class Split:
     shortest: int = 0
     longest: int = 0
     is_remote: bool = False
+    files: tuple[Column, ...] = ()
+    """The tokens of each file, if it is joined from several."""
 
     @classmethod
     def of_text(cls, tokens: Column, mask: Column | None = None, **more: Any) -> "Split":
@@ -120,6 +122,7 @@ def joined_splits(splits: Sequence[Split]) -> Split | None:
     shared: dict[str, Any] = {
         "n_bytes": sum(x.n_bytes for x in splits),
         "is_remote": splits[0].is_remote,
+        "files": tuple(x.tokens for x in splits),
     }
     if (kind := splits[0].kind) == "text":
         return Split.of_text(tokens, mask, **shared)
@@ -149,12 +152,18 @@ class Store:
     as_opened_earlier: Callable[[], "Store"] | None = None
     """For a run that began when such files were held out or fingerprinted in another way."""
 
-    def require_tokenizer(self, tokenizer: Tokenizer | None, is_trained: bool) -> None:
+    def require_tokenizer(
+        self, tokenizer: Tokenizer | None, companions: Companions, is_trained: bool
+    ) -> None:
         """`tokenizer` is the model's, or the one that the user has vouched for."""
         if self.tokenizer is None:
             return
-        where = self.tokenizer.where
-        if tokenizer and (part := difference(tokenizer, self.tokenizer)):
+        own, where = self.tokenizer, self.tokenizer.where
+        if (
+            part := difference(tokenizer, own)
+            if tokenizer
+            else difference_from_files(own, companions)
+        ):
             raise InputError(
                 f"{where} was prepared with another tokenizer than the model's, by its {part}; "
                 "prepare it again with --tokenizer naming the model's."

@@ -44,7 +44,8 @@ def open_token_files(
         raise InputError(f"{train[0]} is empty: it has no tokens to learn.")
     kept = math.floor(len(whole.tokens) * (1 - fraction))
     if held_out is None and 1 < kept < len(whole.tokens) - 1 and not is_bare(train[0]):
-        whole, held_out = _part(whole, 0, kept), _part(whole, kept, len(whole.tokens))
+        held_out = _part(whole, kept, len(whole.tokens))
+        whole = dataclasses.replace(_part(whole, 0, kept), files=whole.files)
     total = hashlib.sha256(str(list(map(len, columns))).encode())
     for ids in sample:
         total.update(ids.astype("<i8").tobytes())

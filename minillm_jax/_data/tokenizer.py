@@ -12,7 +12,7 @@ from etils import epath
 
 from minillm_jax._copies import require_complete
 from minillm_jax._data.added_tokens import add_stated_tokens
-from minillm_jax._data.same_ids import difference
+from minillm_jax._data.same_ids import difference, difference_from_files
 from minillm_jax._documents import parse_json
 from minillm_jax._errors import InputError, require, some_of
 from minillm_jax._files import (
@@ -139,10 +139,24 @@ class Tokenizer:
         return own or other
 
     def for_model(self, companions: Companions, rows: int = 0) -> "Tokenizer":
-        """With the model's side files. It may bring another template and EOS, but no other ids.
+        """It may bring another template and EOS, but no other ids.
 
         `rows` are those of the model's embedding, if it has been trained.
         """
+        joined, refusal = self.with_side_files(companions), f"{self.where} is not the model's"
+        if TOKENIZER in companions and (part := difference(Tokenizer(companions), joined)):
+            raise InputError(f"The tokenizer {refusal}, by its {part}; leave out --tokenizer.")
+        if TOKENIZER not in companions and (part := difference_from_files(self, companions)):
+            raise InputError(f"The tokenizer {refusal}, by its {part}; name the model's.")
+        size = self.backend.get_vocab_size(with_added_tokens=False)
+        require(
+            TOKENIZER in companions or size <= (rows or size),
+            f"The tokenizer {refusal}: it has {size:,} tokens, and the model {rows:,}.",
+        )
+        return joined
+
+    def with_side_files(self, companions: Companions) -> "Tokenizer":
+        """Those of a model, where it has none to replace them."""
         own = {x: file for x, file in self.files.items() if x not in OF_THE_MODEL[1:]}
         kept = {x: file for x, file in companions.items() if x in OF_THE_MODEL}
         if own.keys() == {TOKENIZER}:  # The model's config still says how to use it.
@@ -154,15 +168,7 @@ class Tokenizer:
         ):
             config = companion_json(own, TOKENIZER_CONFIG) | {"chat_template": stated}
             kept[TOKENIZER_CONFIG] = to_json(config)
-        joined, refusal = Tokenizer(own | kept, self.where), f"{self.where} is not the model's"
-        if TOKENIZER in companions and (part := difference(Tokenizer(companions), joined)):
-            raise InputError(f"The tokenizer {refusal}, by its {part}; leave out --tokenizer.")
-        size = self.backend.get_vocab_size(with_added_tokens=False)
-        require(
-            TOKENIZER in companions or size <= (rows or size),
-            f"The tokenizer {refusal}: it has {size:,} tokens, and the model {rows:,}.",
-        )
-        return joined
+        return Tokenizer(own | kept, self.where)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":

@@ -1,5 +1,6 @@
 """Messages in OpenAI's or ShareGPT's form, as the turns that chat templates take."""
 
+import json
 from typing import Any
 
 from minillm_jax._data.fields import OF_A_TURN, Columns, as_text, is_empty, structured
@@ -18,6 +19,8 @@ SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
 """The names under which a turn says whether it is to be learnt."""
 REASONING = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
+MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+TOOLS = ("tool", "ipython")
 
 
 def read_turns(
@@ -55,7 +58,17 @@ def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
 
 def text_of(turn: Turn) -> str:
     content = turn.get("content", "")
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if has_parts(turn):
+        return "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def has_parts(turn: Turn) -> bool:
+    """A tool's result may also be any JSON value, which a template gets as it is."""
+    content = turn.get("content")
+    if not isinstance(content, list) or turn["role"] not in TOOLS:
+        return isinstance(content, list)
+    return any(isinstance(x, dict) and x.get("type") in (*TEXT_PARTS, *MEDIA) for x in content)
 
 
 def functions_of(turn: Turn) -> list[dict[str, Any]]:
@@ -87,8 +100,11 @@ def _turn(turn: Turn) -> Turn:
         )
     else:
         turn.pop("tool_calls", None)  # A template may ask only whether it is there.
-    if isinstance(content := turn.get("content"), list):
-        turn["content"] = list(map(_part, content))
+    content = turn.get("content")
+    if has_parts(turn):
+        turn["content"] = list(map(_part, turn["content"]))
+    elif content is not None and turn["role"] in TOOLS:
+        as_text(text_of(turn), "a tool's result")
     elif content is not None or not turn.keys() & {"tool_calls", *REASONING}:
         as_text(content, "a message's content")
     # transformers gives templates the reasoning under both of the names that they use.

@@ -1,8 +1,10 @@
 """What can be seen of a module without running it: the class and the settings of each part."""
 
 import dataclasses
+import enum
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,15 +25,33 @@ def structure_of(module: nnx.Module) -> dict[str, str]:
 
 
 def changes_since(structure: Mapping[str, str], module: nnx.Module) -> list[str]:
-    """A setting that only one side has is no change, since Flax's versions differ in theirs."""
+    """Flax's layers and ours gain settings from version to version, and that is no change."""
     stock = _stock_facts(module)
     before, now = stock | dict(structure), stock | dict(_facts(module))
+    parts = nnx.iter_modules(module)
+    their_own = {".".join(map(str, path)) for path, part in parts if _is_all_theirs(type(part))}
+
+    def counts(path: str) -> bool:
+        owner, _, name = path.rpartition(".")
+        return (path in before and path in now) or name == CLASS or owner in their_own
+
     return [
         f"{path} was {before.get(path, 'absent')}, now {now.get(path, 'absent')}"
         for path in before | now
-        if before.get(path) != now.get(path)
-        and ((path in before and path in now) or path.rpartition(".")[2] == CLASS)
+        if before.get(path) != now.get(path) and counts(path)
     ]
+
+
+def arguments_of(function: Any) -> str:
+    """Those that `functools.partial` has bound, in brackets."""
+    if not isinstance(function, functools.partial):
+        return ""
+    return f"({_in_words([*function.args, *filter(None, [function.keywords])])})"
+
+
+def _is_all_theirs(kind: type) -> bool:
+    bases = set(kind.__mro__) - set(nnx.Module.__mro__)
+    return not any(base.__module__.startswith(("flax.", "minillm_jax.")) for base in bases)
 
 
 def _stock_facts(module: nnx.Module) -> dict[str, str]:
@@ -57,12 +77,22 @@ def _facts(module: nnx.Module) -> Iterator[tuple[str, str]]:
 def _setting(path: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value, nnx.Module):
         return
-    if value is None or isinstance(value, bool | int | float | str | np.generic | np.dtype):
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        yield path, str(int(value))
+    elif value is None or isinstance(value, int | float | str | enum.Enum | np.generic | np.dtype):
         yield path, str(value)
+    elif isinstance(value, functools.partial):
+        yield path, _in_words([value.func]) + arguments_of(value)
+    elif isinstance(value, Mapping):
+        yield path, ", ".join(sorted(f"{key}={_in_words([x])}" for key, x in value.items()))
     elif inspect.isroutine(value) or (callable(value) and hasattr(value, "__name__")):
         yield path, value.__name__
     elif isinstance(value, tuple | list):
-        yield path, ", ".join(fact for item in value for _, fact in _setting(path, item))
+        yield path, _in_words(value)
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from _setting(f"{path}.{field.name}", getattr(value, field.name, None))
+
+
+def _in_words(values: Iterable[Any]) -> str:
+    return ", ".join(fact for value in values for _, fact in _setting("", value))

@@ -72,7 +72,7 @@ def from_files(settings: DataSettings, model: Trainee, run: epath.Path) -> Feed:
     for data in everything:
         store = data.store
         if not settings.trained_on:  # A run under way keeps the data that it has.
-            store.require_tokenizer(tokenizer, is_trained=not model.is_fresh)
+            store.require_tokenizer(tokenizer, model.companions, is_trained=not model.is_fresh)
         store.require_fits(vocab_size, tokenizer, settings.chat_template, data.name)
         if tokenizer is None and store.tokenizer:
             tokenizer = store.tokenizer.with_chat_template(settings.chat_template)
@@ -191,6 +191,11 @@ def _supplies(sets: Sets, settings: DataSettings, vocab_size: int, pack: bool) -
             len(made[-1]),
             f"{name} has {len(split.tokens):,} tokens to train on, which make no sequence of "
             f"{settings.seq_len} with something to learn; give more data, or another --seq-len.",
+        )
+        require(
+            made[-1].lost_share < 1 or settings.trained_on,
+            f"In their first {settings.seq_len} tokens, both answers of every pair in {name} are "
+            "the same. Give a longer --seq-len, or other pairs.",
         )
         require(
             made[-1].lost_share <= 0.5 or settings.trained_on or "truncation" in settings.allow,

@@ -172,7 +172,8 @@ class Loop:
                 try:
                     batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
                     state, result = take_step(state, batch, np.int32(done), np.float32(lr or 0))
-                except Exception as error:
+                except BaseException as error:
+                    stop.fail(error)
                     if done > self.saved and _can_save_after(error, state):
                         if unwritten:
                             self._write(unwritten, advance)
@@ -317,7 +318,7 @@ class Loop:
             self.writer.then(prune)
 
 
-def _can_save_after(error: Exception, state: TrainState) -> bool:
+def _can_save_after(error: BaseException, state: TrainState) -> bool:
     """Hosts save together, so each must have met the error."""
     is_shared = isinstance(error, InputError) and not isinstance(error, HostFault)
     is_whole = not any(array.is_deleted() for array in jax.tree.leaves(state))

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax import nnx
 from jax.extend import core
@@ -17,8 +17,12 @@ from minillm_jax._ops.execution import Execution
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
-Sources = frozenset[str] | None
-"""The weights that a value is made of. None once it depends on the ids."""
+
+class Sources(NamedTuple):
+    """What a value is made of. Of the ids' way through the model, only its last weights count."""
+
+    weights: frozenset[str] = frozenset()
+    has_ids: bool = False
 
 
 def hidden_matrices(
@@ -30,7 +34,9 @@ def hidden_matrices(
         return {name: x.shape for name, x in two_axes.items() if "vocab" not in (x.axes or ())}
     program, names = traced_logits(module, seq_len, Execution())
     uses, vocabulary = _Uses(), vocab_size(module, seq_len)
-    uses.follow(program, [None, *(frozenset([name]) for name in names)])
+    inputs = [Sources(has_ids=True), *(Sources(frozenset([name])) for name in names)]
+    [logits] = uses.follow(program, inputs)
+    heads = {name for name in logits.weights & weights.keys() if vocabulary in weights[name].shape}
     general = {
         ".".join(map(str, (*at, "kernel"))): part
         for at, part in nnx.iter_modules(module)
@@ -39,9 +45,9 @@ def hidden_matrices(
     shapes = {
         name: _as_matrices(slot.shape, uses.depths[name], general.get(name))
         for name, slot in weights.items()
-        if name in uses.depths.keys() - uses.tables
+        if name in uses.depths.keys() - uses.tables - heads
         and len(slot.shape) > 1
-        and ("vocab" not in slot.axes if slot.axes else vocabulary not in slot.shape)
+        and "vocab" not in (slot.axes or ())
     }
     is_factor = {name for name in shapes if name.endswith((".lora_a", ".lora_b"))}
     return {name: x for name, x in shapes.items() if min(x[-2:]) > 1 or name in is_factor}
@@ -65,7 +71,7 @@ class _Uses:
         known = dict(zip(reversed(program.invars), reversed(inputs), strict=False))
 
         def sources_of(value: Any) -> Sources:
-            return frozenset() if isinstance(value, core.Literal) else known.get(value, frozenset())
+            return Sources() if isinstance(value, core.Literal) else known.get(value, Sources())
 
         for equation in program.eqns:
             sources = list(map(sources_of, equation.invars))
@@ -75,16 +81,25 @@ class _Uses:
     def _through(self, equation: Any, sources: list[Sources]) -> list[Sources]:
         name, count = equation.primitive.name, len(equation.outvars)
         results = [self.follow(inner, sources) for inner in inner_programs(equation)]
-        if name == "gather" and equation.invars[0].aval.ndim == 2 and sources[1] is None:
-            self.tables |= sources[0] or set()
+        if name == "gather" and equation.invars[0].aval.ndim == 2 and sources[1].has_ids:
+            self.tables |= _of_weights(sources[:1])
         for side, operand in enumerate(equation.invars[:2] if name in PRODUCTS else ()):
             summed = equation.params["dimension_numbers"][0][side] if name == PRODUCTS[0] else ()
-            for weight in (sources[side] or ()) if operand.aval.ndim > 1 else ():
+            for weight in _of_weights([sources[side]]) if operand.aval.ndim > 1 else ():
                 self.depths[weight].add(math.prod(operand.aval.shape[axis] for axis in summed))
+                if not sources[1 - side].weights:  # Such as a one-hot row.
+                    self.tables.add(weight)
         if len(results) == 1 and len(results[0]) == count and name != "scan":
             return results[0]
         if name == "gather" and equation.invars[0].aval.ndim > 2:  # It picks experts.
             return [sources[0]]
-        if None in sources:
-            return [None] * count
-        return [frozenset().union(*(() if name in PRODUCTS else sources))] * count
+        has_ids, weights = any(x.has_ids for x in sources), _of_weights(sources)
+        if name not in PRODUCTS or not weights:
+            weights = frozenset().union(*(x.weights for x in sources))
+        return [
+            Sources(weights if has_ids or name not in PRODUCTS else frozenset(), has_ids)
+        ] * count
+
+
+def _of_weights(sources: Sequence[Sources]) -> frozenset[str]:
+    return frozenset().union(*(x.weights for x in sources if not x.has_ids))

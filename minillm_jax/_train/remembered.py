@@ -40,10 +40,8 @@ MAY_HOLD = {
 }
 """What a run stores, and all that is read from one. Someone else's must not name code to run."""
 OF_THE_SOURCE_RUN = {*names(flags.DataFlags), *names(flags.ModelFlags), *names(flags.MethodFlags)}
-OF_THE_SOURCE_RUN = OF_THE_SOURCE_RUN - {"shuffle", "optimizer"} | {
-    "scale_schedule",
-    "cooldown_from",
-}
+OF_THE_SOURCE_RUN |= {"scale_schedule", "cooldown_from"}
+OF_THE_SOURCE_RUN -= {"shuffle", "validation_fraction", "optimizer"}
 """What a run that was converted with its optimizer leaves behind."""
 NEVER_NULL = [*PLACEMENT, "precision", "batch_size", "seq_len", "steps", "seed", "clip_norm"]
 NEVER_NULL += ["validation_data", "data_weights", "columns", "shuffle"]
@@ -134,9 +132,9 @@ def require_same_parts(
         told = r".*" if before.format_version >= 4 else r"\w*"
         was, is_now = (re.findall(told, x.module or "")[0] for x in (before, now))
         changes = [f"the module was {before.module}, now {now.module}"] * (was != is_now)
-    changes += [f"loss_fn was {before.loss_fn}, now {now.loss_fn}"] * (
-        before.loss_fn != now.loss_fn
-    )
+    only_the_name = now.loss_fn and now.loss_fn.partition("(")[0]
+    if before.loss_fn != (now.loss_fn if before.format_version >= 5 else only_the_name):
+        changes.append(f"loss_fn was {before.loss_fn}, now {now.loss_fn}")
     require(
         not changes or allows_changes,
         f"The code differs from the run's: {some_of(changes, 3)}. Give the same, {remedy}. To go "

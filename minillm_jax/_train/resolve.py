@@ -18,7 +18,7 @@ from minillm_jax._data.order import SHUFFLE_VERSION
 from minillm_jax._errors import require, validated
 from minillm_jax._files import exists, locate
 from minillm_jax._model.initial import Shape
-from minillm_jax._model.structure import structure_of
+from minillm_jax._model.structure import arguments_of, structure_of
 from minillm_jax._objective import Objective, default_loss, mean_of
 from minillm_jax._storage.run_folder import RECORD, WEIGHTS, RunFolder, RunRecord
 from minillm_jax._storage.saved import Saved
@@ -261,6 +261,7 @@ def _to_store(
 
 
 def _name_of(function: Any) -> str:
+    arguments = arguments_of(function)
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    return getattr(function, "__name__", type(function).__name__) + arguments

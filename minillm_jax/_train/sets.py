@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,14 +13,15 @@ from minillm_jax._data.column import Column
 from minillm_jax._data.earlier import earlier_digest
 from minillm_jax._data.fields import Columns
 from minillm_jax._data.files import DataFile
-from minillm_jax._data.held_out import TO_TRAIN_ON_IT, held_out_by_name
+from minillm_jax._data.held_out import TO_TRAIN_ON_IT, held_out_among
 from minillm_jax._data.listing import AGAIN, Lister, Source
 from minillm_jax._data.places import find
 from minillm_jax._data.prepare import Preparation, prepare
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._data.reading import Reading
 from minillm_jax._data.sample import holds_ids
-from minillm_jax._data.store import Header, Store, open_store, read_header, whole_header
+from minillm_jax._data.store import Header, Split, Store, open_store, read_header, whole_header
+from minillm_jax._data.token_files import AT_ONCE
 from minillm_jax._data.token_width import TokenDtype, Width
 from minillm_jax._data.tokenizer import Tokenizer
 from minillm_jax._errors import log, require, some_of
@@ -146,10 +148,10 @@ def _opened(settings: DataSettings, how: Preparation, run: epath.Path, width: Wi
 def _refuse_held_out_names(training: Sequence[DataSet]) -> None:
     """Stores and weighted sources cannot be sorted into splits, as raw files are."""
     names = [data.names[0] for data in training if not data.names[1:]]
-    for name, split in zip(names, held_out_by_name(names), strict=True):
+    for name, split in zip(names, held_out_among(names), strict=True):
         require(
             not split,
-            f"{name} is named as a {split} split; leave it out, give it as --validation-data, or "
+            f"{name} is in the {split} split; leave it out, give it as --validation-data, or "
             f"put the pattern in quotes. {TO_TRAIN_ON_IT}",
         )
 
@@ -162,7 +164,7 @@ def _refuse_copies(sets: Sets) -> None:
     scored += [(x, x.store.validation or x.store.train) for x in sets.validation]
     for (held_out, split), data in itertools.product(scored, sets.training):
         require(
-            not _begins_with(split.tokens, data.store.train.tokens),
+            not _share_a_file(split, data.store.train),
             f"What is held out of {held_out.name} is the training data in {data.name}, so it "
             "cannot validate; give other data.",
         )
@@ -173,6 +175,15 @@ def _refuse_copies(sets: Sets) -> None:
             not (is_a_copy and one.validation) or len(other.train.tokens) <= len(one.train.tokens),
             f"{data.name} trains on what {held_out.name} holds out; give only one of them.",
         )
+
+
+def _share_a_file(held_out: Split, trained: Split) -> bool:
+    pairs = itertools.product(
+        held_out.files or [held_out.tokens], trained.files or [trained.tokens]
+    )
+    alike = [(held_out.tokens, trained.tokens), *((x, y) for x, y in pairs if len(x) == len(y))]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return any(pool.map(lambda pair: _begins_with(*pair), alike))
 
 
 def _begins_with(tokens: Column, start: Column) -> bool:
@@ -216,7 +227,7 @@ def _slots(settings: DataSettings, fraction: float, run: epath.Path, width: Widt
 
 def _list(raw: Sequence[_Slot], how: Preparation, settings: DataSettings) -> None:
     """Validation sets come first, so that their files are kept out of the training data."""
-    lister, scored = Lister(how.columns), list[DataFile]()
+    lister, scored = Lister(how.columns, bool(settings.trained_on)), list[DataFile]()
     for slot in sorted(raw, key=lambda slot: slot.setting == "data"):
         is_checked = slot.setting in settings.named_now
         if slot.kept and not is_checked and not all(find(x).files for x in slot.names):

@@ -69,6 +69,12 @@ def train_step(
     key = jax.random.fold_in(jax.random.split(jax.random.key(plan.seed))[1], steps_done)
     learning = state.learning(plan.objective.frozen)
     (loss, outcome), gradients = loss_and_gradients(plan, state, batch, key)
+    metrics = outcome.metrics
+    if plan.objective.has_own_loss:  # As with ours, a batch in which nothing counts adds nothing.
+        is_void = (plan.objective.mean.count(batch) == 0) & jnp.isnan(loss)
+        loss, metrics, gradients = jax.tree.map(
+            lambda x: jnp.where(is_void, 0, x), (loss, metrics, gradients)
+        )
     grad_norm, clipped = optax.tree.norm(gradients), gradients
     if plan.optimizer.clip_norm:
         # PyTorch's formula. optax's has no 1e-6.
@@ -86,7 +92,7 @@ def train_step(
     with jax.named_scope("optimizer"):
         learnt, moments = plan.optimizer.update(clipped, state.optimizer, learning, **extras)
     after = TrainState(state.weights | learnt, outcome.variables, moments)
-    return after, StepResult(loss, grad_norm, outcome.metrics)
+    return after, StepResult(loss, grad_norm, metrics)
 
 
 def loss_and_gradients(

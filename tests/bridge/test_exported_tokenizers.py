@@ -68,7 +68,7 @@ def test_each_version_gives_our_ids_or_is_named(caplog):
         differing = {name for name, (ours, _) in exports.items() if theirs[name] != ours}
         named = {name for name, (_, said) in exports.items() if f"transformers {version}" in said}
         assert differing == named
-        assert all(theirs[name][0] == ours[0] for name, (ours, _) in exports.items())
+        assert not [name for name, (ours, _) in exports.items() if theirs[name][0] != ours[0]]
 
 
 def test_another_tokenizer_than_the_models_is_refused():

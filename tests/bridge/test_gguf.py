@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import bridge
 from bridge._gguf.vocabulary import LLAMA3S_SPLIT
@@ -58,9 +58,9 @@ def llama_cpp():
     return run
 
 
-def assert_same_ids(llama_cpp, tokenizer):
+def assert_same_ids(llama_cpp, tokenizer, texts=()):
     special = "".join(token.content + "a " for token in list(tokenizer.added.values())[:20])
-    for text in (TEXT, " ".join(PROBES) + special):
+    for text in texts or (TEXT, " ".join(PROBES) + special):
         found = json.loads(llama_cpp("tokenize", text, "--ids", "--log-disable"))
         assert found == tokenizer.backend.encode(text).ids
 
@@ -122,6 +122,23 @@ def test_llama_cpp_gives_our_ids(make, llama_cpp):
     tokenizer = make("words")
     bridge.save(sharp_model(config(**SIZES)), "model.gguf", "gguf", tokenizer="words")
     assert_same_ids(llama_cpp, tokenizer)
+
+
+@pytest.mark.peer
+def test_llamas_tokenizer_as_transformers_5_saves_it_and_gemmas_line_breaks(llama_cpp, caplog):
+    backend = sentencepiece("words").backend
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.save("words/tokenizer.json")
+    bridge.save(sharp_model(config(**SIZES)), "model.gguf", "gguf", tokenizer="words")
+    assert_same_ids(llama_cpp, Tokenizer.open("words"), [TEXT[:2000].strip()])
+    assert "puts a space at the start" in caplog.text
+
+    backend = sentencepiece("gemma", prefix=False).backend
+    backend.add_tokens([AddedToken("\n" * n, normalized=False) for n in (1, 2, 3)])
+    backend.save("gemma/tokenizer.json")
+    bridge.save(sharp_model(config(**SIZES)), "model.gguf", "gguf", tokenizer="gemma", force=True)
+    assert_same_ids(llama_cpp, Tokenizer.open("gemma"), ["a\nb\n\nc" + "\n" * 5 + "d"])
 
 
 @pytest.mark.peer

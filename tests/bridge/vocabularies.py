@@ -29,8 +29,8 @@ def split_by(pattern):
     return pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
 
 
-def sentencepiece(folder, prefix=True, **config):
-    """As Llama 2's, or without the prefix as Gemma's."""
+def sentencepiece(folder, prefix=True, keep_in=None, **config):
+    """As Llama 2's, or without the prefix as Gemma's. `keep_in` gets its tokenizer.model."""
     library, model = pytest.importorskip("sentencepiece"), io.BytesIO()
     library.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXT.splitlines()),
@@ -38,6 +38,8 @@ def sentencepiece(folder, prefix=True, **config):
         **{"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "minloglevel": 2},
         **{"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True},
     )
+    if keep_in:
+        Path(keep_in, "tokenizer.model").write_bytes(model.getvalue())
     pieces = library.SentencePieceProcessor(model_proto=model.getvalue()).id_to_piece
     ids = {pieces(id_): id_ for id_ in range(500)}
     pairs = ((piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece)))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from flax import nnx
 
 import bridge
-from minillm_jax import train
+from minillm_jax import InputError, train
 from minillm_jax._data.prepared import open_prepared
 from minillm_jax._files import locate
 from minillm_jax._storage.dynamics_files import read_dynamics
@@ -71,6 +72,37 @@ def test_a_stored_run_of_another_module_and_optimizer_resumes():
     shutil.copytree(FROZEN / "v2/own", "own")
     own_run("own", 6)
     np.testing.assert_allclose(metrics("own"), expected("v2", "own_losses"), atol=1e-5)
+
+
+class Gated(nnx.Module):
+    def __init__(self, inner, slope=0.5):
+        self.inner, self.act, self.sizes = inner, partial(nnx.elu, alpha=slope), {"a": (1, 2.0)}
+
+    def __call__(self, x):
+        return self.act(self.inner(x))
+
+
+def gated_run(out, steps, slope=0.5, **more):
+    model = bridge.load(FROZEN / "v4/run")
+    model.layers[0].ffn = Gated(model.layers[0].ffn, slope)
+    train(model=model, out=out, steps=steps, **more)
+
+
+def test_a_stored_fine_tune_knows_its_module_its_base_and_its_first_loss():
+    shutil.copytree(FROZEN / "v5/run", "run")
+    with pytest.raises(InputError, match=r"ffn.act was elu\(alpha=0.5\), now elu\(alpha=1\)"):
+        gated_run("run", 6, slope=1)
+    gated_run("run", 6)
+    np.testing.assert_allclose(metrics("run"), expected("v5", "losses"), atol=1e-5)
+    first = json.loads(Path("run/run.json").read_text())["first_val_loss"]
+    assert first == expected("v5", "first_val_loss")
+
+
+def test_a_stored_adapter_knows_its_base():
+    logits = bridge.load(FROZEN / "v5/adapter", base=str(FROZEN / "v5/base"))([[5, 6, 7, 8]])
+    assert error(logits[0, -1, :16], expected("v5", "adapter_logits")) < 1e-5
+    with pytest.raises(InputError, match="trained on other weights"):
+        bridge.load(FROZEN / "v5/adapter", base=str(FROZEN / "v3/run"))
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])

@@ -46,6 +46,12 @@ def lora(minillm, init, out="run"):
     minillm(f"train --init {init} --data ids.bin --out {out} {flags}")
 
 
+def shaken(module):
+    for weight in (x for x in module.parameters() if x.requires_grad):
+        weight.data += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return module.eval()
+
+
 def named_base(adapter):
     return json.loads(Path(adapter, "adapter_config.json").read_text())["base_model_name_or_path"]
 
@@ -112,13 +118,15 @@ def test_side_files_go_with_the_model_that_is_replaced():
         bridge.save(sharp_model(WIDE), "n.pt", "minillm", force=True)
 
 
-@pytest.mark.parametrize("other", ["shards", "pickle", "litgpt"])
+@pytest.mark.parametrize("other", ["shards", "pickle", "model.pt", "litgpt"])
 def test_two_sets_of_weights_must_be_the_same(other):
     def add(module):
         if other == "shards":
             module.save_pretrained("model", max_shard_size="20KB")
         elif other == "pickle":
             torch.save(module.bfloat16().state_dict(), "model/pytorch_model.bin")
+        elif other == "model.pt":
+            torch.save(module.state_dict(), "model/model.pt")
         else:
             bridge.save(bridge.from_torch(module), "lit", "litgpt", force=True)
             shutil.copytree("lit", "model", dirs_exist_ok=True)
@@ -145,10 +153,12 @@ def test_an_adapter_and_a_checkpoint_know_their_base(minillm, monkeypatch):
     minillm("convert run unnamed --to peft")
     assert named_base("unnamed") is None
     assert "trained on other weights" in minillm("inspect adapter", code=2).err
-    (
-        minillm("inspect adapter --base run/base"),
-        minillm("inspect adapter --ignore-keys minillm_base"),
-    )
+    minillm("inspect adapter --ignore-keys minillm_base")
+    minillm("convert run/base meta --to litgpt"), minillm("convert run/base turned --to llama")
+    for base in ("run/base", "meta"):
+        assert error(bridge.load("adapter", base=base)(IDS), bridge.load("run")(IDS)) < 1e-5
+    edit_config("turned", rope_theta=50.0, rope_parameters=None)
+    assert "another rope_theta" in minillm("inspect adapter --base turned", code=2).err
     shutil.rmtree("run/base"), shutil.copytree("second/base", "run/base")
     for line in ("inspect run", "train --out run --steps 3"):
         assert "trained on other weights" in minillm(line, code=2).err
@@ -165,6 +175,13 @@ def test_an_adapter_for_a_base_with_vision_works_in_peft(minillm):
     ours = bridge.load("run")(IDS)
     assert error(logits_of(theirs, IDS), ours) < 1e-4 < 0.1 < error(bridge.load("base")(IDS), ours)
     assert error(bridge.load("adapter")(IDS), ours) < 1e-5
+    shutil.move("base", "moved"), minillm("convert run unnamed --to peft")
+    base = transformers.AutoModelForCausalLM.from_pretrained("moved")
+    assert error(logits_of(peft.PeftModel.from_pretrained(base, "unnamed"), IDS), ours) < 1e-4
+    base = transformers.AutoModelForCausalLM.from_pretrained("moved")
+    options = peft.LoraConfig(target_modules=["q_proj"])  # The tower has these too.
+    shaken(theirs := peft.get_peft_model(base, options)).save_pretrained("everywhere")
+    assert error(bridge.load("everywhere")(IDS), logits_of(theirs, IDS)) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -177,18 +194,56 @@ def test_an_adapter_for_a_base_with_vision_works_in_peft(minillm):
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
         {"target_modules": "all-linear", "vocab_size": 104},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "vocab_size": 104},
+        {"modules_to_save": ["lm_head"], "vocab_size": 104},
     ],
-    ids=["head", "embedding", "saved head", "saved embedding", "resized"],
+    ids=["head", "embedding", "saved head", "saved embedding", "resized", "both", "one"],
 )
 def test_an_adapter_as_peft_saves_it_gives_pefts_logits(options, is_tied):
     hugging_face(tie_word_embeddings=is_tied).save_pretrained("base")
     base, options = transformers.AutoModelForCausalLM.from_pretrained("base"), dict(options)
     base.resize_token_embeddings(options.pop("vocab_size", None))
     theirs = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **options))
-    for weight in (x for x in theirs.parameters() if x.requires_grad):
-        weight.data += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    theirs.save_pretrained("adapter")
-    assert error(bridge.load("adapter")(IDS), logits_of(theirs.eval(), IDS)) < 1e-5
+    shaken(theirs).save_pretrained("adapter")
+    assert error(bridge.load("adapter")(IDS), logits_of(theirs, IDS)) < 1e-5
+
+
+def test_an_adapter_is_not_merged_twice():
+    theirs = shaken(peft.get_peft_model(hugging_face(), peft.LoraConfig(r=2)))
+    theirs.peft_config["default"].base_model_name_or_path = "owner/model"
+    theirs.save_pretrained("out", save_embedding_layers=False)
+    (merged := theirs.merge_and_unload()).save_pretrained("out")
+    with pytest.raises(InputError, match="may have it merged in"):
+        bridge.load("out")
+    assert error(bridge.load("out/model.safetensors")(IDS), logits_of(merged, IDS)) < 1e-5
+    assert (
+        error(bridge.load("out", base="out/model.safetensors")(IDS), logits_of(merged, IDS)) > 0.01
+    )
+
+
+def test_an_adapters_tokenizer_extends_the_bases(minillm):
+    byte_level("words"), sentencepiece("other"), Path("words/chat_template.jinja").write_text("A")
+    bridge.save(sharp_model(WIDE), "base", "llama", tokenizer="words")
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    peft.get_peft_model(base, peft.LoraConfig(r=2)).save_pretrained("adapter")
+    shutil.copy("other/tokenizer.json", "adapter")
+    assert "other ids than the base's" in minillm("inspect adapter", code=2).err
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(f"words/{name}", "adapter")
+    minillm("convert adapter merged --to llama")
+    assert Tokenizer.open("merged").chat_templates == {"default": "A"}
+
+
+@pytest.mark.parametrize("kind", ["merges", "pieces"])
+def test_the_older_files_of_a_tokenizer_count_too(kind, corpus, minillm):
+    bridge.save(sharp_model(WIDE), "model", "llama")
+    byte_level("merges").backend.model.save("model" if kind == "merges" else ".")
+    sentencepiece("pieces", keep_in="model" if kind == "pieces" else None)
+    other = "merges" if kind == "pieces" else "pieces"
+    minillm(f"convert model out --to llama --tokenizer {kind}")
+    minillm(f"prepare corpus.txt --tokenizer {other} --out store")
+    for line in (f"convert model bad --to llama --tokenizer {other}", "eval model --data store"):
+        assert "by its vocabulary" in minillm(line, code=2).err
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -206,7 +261,7 @@ def test_fsdps_folders_open(form):
         content = {
             "trainer": {"model": state},
             "nested": {"app": {"model": state, "optim": optimizer, "step": 3}},
-            "flat": state | {"optimizer": optimizer},
+            "flat": state | {"optimizer": optimizer, "step": torch.tensor(3)},
         }
         folder = "model/pytorch_model_fsdp_0" if form == "trainer" else "model"
         distributed.save(content[form], checkpoint_id=folder, no_dist=True)

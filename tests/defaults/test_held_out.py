@@ -90,7 +90,7 @@ def test_a_copy_of_held_out_data_is_not_trained_on(prepared):
         ("--data store --validation-data copy.txt", "is the training data"),
         ("--data copy.txt --validation-data store", "is the training data|trains on what"),
         ("--data store whole", "whole trains on what store holds out"),
-        ("--data ids/train.bin ids/val2.bin", "named as a validation split"),
+        ("--data ids/train.bin ids/val2.bin", "in the validation split"),
         ("--data ids", "is the training data"),
     ],
 )
@@ -136,7 +136,7 @@ def test_pairs_that_differ_only_past_the_cut_stop_the_run(minillm):
     save_byte_tokenizer()
     rows = [{"prompt": f"{n}", "chosen": "a" * 40 + "b", "rejected": "a" * 41} for n in range(8)]
     line = f"{TRAIN} --tokenizer bytes --data {write_lines('a.jsonl', rows)}"
-    assert "100% of the pairs" in minillm(line, code=2).err
+    assert "every pair in a.jsonl" in minillm(f"{line} --allow truncation", code=2).err
 
 
 def test_a_record_with_chosen_and_rejected_is_a_pair(prepared):
@@ -145,3 +145,48 @@ def test_a_record_with_chosen_and_rejected_is_a_pair(prepared):
     assert prepared(rows).store.train.kind == "pairs"
     assert prepared(rows, "--columns messages=messages").store.train.kind == "examples"
     assert prepared([{"text": "ab", "chosen": True, "rejected": 0}]).store.train.kind == "text"
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("en/train/0.jsonl fr/train/0.jsonl", "en/test/0.jsonl fr/test/0.jsonl"),
+        ("train/2023/a.jsonl", "eval/2023/a.jsonl"),
+        ("train.jsonl", "test/part-0.jsonl testA.jsonl README.md"),
+        ("dev/train.jsonl other/a.jsonl", ""),
+        ("corpus.txt", "dev.txt holdout.txt"),
+    ],
+)
+def test_a_split_is_told_at_any_depth_of_a_pattern(trained, held_out, prepared):
+    names = f"{trained} {held_out}".split()
+    write_files({x: x if x.endswith(("txt", "md")) else json.dumps({"text": x}) for x in names})
+    assert prepared(" ".join(names)).text == "".join(x + EOS for x in trained.split())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines("a") + lines("b"),
+        "".join(json.dumps({"id": n, "text": f"b{n}"}) + "\n" for n in (2, 0, 1)),
+    ],
+    ids=["joined", "shuffled"],
+)
+def test_a_file_with_most_of_a_held_out_one_is_refused(content, prepared):
+    write_files({"d/train.jsonl": lines("a") + lines("b", 1), "d/test.jsonl": lines("b")})
+    prepared("d")
+    write_files({"d/all.jsonl": content})
+    assert "all.jsonl has 100% of" in prepared("d", code=2)
+    prepared("d", "--allow held-out")
+
+
+def test_one_of_many_token_files_or_weighted_sources_is_still_held_out(minillm):
+    save_byte_tokenizer()
+    shards = np.random.default_rng(0).integers(200, size=(3, 300), dtype=np.uint16)
+    write_files({f"ids/{n}.bin": shard.tobytes() for n, shard in enumerate(shards)})
+    write_files({"c/README.md": card(default={"train": "a*", "challenge": "b*"})})
+    write_files({"c/a.jsonl": lines("a", 30), "c/b.jsonl": lines("b", 30)})
+    for flags, cause in {
+        "--data ids/*.bin --validation-data ids/1.bin": "is the training data",
+        "--data c/a.jsonl c/b.jsonl --data-weights 1 1": "b.jsonl is in the challenge split",
+    }.items():
+        assert cause in minillm(f"{TRAIN} --tokenizer bytes {flags}", code=2).err

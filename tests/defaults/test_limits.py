@@ -69,6 +69,18 @@ def test_a_template_that_checks_the_turns_and_shows_no_name_takes_calls(prepared
     assert learnt == '{"x": 1}<|im_end|>b<|im_end|>'
 
 
+@pytest.mark.parametrize("result", [{"a": 22}, [{"type": "rain"}], 22.5])
+def test_a_tools_result_may_be_any_json(result, prepared):
+    Path("t.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content | tojson if m.role == 'tool' else "
+        "m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+        "<|im_end|>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    turns = [user("a"), call({"x": 1}), {"role": "tool", "content": result}, answer("b")]
+    made = prepared([{"messages": turns}], "--chat-template t.jinja")
+    assert f"tool:{json.dumps(result)}<|im_end|>" in made.text and "tool:" not in made.learnt
+
+
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json", "a.csv", "b.csv", "a.parquet", "a"])
 def test_a_long_record_is_refused_in_any_container(name, prepared, monkeypatch):
     for module in (files, json_values, tables):

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -54,7 +56,7 @@ def as_format_4(folder="run"):
 
 def test_a_converted_run_goes_on_as_the_run_would(corpus, minillm):
     line = f"{TRAIN} --seq-len 16 --seed 5 --schedule-steps 4 --save-at 2 --keep 7"
-    minillm(f"{line} --out run --steps 4")
+    minillm(f"{line} --out run --steps 4 --validation-fraction 0.3")
     minillm("convert run/checkpoints/2 moved --to jax --with-optimizer")
     minillm("train --out moved --data corpus.txt")
     assert_same_bits(stored_state("moved"), stored_state("run"))
@@ -81,6 +83,38 @@ def test_a_change_in_a_module_that_is_not_ours_stops_a_resume():
     with pytest.raises(InputError, match=r"dropout.rate was 0.1, now 0.2"):
         run(model=Foreign(nnx.Rngs(0), dropout=0.2), steps=2)
     run(model=Foreign(nnx.Rngs(1)), steps=2)
+
+
+def with_attributes(**attributes):
+    model = Bigram(nnx.Rngs(0))
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model
+
+
+def scaled_loss(model, batch, scale=1):
+    picked = jnp.take_along_axis(nnx.log_softmax(model(batch.tokens)), batch.targets[..., None], -1)
+    return -scale * jnp.where(batch.mask, picked[..., 0], 0).sum() / batch.mask.sum()
+
+
+def test_each_kind_of_setting_is_seen():
+    own = {"table": {"a": 1}, "kind": signal.SIGHUP, "scale": 1, "act": partial(nnx.elu, alpha=1)}
+    run(model=with_attributes(**own), loss_fn=partial(scaled_loss, scale=1), steps=1)
+    changes = {"table": {"a": 2}, "kind": signal.SIGINT, "act": partial(nnx.elu, alpha=2), "new": 1}
+    for name, value in changes.items():
+        with pytest.raises(InputError, match=f"differs from the run's: {name} was"):
+            run(model=with_attributes(**own | {name: value}), loss_fn=partial(scaled_loss, scale=1))
+    with pytest.raises(InputError, match=r"now scaled_loss\(scale=2\)"):
+        run(model=with_attributes(**own), loss_fn=partial(scaled_loss, scale=2))
+    run(model=with_attributes(**own | {"scale": 1.0}), loss_fn=partial(scaled_loss, scale=1))
+
+
+def test_a_batch_in_which_nothing_counts_adds_nothing_to_an_own_loss():
+    ids = random_tokens(2, 5)
+    run(batches=lambda step: (ids, np.where(step == 1, -100, ids)), loss_fn=scaled_loss, steps=3)
+    run(batches=lambda step: (ids, ids), loss_fn=scaled_loss, steps=2, out="plain")
+    first, second = metrics("plain")
+    assert metrics("run") == [first, 0, second]
 
 
 def test_steps_at_a_rate_of_0_are_refused():
@@ -133,11 +167,11 @@ def test_a_fine_tune_tells_where_it_began(corpus, minillm):
     assert metrics("run", "step") == [1, 2]
 
 
-@pytest.mark.parametrize("fault", ["loader", "ids", "mask", "callback", "exit"])
+@pytest.mark.parametrize("fault", ["loader", "loader exits", "ids", "mask", "callback", "exit"])
 def test_an_error_saves_first_and_the_run_resumes_exactly(fault):
     def batches(step):
         ids = random_tokens(2, 5, seed=step)
-        faulty = {"loader": lambda: 1 / 0, "ids": lambda: ids + 1000}
+        faulty = {"loader": lambda: 1 / 0, "ids": lambda: ids + 1000, "loader exits": sys.exit}
         faulty["mask"] = lambda: (ids[:, :-1], ids[:, 1:], np.full((2, 4), np.nan))
         return faulty[fault]() if step == 3 and fault in faulty else ids
 

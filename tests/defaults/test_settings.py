@@ -88,6 +88,8 @@ def test_generate_follows_the_generation_config_and_flags_win(minillm):
     assert text(**stated) == text(flags) == text(flags, temperature=0.1, do_sample=False)
     assert text(**stated, do_sample=False) == text("--max-new-tokens 12 --top-k 1") != text(flags)
     assert "num_beams 4" in text(num_beams=4, code=2)
+    assert "forced_eos_token_id 0" in text(forced_eos_token_id=0, code=2)
+    assert text(top_k=-1, top_p=0, max_new_tokens=12) == text("--max-new-tokens 12 --top-k 0")
     assert text(f"{flags} --no-generation-config", num_beams=4) == text(flags)
 
 
@@ -204,6 +206,22 @@ def test_muon_takes_stacked_and_head_shaped_matrices_and_no_tables(caplog):
     assert {f"momentum.{x}" for x in found} == {x for x in arrays_of("run") if "momentum." in x}
     said = {line.split()[0]: line for line in caplog.messages}
     assert "ffn.experts" in said["Muon"] and "ffn.places" in said["AdamW"]
+
+
+class OneHot(nnx.Module):
+    def __init__(self, rngs):
+        self.words, self.places, self.hidden, self.head = (
+            nnx.Linear(16, 16, rngs=rngs) for _ in range(4)
+        )
+
+    def __call__(self, ids):
+        x = self.words(nnx.one_hot(ids, 16)) + self.places(jnp.eye(16)[: ids.shape[1]])
+        return self.head(x + self.hidden(x))
+
+
+def test_muon_tells_matrices_by_their_use_and_not_their_size():
+    model = OneHot(nnx.Rngs(0))
+    assert hidden_matrices(model, Skeleton.of(model).weights, 8) == {"hidden.kernel": (16, 16)}
 
 
 def test_muon_updates_each_matrix_of_a_stack_as_it_would_alone():

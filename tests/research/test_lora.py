@@ -117,7 +117,8 @@ def test_an_adapter_from_peft_is_read(options):
     assert error(bridge.load("adapter", base="ours")(TOKENS), expected) < 1e-5
     for file in Path("adapter").glob("adapter_*"):  # transformers applies one beside the weights.
         file.rename(Path("moved", file.name))
-    assert error(bridge.load("moved")(TOKENS), expected) < 1e-5
+    Path("moved").rename("base")
+    assert error(bridge.load("base")(TOKENS), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

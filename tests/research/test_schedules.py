@@ -98,8 +98,8 @@ def test_a_short_pico_run_is_told_of_the_flag_that_scales_its_schedule(corpus, m
 
     line = f"{PICO} --out run --scale-schedule --warmup-steps 250 --schedule-steps 1000"
     assert "--scale-schedule" not in minillm(f"{line} --steps 8").err
-    minillm(f"{line} --steps 9")  # The same command resumes it.
-    expected = 3e-4 * np.array([0, 3, 6, 5, 4, 3, 2, 1, 0]) / 6
+    minillm(f"{line} --steps 8")  # The same command is accepted again.
+    expected = 3e-4 * np.array([0, 3, 6, 5, 4, 3, 2, 1]) / 6
     np.testing.assert_allclose(metrics("run", "lr"), expected)
 
     minillm(f"{PICO} --out preset --scale-schedule --steps 80")

@@ -13,7 +13,7 @@ from minillm_jax._errors import InputError, require
 from minillm_jax._model.config import shortest_pattern
 from minillm_jax._storage.snapshot import Snapshot
 
-WITH_VISION = "gemma3"
+WITH_VISION, CLASS_WITH_VISION = "gemma3", "Gemma3ForConditionalGeneration"
 OF_VISION = ("text_config", "vision_config", "mm_tokens_per_image")
 TEXT_DEFAULTS = {"num_attention_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-6}
 IN_MEMORY_WITH_VISION = dataclasses.replace(
