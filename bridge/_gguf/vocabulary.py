@@ -133,8 +133,11 @@ def _sentencepiece(
     for token in (x for x in tokens if x not in whole or SPACE in x):  # Others are found first.
         pairs = [(token[:cut], token[cut:]) for cut in range(1, len(token))]
         ranks = places.get(token, [0])
+        # Gemma's runs of spaces grow by one at a time, so only that merge of each ever applies.
+        is_a_run = len(set(token)) == 1 and ranks[0] <= places.get(token[:2], [-1])[0]
+        is_a_run = is_a_run and model["merges"][ranks[0]] == [token[:-1], token[0]]
         _require_same(
-            ranks[-1] - ranks[0] < len(ranks)
+            (ranks[-1] - ranks[0] < len(ranks) or is_a_run)
             and (token in whole or all(x in merges for x in pairs if pieces.issuperset(x))),
             f"does not merge {token!r} as SentencePiece would",
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 import bridge
 from bridge._gguf.vocabulary import LLAMA3S_SPLIT
@@ -125,7 +126,7 @@ def test_llama_cpp_gives_our_ids(make, llama_cpp):
 
 
 @pytest.mark.peer
-def test_llamas_tokenizer_as_transformers_5_saves_it_and_gemmas_line_breaks(llama_cpp, caplog):
+def test_llamas_tokenizer_as_transformers_5_saves_it_and_gemmas_runs(llama_cpp, caplog):
     backend = sentencepiece("words").backend
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -134,11 +135,21 @@ def test_llamas_tokenizer_as_transformers_5_saves_it_and_gemmas_line_breaks(llam
     assert_same_ids(llama_cpp, Tokenizer.open("words"), [TEXT[:2000].strip()])
     assert "puts a space at the start" in caplog.text
 
-    backend = sentencepiece("gemma", prefix=False).backend
-    backend.add_tokens([AddedToken("\n" * n, normalized=False) for n in (1, 2, 3)])
+    spec = json.loads(sentencepiece("gemma", prefix=False).backend.to_str())
+    ids, merges = spec["model"]["vocab"], spec["model"]["merges"]
+    sizes = [(a, b) for a in range(4, 0, -1) for b in range(5 - a, 0, -1)]  # In Gemma 3's order.
+    spec["model"]["merges"] = [[x * a, x * b] for a, b in sizes for x in "\n▁"]
+    spec["model"]["merges"] += [pair for pair in merges if "".join(pair).strip("▁")]
+    for run in (runs := [x * n for x in "\n▁" for n in range(1, 6) if x * n != "▁"]):
+        ids.setdefault(run, len(ids))
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    long_runs = [token for token in ids if len(token) > 5 and not token.strip("▁")]
+    backend.add_tokens([tokenizers.AddedToken(x, normalized=False) for x in runs + long_runs])
     backend.save("gemma/tokenizer.json")
     bridge.save(sharp_model(config(**SIZES)), "model.gguf", "gguf", tokenizer="gemma", force=True)
-    assert_same_ids(llama_cpp, Tokenizer.open("gemma"), ["a\nb\n\nc" + "\n" * 5 + "d"])
+    assert_same_ids(
+        llama_cpp, Tokenizer.open("gemma"), ["".join(f"a{' ' * n}the\n\n" for n in range(6))]
+    )
 
 
 @pytest.mark.peer
