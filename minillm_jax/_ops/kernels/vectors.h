@@ -195,6 +195,7 @@ inline Left columns_of(Matrix<float> x) { return {x.data, 1, x.stride}; }
 template <int ROWS, int WIDTH, bool PAIRS>
 inline void tile(float* out, Index stride, Left a, Matrix<float> b, bool adding) {
   Floats sum[ROWS][WIDTH] = {};
+#pragma GCC unroll 4
   for (Index k = 0; k < b.rows; k++) {
     Floats right[WIDTH];
     for (int n = 0; n < WIDTH; n++) right[n] = load(b[k] + n * LANES);
