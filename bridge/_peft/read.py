@@ -79,9 +79,10 @@ def named_base(config: Mapping[str, Any], folder: Path) -> str:
 def require_its_base(folder: Path, base: Snapshot, name: object) -> None:
     """Only an adapter that we wrote says which model it was trained on."""
     file = _weights_file(folder)
+    if file.suffix != ".safetensors":
+        return
     read_tensors(file)  # It explains a damaged one.
-    stated = read_metadata(file) if file.suffix == ".safetensors" else {}
-    if difference := difference_from(stated, base, file):
+    if difference := difference_from(read_metadata(file), base, file):
         raise InputError(
             f"The adapter in {folder} was trained on {difference} than {name} has; give its own "
             f"model as --base. To merge it into this one anyway, give --ignore-keys {KEY}."

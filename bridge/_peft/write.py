@@ -23,7 +23,7 @@ from bridge._layouts.hugging_face.choice import (
 from bridge._layouts.table import Table
 from bridge._layouts.tokenizer_class import as_we_tokenize
 from bridge._load import checked_weights, open_checkpoint
-from bridge._peft.base import digest_of, metadata_for
+from bridge._peft.base import KEY, digest_of, metadata_for
 from bridge._peft.read import PREFIX
 from minillm_jax._data.tokenizer import (
     SOURCE_CONFIG,
@@ -47,7 +47,8 @@ def peft_writer(snapshot: Snapshot, dtype: DTypeLike | None) -> Callable[[Snapsh
     source = companion_json(snapshot.companions, SOURCE_CONFIG)
     has_vision = source.get("architectures") == [CLASS_WITH_VISION]
     layout = IN_MEMORY_WITH_VISION if has_vision else fitted(snapshot, HUGGING_FACE)[1]
-    if not (names_its_base := _is_its_base_there(snapshot)):
+    metadata = metadata_for(snapshot.adapter.weights, snapshot.config)
+    if not (names_its_base := _is_its_base_there(snapshot, metadata[KEY])):
         log.warning(
             "No Hugging Face model that is known here holds the run's base, so the adapter names "
             "none. Give PeftModel.from_pretrained %s.",
@@ -55,11 +56,17 @@ def peft_writer(snapshot: Snapshot, dtype: DTypeLike | None) -> Callable[[Snapsh
             if has_vision
             else f"what `minillm convert {snapshot.run}/base BASE --to llama` writes",
         )
-    return functools.partial(_write, Table(layout, snapshot.config), dtype, names_its_base)
+    base = snapshot.adapter.base if names_its_base else None
+    return functools.partial(_write, Table(layout, snapshot.config), dtype, base, metadata)
 
 
 def _write(
-    table: Table, dtype: DTypeLike | None, names_its_base: bool, snapshot: Snapshot, folder: Path
+    table: Table,
+    dtype: DTypeLike | None,
+    base: str | None,
+    metadata: dict[str, str],
+    snapshot: Snapshot,
+    folder: Path,
 ) -> None:
     assert snapshot.adapter is not None
     factors, tensors, ranks = snapshot.adapter.factors, dict[str, np.ndarray](), dict[str, int]()
@@ -83,7 +90,7 @@ def _write(
     is_every &= table.layout is not IN_MEMORY_WITH_VISION  # Its tower has the same endings.
     config = {
         **{"peft_type": "LORA", "task_type": "CAUSAL_LM"},
-        **_named(snapshot.adapter.base if names_its_base else None),
+        **_named(base),
         **{"r": rank, "lora_alpha": _plain(scale * rank), "lora_dropout": 0.0, "bias": "none"},
         "target_modules": endings if is_every else list(ranks),
         "rank_pattern": larger,
@@ -91,11 +98,7 @@ def _write(
     }
     folder.mkdir()
     lazy = {name: LazyArray.of(tensor) for name, tensor in tensors.items()}
-    write_safetensors(
-        folder / ADAPTER_WEIGHTS[0],
-        checked_weights(lazy, dtype),
-        **metadata_for(snapshot.adapter.weights, snapshot.config),
-    )
+    write_safetensors(folder / ADAPTER_WEIGHTS[0], checked_weights(lazy, dtype), **metadata)
     (folder / ADAPTER).write_bytes(to_json(config))
     files = {
         x: y for x, y in snapshot.companions.items() if x not in (SOURCE_CONFIG, SOURCE_TRAINER)
@@ -108,16 +111,16 @@ def _plain(number: float) -> float:
     return round(number) if abs(number - round(number)) < 1e-9 else number
 
 
-def _is_its_base_there(snapshot: Snapshot) -> bool:
+def _is_its_base_there(snapshot: Snapshot, digest: str) -> bool:
     """Whether transformers would load those very weights from what `--init` named."""
     assert snapshot.adapter is not None
-    name, own = snapshot.adapter.base, snapshot.adapter.weights
+    name = snapshot.adapter.base
     with contextlib.suppress(InputError):
         if name and SOURCE_CONFIG in snapshot.companions and _is_for_transformers(name):
             base = open_checkpoint(name, Hints())
             if base.source and not base.also_reads:
                 is_alike = not differing_fields(base.snapshot.config, snapshot.config)
-                return is_alike and digest_of(base.snapshot.weights) == digest_of(own)
+                return is_alike and digest_of(base.snapshot.weights) == digest
     return False
 
 

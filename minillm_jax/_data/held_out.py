@@ -31,7 +31,8 @@ def held_out_among(names: Sequence[str]) -> list[str | None]:
     read_card = functools.cache(_card_in)
     named = zip(names, _by_name(names), strict=True)
     splits = [_by_card(str(locate(name)), read_card) or split for name, split in named]
-    return [None if len(set(splits)) == 1 or x == "train" else x for x in splits]
+    is_choice = len(set(splits)) == 1
+    return [None if is_choice or split == "train" else split for split in splits]
 
 
 def _by_name(names: Sequence[str]) -> list[str | None]:

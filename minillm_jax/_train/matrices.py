@@ -37,6 +37,7 @@ def hidden_matrices(
     inputs = [Sources(has_ids=True), *(Sources(frozenset([name])) for name in names)]
     [logits] = uses.follow(program, inputs)
     heads = {name for name in logits.weights & weights.keys() if vocabulary in weights[name].shape}
+    hidden = uses.depths.keys() - uses.tables - heads
     general = {
         ".".join(map(str, (*at, "kernel"))): part
         for at, part in nnx.iter_modules(module)
@@ -45,9 +46,7 @@ def hidden_matrices(
     shapes = {
         name: _as_matrices(slot.shape, uses.depths[name], general.get(name))
         for name, slot in weights.items()
-        if name in uses.depths.keys() - uses.tables - heads
-        and len(slot.shape) > 1
-        and "vocab" not in (slot.axes or ())
+        if name in hidden and len(slot.shape) > 1 and "vocab" not in (slot.axes or ())
     }
     is_factor = {name for name in shapes if name.endswith((".lora_a", ".lora_b"))}
     return {name: x for name, x in shapes.items() if min(x[-2:]) > 1 or name in is_factor}
@@ -94,11 +93,11 @@ class _Uses:
         if name == "gather" and equation.invars[0].aval.ndim > 2:  # It picks experts.
             return [sources[0]]
         has_ids, weights = any(x.has_ids for x in sources), _of_weights(sources)
-        if name not in PRODUCTS or not weights:
+        if name in PRODUCTS and not has_ids:
+            weights = frozenset()
+        elif name not in PRODUCTS or not weights:
             weights = frozenset().union(*(x.weights for x in sources))
-        return [
-            Sources(weights if has_ids or name not in PRODUCTS else frozenset(), has_ids)
-        ] * count
+        return [Sources(weights, has_ids)] * count
 
 
 def _of_weights(sources: Sequence[Sources]) -> frozenset[str]:
