@@ -5,15 +5,15 @@ Only the names in `__all__`, and those in `bridge.twins`, are public.
 
 from typing import TYPE_CHECKING
 
-from minillm_jax._lazy import lazy_exports
+from minillm_jax._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from bridge._layouts.layout import Layout
-    from bridge._load import from_torch, load
     from bridge._match.mapping import load_mapping
     from bridge._match.match import match
     from bridge._parity.check import assert_parity, parity
-    from bridge._save import convert, save, to_torch
+    from bridge._read.load import from_torch, load
+    from bridge._write.save import convert, save, to_torch
 
 __all__ = [
     "Layout",
@@ -32,10 +32,10 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "_layouts.layout": ["Layout"],
-        "_load": ["from_torch", "load"],
+        "_read.load": ["from_torch", "load"],
         "_match.mapping": ["load_mapping"],
         "_match.match": ["match"],
         "_parity.check": ["assert_parity", "parity"],
-        "_save": ["convert", "save", "to_torch"],
+        "_write.save": ["convert", "save", "to_torch"],
     },
 )

@@ -5,21 +5,21 @@ Only the names in `__all__`, here and in `layers` and `losses`, are public.
 
 from typing import TYPE_CHECKING
 
-from minillm_jax._lazy import lazy_exports
+from minillm_jax._base.lazy import lazy_exports
+from minillm_jax._base.versions import __version__ as __version__
 
 if TYPE_CHECKING:
     from minillm_jax import layers, losses
-    from minillm_jax._errors import CheckFailed, InputError
-    from minillm_jax._generate import generate
-    from minillm_jax._inspection import activations, score
+    from minillm_jax._base.errors import CheckFailed, InputError
+    from minillm_jax._inference.generate import generate
+    from minillm_jax._inference.inspection import activations, score
     from minillm_jax._model.config import ModelConfig
     from minillm_jax._model.decoder import Decoder
     from minillm_jax._model.rope_scaling import RopeScaling
     from minillm_jax._train.cluster import join_hosts
     from minillm_jax._train.events import Callback, Event
-    from minillm_jax._train.launch import train
+    from minillm_jax._train.train import train
 
-__version__ = "0.2.0"
 __all__ = [
     "Callback",
     "CheckFailed",
@@ -40,15 +40,15 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "_errors": ["CheckFailed", "InputError"],
-        "_generate": ["generate"],
-        "_inspection": ["activations", "score"],
+        "_base.errors": ["CheckFailed", "InputError"],
+        "_inference.generate": ["generate"],
+        "_inference.inspection": ["activations", "score"],
         "_model.config": ["ModelConfig"],
         "_model.rope_scaling": ["RopeScaling"],
         "_model.decoder": ["Decoder"],
         "_train.cluster": ["join_hosts"],
         "_train.events": ["Callback", "Event"],
-        "_train.launch": ["train"],
+        "_train.train": ["train"],
     },
     ("layers", "losses"),
 )

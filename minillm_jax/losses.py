@@ -18,11 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from minillm_jax._data.batches import Batch
-from minillm_jax._errors import require
-from minillm_jax._model.protocol import summed_loss, target_log_probs
-from minillm_jax._model.tokens import IGNORED_TARGET
+from minillm_jax._base.errors import require
+from minillm_jax._data.batches.batch import Batch
+from minillm_jax._model.logits import summed_loss, target_log_probs
 from minillm_jax._ops.plain import log_probs, shares_of_mean
+from minillm_jax._ops.token_ids import IGNORED_TARGET
 
 __all__ = ["Batch", "cross_entropy", "log_probs", "masked_mean", "mean_over", "target_log_probs"]
 
@@ -34,7 +34,7 @@ Count = Callable[[Batch], Any]
 def masked_mean(
     values: Float[Array, "batch time"], mask: Float[Array | np.ndarray, "batch time"]
 ) -> Scalar:
-    """sum(values * mask) / max(sum(mask), 1)."""
+    """The mean over the tokens that count: sum(values * mask) / max(sum(mask), 1)."""
     return (values * shares_of_mean(mask)).sum()
 
 
@@ -75,5 +75,5 @@ def _at_least_one_token(batch: Batch) -> Scalar:
 
 @mean_over(_at_least_one_token)
 def cross_entropy(model: Any, batch: Batch) -> Scalar:
-    """The default. As in PyTorch, a target of -100 is left out of the mean."""
+    """The default loss. As in PyTorch, a target of -100 is left out of the mean."""
     return summed_loss(model, batch.tokens, batch.targets, shares_of_mean(_counted(batch)))

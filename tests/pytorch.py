@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 import torch
 
 from bridge import twins
-from bridge._layouts import LAYOUTS
+from bridge._layouts.registry import LAYOUTS
 from scripts import originals
 from scripts.record_golden import sharpen
 from tests.support import config

@@ -11,9 +11,9 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from minillm_jax import Decoder, ModelConfig
-from minillm_jax._files import locate
-from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._checkpoint.run_folder import RunFolder
+from minillm_jax._io.paths import locate
+from minillm_jax._model.sizes import weight_shapes
 
 ROOT = Path(__file__).parents[1]
 TEXT = "\n".join(topics[name] for name in sorted(topics))[:40_000]

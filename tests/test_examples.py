@@ -8,6 +8,7 @@ EXAMPLES = {
     "z_loss": ("z-loss", "z", "step 60  cross-entropy"),
     "changed_block": ("gelu", "val_loss", "block 3: mean gate"),
     "own_model": ("recurrent", "lr", "The value "),
+    "unet": ("unet", "val_loss", "skip weights:"),
     "probe": ("probe", "attention_entropy/3", "step 60  loss"),
 }
 TRAINING = {file.stem for file in ROOT.glob("examples/*.py")} - {"own_layout"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from minillm_jax._documents import parse_yaml, read_json
-from minillm_jax._errors import require
-from minillm_jax._files import read_text, to_json
+from minillm_jax._base.errors import require
+from minillm_jax._io.documents import parse_yaml, read_json
+from minillm_jax._io.paths import read_text, to_json
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

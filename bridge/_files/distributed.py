@@ -17,9 +17,9 @@ import numpy as np
 
 from bridge._files.pickles import StandIn, import_torch, lazy_tensor
 from bridge._files.safetensors import usable_dtype
-from minillm_jax._errors import InputError, require
-from minillm_jax._files import read_range
-from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
+from minillm_jax._io.paths import read_range
 
 METADATA = ".metadata"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from minillm_jax._errors import require
-from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._base.errors import require
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 
 PART = re.compile(r"consolidated\.(\d\d)\.pth")
 BY_COLUMNS = (".wo.weight", ".w2.weight")

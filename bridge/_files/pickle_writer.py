@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bridge._files.pickles import import_torch
 from bridge._files.safetensors import bytes_of
-from minillm_jax._storage.lazy_array import LazyArray
+from minillm_jax._checkpoint.lazy_array import LazyArray
 
 STORAGES = {"float32": "FloatStorage", "float16": "HalfStorage", "bfloat16": "BFloat16Storage"}
 ALIGNMENT = 64  # Of each tensor in the file, so that it can be mapped.

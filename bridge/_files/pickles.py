@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bridge._files.safetensors import usable_dtype
-from minillm_jax._documents import DEEPEST
-from minillm_jax._errors import InputError, import_extra, require
-from minillm_jax._storage.lazy_array import LazyArray
+from minillm_jax._base.errors import InputError, import_extra, require
+from minillm_jax._checkpoint.lazy_array import LazyArray
+from minillm_jax._io.documents import DEEPEST
 
 if TYPE_CHECKING:
     import torch
@@ -134,7 +134,7 @@ def is_tensor(value: object) -> bool:
 def lazy_tensor(tensor: "torch.Tensor", name: str, where: object) -> LazyArray:
     require(not tensor.is_meta, f"{name} in {where} is on the meta device, and has no values.")
     dtype = usable_dtype(str(tensor.dtype).removeprefix("torch."), name, where)
-    from bridge._tensors import on_host
+    from bridge._files.tensors import on_host
 
     return LazyArray(tuple(tensor.shape), dtype, lambda: on_host(tensor))
 
@@ -142,6 +142,6 @@ def lazy_tensor(tensor: "torch.Tensor", name: str, where: object) -> LazyArray:
 def to_tensor(array: LazyArray) -> "torch.Tensor":
     """A copy, so that a PyTorch step cannot change the array that it came from."""
     import_torch("Making PyTorch tensors")
-    from bridge._tensors import as_tensor
+    from bridge._files.tensors import as_tensor
 
     return as_tensor(array.read())

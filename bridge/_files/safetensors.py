@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from minillm_jax._errors import InputError
-from minillm_jax._files import to_json
-from minillm_jax._storage.checkpoint_writer import in_parts
-from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._base.errors import InputError
+from minillm_jax._checkpoint.checkpoint_writer import in_parts
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
+from minillm_jax._io.paths import to_json
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 

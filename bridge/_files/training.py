@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from bridge._files.configs import read_config_file
 from bridge._files.pickles import read_pickle
-from minillm_jax._documents import read_json
-from minillm_jax._errors import require
-from minillm_jax._train.recipe import PICO_RECIPE
+from minillm_jax._base.errors import require
+from minillm_jax._io.documents import read_json
+from minillm_jax._train.settings.recipe import PICO_RECIPE
 
 OPTIMIZER_KEYS = (
     "optimizer",

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from bridge._layouts import LAYOUTS, refuse_early
 from bridge._layouts.layout import Config, Layout
 from bridge._layouts.reading import matches
-from minillm_jax._errors import InputError, require
+from bridge._layouts.registry import LAYOUTS, refuse_early
+from minillm_jax._base.errors import InputError, require
 
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 ROPE_TABLES = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|rope_cos|rope_sin|_freqs_cis)")

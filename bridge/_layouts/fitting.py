@@ -3,14 +3,15 @@
 from typing import Any, NamedTuple
 
 from bridge._hints import Hints
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.layout import Layout
 from bridge._layouts.reading import SETTINGS, Tensors, read_config
 from bridge._layouts.reshape import changes_between, widened, within_its_windows
-from bridge._layouts.stated import Stated
 from bridge._layouts.table import Table
-from minillm_jax._errors import InputError, log, require
-from minillm_jax._model.config import ModelConfig, differing_fields
-from minillm_jax._storage.snapshot import Snapshot
+from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.config_diff import differing_fields
 
 SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim")
 PLAIN = (*SIZES, *SETTINGS, "tie_embeddings")
@@ -22,7 +23,7 @@ class Fit(NamedTuple):
     layout: Layout
     """The variant that holds it."""
     changes: list[str]
-    """Those of its shape, in words. They keep the function."""
+    """The changes to its shape, in words. They keep the function."""
     obstacles: list[str]
 
 
@@ -45,7 +46,7 @@ def fitted(snapshot: Snapshot, layout: Layout) -> tuple[Snapshot, Layout]:
 
 def best_fit(snapshot: Snapshot, layout: Layout) -> Fit:
     snapshot, fits = layout._prepared(snapshot), []
-    for variant in layout._variants(snapshot.companions):
+    for variant in layout._variants(snapshot.sidecars):
         fits.append(fit := _fit(snapshot, variant))
         if not (fit.obstacles or fit.changes):
             break
@@ -84,9 +85,9 @@ def unsaid_by(layout: Layout, config: ModelConfig) -> dict[str, Any]:
 
 
 def _read_back(snapshot: Snapshot, layout: Layout) -> ModelConfig:
-    config, written = snapshot.config, layout._config(snapshot.config, snapshot.companions)
+    config, written = snapshot.config, layout._config(snapshot.config, snapshot.sidecars)
     hints = Hints(**unsaid_by(layout, config))
-    stated = Stated(f"the {layout.name} layout", written, hints, layout._usual())
+    stated = ConfigReader(f"the {layout.name} layout", written, hints, layout._usual())
     tied = layout.fixed.get("tie_embeddings", config.tie_embeddings)
     return read_config(stated, Tensors(layout, Table(layout, config).shapes), tied)
 

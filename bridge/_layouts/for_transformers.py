@@ -6,11 +6,11 @@ import numpy as np
 
 from bridge._layouts.layout import Layout
 from bridge._layouts.tokenizer_class import as_we_tokenize
-from minillm_jax._data.answers import end_of_turn_ids
-from minillm_jax._data.tokenizer import GENERATION_CONFIG, Companions, Tokenizer, companion_json
-from minillm_jax._files import to_json
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.chat.answers import end_of_turn_ids
+from minillm_jax._data.text.tokenizer import GENERATION_CONFIG, Sidecars, Tokenizer, sidecar_json
+from minillm_jax._io.paths import to_json
 
 OF_SAMPLING = (
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beam*", "temperature"),
@@ -39,22 +39,22 @@ NEUTRAL = dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encod
 class ForTransformers(Layout):
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
-    ) -> tuple[Lazy, dict[str, Any], Companions]:
-        tokenizer = Tokenizer.of_model(snapshot.companions, None)
+    ) -> tuple[Lazy, dict[str, Any], Sidecars]:
+        tokenizer = Tokenizer.of_model(snapshot.sidecars, None)
         special, dtype = _special_ids(tokenizer), snapshot.weights["embed"].dtype.name
-        config = special | self._config(snapshot.config, snapshot.companions)
+        config = special | self._config(snapshot.config, snapshot.sidecars)
         files = {GENERATION_CONFIG: to_json({key: config[key] for key in special})}
-        files |= snapshot.companions
+        files |= snapshot.sidecars
         if tokenizer:
             files |= _stopping_as_we_do(files, tokenizer, snapshot.config.vocab_size)
             files |= as_we_tokenize(tokenizer, str(config["model_type"]))
         return tensors, config | {"dtype": dtype, "torch_dtype": dtype}, files
 
 
-def _stopping_as_we_do(files: Companions, tokenizer: Tokenizer, vocab_size: int) -> Companions:
+def _stopping_as_we_do(files: Sidecars, tokenizer: Tokenizer, vocab_size: int) -> Sidecars:
     """transformers stops only at what the generation config lists, and not at the end of a turn."""
     ours = dict.fromkeys([*tokenizer.eos_ids, *end_of_turn_ids(tokenizer)])
-    config = companion_json(files, GENERATION_CONFIG)
+    config = sidecar_json(files, GENERATION_CONFIG)
     stated = [id_ for id_ in np.ravel(config.get("eos_token_id", [])).tolist() if id_ is not None]
     more = [id_ for id_ in ours if id_ not in stated and id_ < vocab_size]
     return {GENERATION_CONFIG: to_json(config | {"eos_token_id": stated + more})} if more else {}

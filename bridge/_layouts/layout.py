@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from bridge._layouts.plain_tokenizer import with_whole_tokenizer
-from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import require, require_known
+from minillm_jax._base.errors import require, require_known
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.text.tokenizer import Sidecars
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
-from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.settings.recipe import Recipe
 
 Config = Mapping[str, Any]
 Fields = Mapping[str, Any]
@@ -117,12 +117,12 @@ class Layout:
 
     # The rest is what a built-in layout overrides.
 
-    def _variants(self, companions: Companions) -> Sequence["Layout"]:
+    def _variants(self, sidecars: Sidecars) -> Sequence["Layout"]:
         """The tables that are written under this name, in the order in which a model tries them."""
         return (self,)
 
     def _spellings(self) -> Sequence["Layout"]:
-        """Those that are read."""
+        """The tables that are read under this name."""
         return self._variants({})
 
     def _variant_for(self, config: Config, likeliest: Sequence["Layout"]) -> "Layout":
@@ -145,7 +145,7 @@ class Layout:
         """Their keys' values where a config has none, if that needs no notice."""
         return {}
 
-    def _kept(self, config: Config) -> Companions:
+    def _kept(self, config: Config) -> Sidecars:
         """What travels with the model, for the day that it is written back."""
         return {}
 
@@ -153,32 +153,32 @@ class Layout:
         """Before it is fitted."""
         return snapshot
 
-    def _config(self, config: ModelConfig, companions: Companions) -> dict[str, Any]:
+    def _config(self, config: ModelConfig, sidecars: Sidecars) -> dict[str, Any]:
         plain = {self._keys_of(name)[0]: getattr(config, name) for name in self.keys}
         return plain | dict(self.write_config(config) if self.write_config else {})
 
     def _config_object(self, snapshot: Snapshot, stated: Config) -> Any:
         """For `module`. `stated` is the checkpoint's own config, if it is in this layout."""
         of_a_fork = {name: getattr(snapshot.config, name) for name in ("rope_theta", "norm_eps")}
-        return SimpleNamespace(**of_a_fork | self._config(snapshot.config, snapshot.companions))
+        return SimpleNamespace(**of_a_fork | self._config(snapshot.config, snapshot.sidecars))
 
     def _file_content(self, snapshot: Snapshot, tensors: Lazy) -> dict[str, Any]:
-        content = {"model": tensors, "config": self._config(snapshot.config, snapshot.companions)}
+        content = {"model": tensors, "config": self._config(snapshot.config, snapshot.sidecars)}
         return content | ({"step": snapshot.step} if snapshot.optimizer else {})
 
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
-    ) -> tuple[Lazy, dict[str, Any], Companions]:
+    ) -> tuple[Lazy, dict[str, Any], Sidecars]:
         """The tensors under their stored names, the config, and the other files."""
-        files = with_whole_tokenizer(snapshot.companions)
-        return tensors, self._config(snapshot.config, snapshot.companions), files
+        files = with_whole_tokenizer(snapshot.sidecars)
+        return tensors, self._config(snapshot.config, snapshot.sidecars), files
 
     def _unsaid(self, config: ModelConfig) -> dict[str, Any]:
         """The hints, beyond the usual settings, that its files have no place for."""
         return {}
 
     def _add_records(self, folder: Path, snapshot: Snapshot) -> None:
-        """Those of the snapshot's run that the layout's own tools read."""
+        """Writes the records of the snapshot's run that the layout's own tools read."""
 
 
 def _several(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -5,15 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.layout import Config, Fields, Layout
 from bridge._layouts.reading import unknown_keys
-from bridge._layouts.stated import Stated
 from bridge._layouts.tokenizer_class import AS_IT_IS
-from minillm_jax._data.tokenizer import TOKENIZER_CONFIG, Companions, Tokenizer, companion_json
-from minillm_jax._files import to_json
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.text.tokenizer import TOKENIZER_CONFIG, Sidecars, Tokenizer, sidecar_json
+from minillm_jax._io.paths import to_json
 from minillm_jax._model.config import ModelConfig, layer_windows, shortest_pattern
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
 
 LLAMA_STYLE = {"norm_class_name": "RMSNorm", "bias": False, "parallel_residual": False}
 USUAL = {  # GPT-NeoX's.
@@ -33,7 +33,7 @@ LLAMA3_KEYS = {
 QKV, BIASES = (tuple(f"attention.{x}{end}" for x in "qkv") for end in ("", "_bias"))
 
 
-def _read_config(stated: Stated, sizes: Fields) -> Fields:
+def _read_config(stated: ConfigReader, sizes: Fields) -> Fields:
     if not stated.config:
         stated.notices.append(f"{stated.where} has no config, so it is taken to be a plain Llama.")
         return {}
@@ -62,7 +62,7 @@ def _read_config(stated: Stated, sizes: Fields) -> Fields:
     }
 
 
-def _read_positions(stated: Stated, sizes: Fields) -> dict[str, Any]:
+def _read_positions(stated: ConfigReader, sizes: Fields) -> dict[str, Any]:
     def layers(key: str) -> list[bool]:
         return [bool(one) for one in stated.get(key) or [1] * sizes["n_layers"]][
             : sizes["n_layers"]
@@ -120,11 +120,11 @@ class LitGPT(Layout):
 
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
-    ) -> tuple[Lazy, dict[str, Any], Companions]:
+    ) -> tuple[Lazy, dict[str, Any], Sidecars]:
         """Its tokenizer adds BOS, or takes it away, as the config says."""
         tensors, config, files = super()._folder_content(snapshot, tensors)
         if words := Tokenizer.of_model(files, None):
-            stated = companion_json(files, TOKENIZER_CONFIG)
+            stated = sidecar_json(files, TOKENIZER_CONFIG)
             needed = {"tokenizer_class": AS_IT_IS} | words.named_tokens | stated
             needed["add_bos_token"] = bool(words.bos_ids)
             if words.bos_ids:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.layout import Config, Fields, Layout
-from bridge._layouts.stated import Stated
-from minillm_jax._errors import require
+from minillm_jax._base.errors import require
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
 
 ROPE_FACTOR = 8.0  # Written into Meta's code.
 SIZES = {"d_model": "dim"} | {name: name for name in ("n_layers", "n_heads", "n_kv_heads")}
 
 
-def _read_sizes(stated: Stated, sizes: Fields) -> dict[str, Any]:
+def _read_sizes(stated: ConfigReader, sizes: Fields) -> dict[str, Any]:
     multiple, factor = stated.number("multiple_of"), stated.number("ffn_dim_multiplier") or 1
     width = int(factor * (8 * sizes["d_model"] // 3))
     rounded = multiple and multiple * math.ceil(width / multiple)
@@ -27,7 +27,7 @@ def _read_sizes(stated: Stated, sizes: Fields) -> dict[str, Any]:
     }
 
 
-def _read_metas(stated: Stated, sizes: Fields) -> Fields:
+def _read_metas(stated: ConfigReader, sizes: Fields) -> Fields:
     if not stated.get("use_scaled_rope"):
         return _read_sizes(stated, sizes)
     require(
@@ -95,7 +95,7 @@ class Llama2C(Layout):
         }
 
 
-def _read_llama2cs(stated: Stated, sizes: Fields) -> Fields:
+def _read_llama2cs(stated: ConfigReader, sizes: Fields) -> Fields:
     if stated.get("dropout"):
         stated.notices.append("llama2.c's dropout acts on the embeddings too, and ours does not.")
     return _read_sizes(stated, sizes)

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.layout import Config, Fields, Layout
-from bridge._layouts.stated import Stated
 from minillm_jax._model.config import ModelConfig, minillm_ffn_dim
 
 
-def _read_config(stated: Stated, sizes: Fields) -> Fields:
+def _read_config(stated: ConfigReader, sizes: Fields) -> Fields:
     ffn_mult = stated.number("ffn_mult")
     return {
         "ffn_dim": ffn_mult and minillm_ffn_dim(sizes["d_model"], ffn_mult),

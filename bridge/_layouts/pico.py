@@ -4,15 +4,15 @@ import importlib.resources
 from pathlib import Path
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.for_transformers import HARMLESS, NEUTRAL, ForTransformers
 from bridge._layouts.layout import Config, Fields
 from bridge._layouts.pico_analysis import write_for_analysis
-from bridge._layouts.stated import Stated
-from minillm_jax._data.tokenizer import Companions
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.text.tokenizer import Sidecars
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
-from minillm_jax._train.recipe import PICO_RECIPE
+from minillm_jax._train.settings.recipe import PICO_RECIPE
 
 CODE = ("pico.py", "pico_hf.py")
 MODEL_TYPES = ("pico_decoder", "pico")
@@ -23,7 +23,7 @@ class Pico(ForTransformers):
 
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
-    ) -> tuple[Lazy, dict[str, Any], Companions]:
+    ) -> tuple[Lazy, dict[str, Any], Sidecars]:
         """transformers needs the model's code."""
         tensors, config, files = super()._folder_content(snapshot, tensors)
         twins = importlib.resources.files("bridge") / "twins"
@@ -35,7 +35,7 @@ class Pico(ForTransformers):
             write_for_analysis(folder, snapshot.run, self._config(snapshot.config, {}))
 
 
-def _read_config(stated: Stated, _: Fields) -> Fields:
+def _read_config(stated: ConfigReader, _: Fields) -> Fields:
     if stated.get("model_type") not in (None, *MODEL_TYPES):
         raise stated.refusal("model_type", "but Pico's tensors; see --ignore-keys")
     return {}

@@ -9,10 +9,10 @@ from etils import epath
 from bridge._files.configs import write_config_file
 from bridge._files.pickle_writer import write_pickle
 from bridge._layouts.layout import Config
-from minillm_jax._errors import log
-from minillm_jax._storage.dynamics_files import read_dynamics, recorded_steps
-from minillm_jax._storage.lazy_array import LazyArray
-from minillm_jax._storage.run_folder import RunFolder
+from minillm_jax._base.errors import log
+from minillm_jax._checkpoint.dynamics_files import read_dynamics, recorded_steps
+from minillm_jax._checkpoint.lazy_array import LazyArray
+from minillm_jax._checkpoint.run_folder import RunFolder
 
 CONFIG = "training_config.yaml"
 FILES = re.compile(

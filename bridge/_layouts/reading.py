@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.layout import Layout
-from bridge._layouts.stated import Stated
-from minillm_jax._errors import InputError, require, some_of, validated
+from minillm_jax._base.errors import InputError, require, some_of, validated
+from minillm_jax._base.types import Shape
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.initial import Shape
 
 SETTINGS = ("context_len", "rope_theta", "norm_eps")
 """With `n_heads`, those that no shape tells and a flag can."""
@@ -63,7 +63,7 @@ class Tensors:
         return [f"{self.layout.layers}.0.{name}" for name in rows if set(ours) & set(rows[name])]
 
 
-def read_config(stated: Stated, tensors: Tensors, tied: bool) -> ModelConfig:
+def read_config(stated: ConfigReader, tensors: Tensors, tied: bool) -> ModelConfig:
     """The config comes before the shapes, so that one that disagrees with them is found out."""
     layout, where = tensors.layout, f"The config of {stated.where}"
     said = _not_null({name: stated.first(*layout._keys_of(name)) for name in layout.keys})
@@ -88,7 +88,7 @@ def read_config(stated: Stated, tensors: Tensors, tied: bool) -> ModelConfig:
     return validated(ModelConfig, fields, where)
 
 
-def _setting(stated: Stated, layout: Layout, name: str, said: Mapping[str, Any]) -> Any:
+def _setting(stated: ConfigReader, layout: Layout, name: str, said: Mapping[str, Any]) -> Any:
     if name not in layout.fixed:
         return stated.setting(name, said.get(name), layout.defaults.get(name))
     given = (getattr(stated.hints, name), said.get(name), layout.fixed[name])  # A fork has others.
@@ -125,7 +125,7 @@ def _sizes(tensors: Tensors, fields: Mapping[str, Any], where: str) -> dict[str,
     return sizes | {name: getattr(config, name) for name in checked}
 
 
-def refuse_unknown_keys(stated: Stated, layout: Layout) -> None:
+def refuse_unknown_keys(stated: ConfigReader, layout: Layout) -> None:
     """After the config has been read."""
     unknown = [
         key

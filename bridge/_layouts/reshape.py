@@ -6,10 +6,10 @@ import re
 
 import numpy as np
 
+from minillm_jax._base.types import Shape
+from minillm_jax._checkpoint.snapshot import Snapshot
 from minillm_jax._model.config import ModelConfig, layer_windows
-from minillm_jax._model.initial import Shape
-from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.snapshot import Snapshot
+from minillm_jax._model.sizes import weight_shapes
 
 
 def widened(

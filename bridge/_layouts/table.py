@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge._layouts.layout import Layout
-from minillm_jax._errors import require, some_of
+from bridge._layouts.rule import Rule
+from minillm_jax._base.errors import require, some_of
+from minillm_jax._base.types import Shape
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.initial import Shape
 from minillm_jax._model.rope import paired_rows
-from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._model.sizes import weight_shapes
 
 ROTATED = re.compile(r"layers\.\d+\.attention\.[qk](_bias|_norm)?")
 
@@ -23,7 +24,7 @@ class Table:
     layout: Layout
     config: ModelConfig
     part: frozenset[str] | None = None
-    """Of our weights, if it is not for all."""
+    """The names of our weights, if it is not for all of them."""
 
     def only(self, ours: Iterable[str]) -> "Table":
         return Table(self.layout, self.config, frozenset(ours))
@@ -52,50 +53,68 @@ class Table:
             for theirs, ours in self.names.items()
         }
 
-    def to_theirs(self, arrays: Lazy) -> Lazy:
-        """For weights, and for anything else of their shapes: gradients, AdamW's moments."""
-        placed, converted = {name for ours in self.names.values() for name in ours}, {}
-        unplaced = some_of([name for name in arrays if name not in placed])
-        require(not unplaced, f"The {self.layout.name} layout has no place for {unplaced}.")
+    @functools.cached_property
+    def rules(self) -> dict[str, Rule]:
+        """How each of our weights is cut from their tensor, in the form that a mapping has too."""
+        layout, config, shapes, rules = self.layout, self.config, weight_shapes(self.config), {}
+        sizes = ("head_dim", config.head_dim), ("rotary_dim", config.rope_dim or config.head_dim)
         for theirs, ours in self.names.items():
-            parts = [self._paired(name, arrays[name], to_halves=False) for name in ours]
-            whole = _stacked(parts, self.shapes[theirs]) if parts[1:] else parts[0]
-            converted[theirs] = self._grouped(ours, whole, apart=False)
-        return converted
+            is_fused = len(ours) > 1
+            by_group = is_fused and layout.qkv_by_group and ".attention." in ours[0]
+            for part, name in enumerate(ours):
+                is_rotated = layout.interleaved and ROTATED.fullmatch(name)
+                rules[name] = Rule(
+                    torch=(theirs,),
+                    cut=tuple(shapes[one][0] for one in ours) if is_fused else 1,
+                    cut_by="head" if by_group else "block",
+                    parts=(part,) if is_fused else (),
+                    rope="to_halves" if is_rotated else None,
+                    rotated=(0,) if is_rotated else (),
+                    sizes=sizes,
+                )
+        return rules
 
     def to_ours(self, arrays: Lazy) -> Lazy:
-        shapes, converted = weight_shapes(self.config), {}
-        for theirs, ours in self.names.items():
-            whole, start = self._grouped(ours, arrays[theirs], apart=True), 0
-            for name in ours:
-                rows = slice(start, start := start + shapes[name][0])
-                part = whole.map(functools.partial(_rows, rows), shapes[name])
-                converted[name] = self._paired(name, part, to_halves=True)
-        return {name: converted[name] for name in shapes if name in converted}
+        """For weights, and for anything else of their shapes: gradients, AdamW's moments."""
 
-    def _paired(self, name: str, array: LazyArray, to_halves: bool) -> LazyArray:
-        if not (self.layout.interleaved and ROTATED.fullmatch(name)):
-            return array
-        return paired(array, self.config, to_halves)
+        def cut(rule: Rule, shape: Shape) -> LazyArray:
+            [theirs] = rule.torch
+            if not rule.moves_rows:
+                return arrays[theirs]
+            return arrays[theirs].map(lambda whole: rule.to_jax({theirs: whole}, shape), shape)
 
-    def _grouped(self, ours: tuple[str, ...], array: LazyArray, apart: bool) -> LazyArray:
-        if not (self.layout.qkv_by_group and ours[1:] and ".attention." in ours[0]):
-            return array
-        ends = np.cumsum([weight_shapes(self.config)[name][0] for name in ours])
-        parts = np.split(np.arange(ends[-1]), ends[:-1])
-        order = np.hstack([part.reshape(self.config.n_kv_heads, -1) for part in parts]).ravel()
-        return array.map(functools.partial(_rows, np.argsort(order) if apart else order))
+        shapes = weight_shapes(self.config).items()
+        return {name: cut(self.rules[name], shape) for name, shape in shapes if name in self.rules}
+
+    def to_theirs(self, arrays: Lazy) -> Lazy:
+        unplaced = some_of([name for name in arrays if name not in self.rules])
+        require(not unplaced, f"The {self.layout.name} layout has no place for {unplaced}.")
+        return {
+            theirs: _joined(
+                [(self.rules[name], arrays[name]) for name in ours], self.shapes[theirs]
+            )
+            for theirs, ours in self.names.items()
+        }
 
 
 def paired(array: LazyArray, config: ModelConfig, to_halves: bool) -> LazyArray:
-    return array.map(functools.partial(_rows, paired_rows(array.shape[0], config, to_halves)))
+    """The rows of queries or keys in RoPE's other pairing."""
+    order = paired_rows(array.shape[0], config, to_halves)
+    return array.map(lambda rows: rows[order])
 
 
-def _rows(rows: slice | np.ndarray, array: np.ndarray) -> np.ndarray:
-    return array[rows]
-
-
-def _stacked(parts: list[LazyArray], shape: Shape) -> LazyArray:
-    dtypes = {part.dtype for part in parts}
+def _joined(parts: list[tuple[Rule, LazyArray]], shape: Shape) -> LazyArray:
+    """Their tensor, from each of our weights that it holds."""
+    if not parts[0][0].moves_rows:
+        return parts[0][1]
+    dtypes = {array.dtype for _, array in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
-    return LazyArray(shape, dtype, lambda: np.concatenate([p.astype(dtype).read() for p in parts]))
+
+    def read() -> np.ndarray:
+        whole = np.empty(shape, dtype)
+        for rule, array in parts:
+            [(rows, piece)] = rule.pieces(array.read(), [shape])
+            rule.by_rows(whole)[:, rows] = piece
+        return whole
+
+    return LazyArray(shape, dtype, read)

@@ -9,11 +9,11 @@ from typing import Any
 
 import tokenizers
 
-from bridge._probe_texts import ORDINARY, PROBES
-from minillm_jax._data.tokenizer import TOKENIZER_CONFIG, Companions, Tokenizer, companion_json
-from minillm_jax._data.tokenizer_classes import rebuilt_steps
-from minillm_jax._errors import log, require
-from minillm_jax._files import to_json
+from bridge._layouts.probe_texts import ORDINARY, PROBES
+from minillm_jax._base.errors import log, require
+from minillm_jax._data.text.tokenizer import TOKENIZER_CONFIG, Sidecars, Tokenizer, sidecar_json
+from minillm_jax._data.text.tokenizer_classes import rebuilt_steps
+from minillm_jax._io.paths import to_json
 
 AS_IT_IS = "PreTrainedTokenizerFast"
 FORCED_IN_5 = {"qwen2": "Qwen2Tokenizer"}
@@ -23,9 +23,9 @@ OF_A_CLASS = ("add_bos_token", "add_eos_token", "auto_map")
 ADDS_BOS_IN_4 = {"LlamaTokenizer": True, "GemmaTokenizer": True, "GPTNeoXTokenizer": False}
 
 
-def as_we_tokenize(tokenizer: Tokenizer, model_type: str | None) -> Companions:
+def as_we_tokenize(tokenizer: Tokenizer, model_type: str | None) -> Sidecars:
     """The files to change. A class that parts from us only on rare text stays, with a notice."""
-    stated = companion_json(tokenizer.files, TOKENIZER_CONFIG)
+    stated = sidecar_json(tokenizer.files, TOKENIZER_CONFIG)
     config = _for_both_versions(stated, tokenizer)
     if _fault_in_4(tokenizer, config) or _fault_in_5(tokenizer, config, model_type, ORDINARY):
         config = _without_a_class(config, tokenizer)

@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from bridge._layouts.rule import Rule, fits
 from bridge._match.clues import Clue
 from bridge._match.names import NUMBER, without_numbers
-from bridge._match.rule import Rule, fits
 from bridge._match.stages import Slot
-from minillm_jax._errors import InputError
-from minillm_jax._model.initial import Shape
+from minillm_jax._base.errors import InputError
+from minillm_jax._base.types import Shape
 
 WINDOW = 8
 """The two sides use their weights in nearly the same order: within this many, as a rule."""
@@ -135,7 +135,7 @@ class Candidates:
         counts = {clue.parts, ratio if not rest and (is_stack or (thorough and ratio <= 8)) else 1}
         for axis in range(len(shape)) if len(shape) <= 3 else [0]:
             cuts: list[tuple[Any, dict[str, int]]] = [(n, {}) for n in sorted(counts - {1})]
-            cuts += [(clue.shares, {})] * bool(clue.shares)
+            cuts += [(clue.shares, {})] if clue.shares else []
             if clue.head_dim and clue.parts == 3:
                 heads = shape[axis] // clue.head_dim
                 cuts += [
@@ -179,7 +179,7 @@ class Candidates:
         options: list[tuple[Any, dict[str, int]]] = [("block", {})]
         if head_dim := self._clues[name].head_dim:
             return [*options, ("head", {"head_dim": head_dim})]
-        return options + [("row", {})] * (count == 2)
+        return options + ([("row", {})] if count == 2 else [])
 
     def _channels_last(self, name: str) -> Iterator[Rule]:
         """A convolution done as a product, or a product on a flattened image."""

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bridge._port.torch_trace import Trace
-from bridge._port.values import Values
+from bridge._compare.sides.values import Values
+from bridge._compare.trace.torch_trace import Trace
 
 PRODUCTS = ("mm", "bmm", "baddbmm", "convolution")
 CUTS = ("split", "unsafe_split", "split_with_sizes", "slice", "select", "unbind")

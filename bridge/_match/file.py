@@ -7,12 +7,12 @@ from typing import Any
 
 import pydantic
 
+from bridge._layouts.rule import SIZES, Rule
 from bridge._match.names import COUNTER
-from bridge._match.rule import SIZES, Rule
-from minillm_jax._destination import Output
-from minillm_jax._documents import read_toml
-from minillm_jax._errors import InputError, require, require_known, validated
-from minillm_jax._files import PathLike
+from minillm_jax._base.errors import InputError, require, require_known, validated
+from minillm_jax._io.destination import Output
+from minillm_jax._io.documents import read_toml
+from minillm_jax._io.paths import PathLike
 
 FORMAT_VERSION = 1
 HEADER = """\

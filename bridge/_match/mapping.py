@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from torch import Tensor, nn
 
+from bridge._compare.report.report import Report
+from bridge._compare.sides.jax_side import Tree, is_abstract
+from bridge._compare.sides.torch_side import Original
+from bridge._files.tensors import as_tensor, on_host
+from bridge._layouts.rule import Rule, Sizes
 from bridge._match import file
 from bridge._match.names import layer_of, rule_for, slot_name, stacked_axis
-from bridge._match.rule import Rule, Sizes
 from bridge._match.sizes import what_changed
-from bridge._parity.report import Report
-from bridge._port.jax_side import Tree, is_abstract
-from bridge._port.torch_side import Original
-from bridge._tensors import as_tensor, on_host
-from minillm_jax._destination import Destination
-from minillm_jax._errors import InputError, log, require, some_of
-from minillm_jax._files import PathLike, locate
-from minillm_jax._staging import staged
+from minillm_jax._base.errors import InputError, log, require, some_of
+from minillm_jax._io.destination import Destination
+from minillm_jax._io.paths import PathLike, locate
+from minillm_jax._io.staging import staged
 
 
 class Layers(NamedTuple):
@@ -34,6 +34,8 @@ class Layers(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class WeightMapping:
+    """What `match` and `load_mapping` return. It converts weights in both directions."""
+
     _contents: file.Contents
     _tree: Tree | None = None
     """The port that it was proved on."""

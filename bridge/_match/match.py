@@ -11,24 +11,24 @@ import jax
 import numpy as np
 from torch import nn
 
+from bridge._compare.blind_spots import blind_spots, random_ids
+from bridge._compare.reference import Reference
+from bridge._compare.report.findings import fact
+from bridge._compare.report.report import Report
+from bridge._compare.runner import as_the_module_takes, compare
+from bridge._compare.sides.inputs import Inputs
+from bridge._compare.sides.jax_side import Port
+from bridge._compare.sides.torch_side import Original, holding, telling_weights
+from bridge._compare.trace.program import Program
+from bridge._compare.trace.torch_trace import trace
+from bridge._layouts.rule import Rule, Sizes
 from bridge._match.clues import clues
 from bridge._match.file import Contents
 from bridge._match.mapping import WeightMapping, left_out
 from bridge._match.names import generalised, listed
-from bridge._match.rule import Rule, Sizes
 from bridge._match.search import Search
 from bridge._match.sizes import proved_on, what_changed
-from bridge._parity.findings import fact
-from bridge._parity.report import Report
-from bridge._port.blind_spots import blind_spots, random_ids
-from bridge._port.check import as_the_module_takes, check
-from bridge._port.inputs import Inputs
-from bridge._port.jax_side import Port
-from bridge._port.program import Program
-from bridge._port.reference import Reference
-from bridge._port.torch_side import Original, holding, telling_weights
-from bridge._port.torch_trace import trace
-from minillm_jax._errors import CheckFailed, InputError, log, require, some_of
+from minillm_jax._base.errors import CheckFailed, InputError, log, require, some_of
 
 
 class Unmatched(CheckFailed):
@@ -67,7 +67,7 @@ def match(
     else:
         mapping = _fitted(mapping, port, original, inputs, seed)
     weights = mapping._weights(original, port.tree)
-    report = check(port.holding(weights), original, inputs)
+    report = compare(port.holding(weights), original, inputs)
     if not report.ok:
         raise Unmatched(
             report,
@@ -76,7 +76,7 @@ def match(
     kept = [name for name in port.tree.weights if name not in weights]
     report.blind_spots += blind_spots(original, inputs, of_weights=False)
     report.blind_spots += left_out(mapping._contents, original, kept)
-    report.tell_blind_spots()
+    report._tell_blind_spots()
     return WeightMapping(mapping._contents, port.tree, original, report)
 
 
@@ -154,7 +154,7 @@ def _how_far(
         place = (...,) if slot.axis is None else (*[slice(None)] * slot.axis, slot.index)
         weights[slot.weight] = np.asarray(weights[slot.weight])
         weights[slot.weight][place] = search.value(slot, rule)
-    report = check(port.holding(weights), original, inputs)
+    report = compare(port.holding(weights), original, inputs)
     used = {name for rule in sure.values() if rule for name in rule.torch}
     left = {
         "JAX": [f"{slot.name} {list(slot.shape)}" for slot in search.slots if slot not in sure],
@@ -167,7 +167,7 @@ def _how_far(
     sentences = [
         "No mapping makes the two agree.",
         f"On random weights, {len(sure)} of the port's {len(search.slots)} find their tensors.",
-        *["Some may hold the right numbers in another order."] * (not left["JAX"]),
+        *(["Some may hold the right numbers in another order."] if not left["JAX"] else []),
         *(f"Left over in {side}: {some_of(names, 3)}." for side, names in left.items() if names),
     ]
     if program.is_narrow:
@@ -193,7 +193,7 @@ def _fitted(
             except InputError as error:
                 refusal = refusal or error
                 continue
-            report = check(port.holding(weights), original, inputs)
+            report = compare(port.holding(weights), original, inputs)
             if report.ok:
                 if sizes != contents.sizes:
                     log.warning(

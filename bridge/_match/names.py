@@ -5,8 +5,8 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from bridge._match.rule import Rule
-from minillm_jax._errors import require
+from bridge._layouts.rule import Rule
+from minillm_jax._base.errors import require
 
 NUMBER = re.compile(r"[0-9]+")
 COUNTER = re.compile(r"\{\s*(?:([1-9][0-9]*)\s*\*\s*)?i\s*(?:\+\s*([0-9]+)\s*)?\}")
@@ -73,7 +73,7 @@ def generalised(rules: Mapping[str, Rule]) -> dict[str, Rule]:
 
 
 def _series(slots: list[str], rules: Mapping[str, Rule]) -> list[list[str]]:
-    """Those whose tensors differ in one number alone: the first that varies at all."""
+    """Groups the slots whose tensors differ in one number alone: the first that varies at all."""
     numbers = {slot: _numbers(rules[slot].torch[0]) for slot in slots}
     columns = enumerate(zip(*numbers.values(), strict=True))
     place = next((index for index, column in columns if len({*column}) > 1), 0)
@@ -103,7 +103,13 @@ def _patterns(layers: Sequence[Sequence[str]]) -> list[str] | None:
 def _written(stride: int, start: str) -> str:
     if stride <= 0:
         return start
-    return "{" + f"{stride}*" * (stride > 1) + "i" + f"+{start}" * (int(start) > 0) + "}"
+    return (
+        "{"
+        + (f"{stride}*" if stride > 1 else "")
+        + "i"
+        + (f"+{start}" if int(start) > 0 else "")
+        + "}"
+    )
 
 
 def _numbers(name: str) -> list[int]:

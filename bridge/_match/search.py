@@ -8,16 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bridge._compare.sides.jax_side import Tree, is_abstract
+from bridge._compare.sides.outputs import real
+from bridge._compare.sides.torch_side import Original
+from bridge._compare.trace.program import Program, run
+from bridge._compare.trace.torch_trace import Trace
+from bridge._files.tensors import on_host
+from bridge._layouts.rule import Rule
 from bridge._match.candidates import Candidates
 from bridge._match.clues import clues
-from bridge._match.rule import Rule
 from bridge._match.stages import Arrays, Slot, stages
-from bridge._port.jax_side import Tree, is_abstract
-from bridge._port.outputs import real
-from bridge._port.program import Program, run
-from bridge._port.torch_side import Original
-from bridge._port.torch_trace import Trace
-from bridge._tensors import on_host
 
 NARROW, WIDEST_TIE = 8, 256
 SLACK = 2
@@ -56,7 +56,7 @@ class Search:
         self.furthest, self._tries = Guess({}, {}, {}), 0
 
     def guesses(self) -> Iterator[Guess]:
-        """Those that fill every slot, best first. Where it gets stuck, it looks again, harder."""
+        """Yields the guesses that fill every slot, best first. Where it sticks, it looks harder."""
         order, thorough_until = 0, 0
         beams = {0: [Guess({}, {}, self._start)]}  # The recent narrow ones, to go back to.
         while True:
@@ -110,7 +110,7 @@ class Search:
                 rules[rule] = 0 if may_be_blind else max(gain - 1, 1)
             options += [(guess, rule) for rule in rules]
             needed.update(rules.items())
-            without += [guess] * (not rules)
+            without += [guess] if not rules else []
         gained, tied = (
             [guess for guess in some if guess.gains[slot] >= needed[guess.chosen[slot]]]
             for some in self._tried(slot, options)
@@ -165,7 +165,7 @@ def _best(guesses: list[Guess]) -> list[Guess]:
 
 
 def _distinct(guesses: list[Guess]) -> list[Guess]:
-    """Of those that later stages cannot tell apart, the first, which is the best and plainest."""
+    """Keeps only the first, and so the best, of guesses that later stages cannot tell apart."""
     if len(guesses) < 2:
         return guesses
     first = guesses[0].arrays

@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from bridge._compare.sides.torch_side import Original
+from bridge._layouts.rule import Rule
 from bridge._match.file import Contents
-from bridge._match.rule import Rule
-from bridge._port.torch_side import Original
 
 
 def proved_on(contents: Contents, rules: Iterable[Rule], original: Original) -> Contents:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bridge._compare.trace.program import Program, Step, run, unit_slice
 from bridge._match.names import slot_name
-from bridge._port.program import Program, Step, run, unit_slice
-from minillm_jax._model.initial import Shape
+from minillm_jax._base.types import Shape
 
 Arrays = dict[int, Any]
 

@@ -1,1 +1,1 @@
-"""Compares a Flax model with a PyTorch one, and finds where and why they differ."""
+"""`parity` and `assert_parity`, and what their command needs to build both models."""

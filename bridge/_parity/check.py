@@ -1,4 +1,4 @@
-"""The parity check: by names for the stock decoder, and by values for any other port."""
+"""`parity`: builds both sides and their inputs, compares them, and repeats that if asked."""
 
 import math
 from typing import Any
@@ -6,21 +6,27 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from bridge._layouts import layout_named
+from bridge._compare.blind_spots import blind_spots, interchangeable, random_ids
+from bridge._compare.report.report import Report
+from bridge._compare.report.tolerance import Judge
+from bridge._compare.runner import compare
+from bridge._compare.sides.inputs import Inputs
+from bridge._compare.sides.jax_side import Port
+from bridge._compare.sides.torch_side import Original, holding, telling_weights
+from bridge._compare.stock import check as stock
 from bridge._layouts.layout import Layout
+from bridge._layouts.registry import layout_named
 from bridge._match.match import Unmatched, find_mapping
-from bridge._parity import stock
-from bridge._parity.report import Report
-from bridge._port.blind_spots import blind_spots, interchangeable, random_ids
-from bridge._port.check import check
-from bridge._port.inputs import Inputs
-from bridge._port.jax_side import Port
-from bridge._port.torch_side import Original, holding, telling_weights
-from minillm_jax._errors import require
-from minillm_jax._limits import require_within
-from minillm_jax._model.accuracy import function_error
-from minillm_jax._model.config import Precision
+from minillm_jax._base.errors import require
+from minillm_jax._base.limits import require_within
+from minillm_jax._base.types import Precision
 from minillm_jax._model.decoder import Decoder
+from minillm_jax._ops.accuracy import function_error
+
+ONLY_BY_NAMES = (
+    "train_steps is for the stock decoder against a module in a known layout; for any other port, "
+    "compare the gradients (gradients=True, or --gradients)."
+)
 
 
 def parity(
@@ -63,18 +69,16 @@ def parity(
     inputs = _inputs(model, original, tokens, text, seq_len, random)
     options: dict[str, Any] = {"rtol": rtol, "gradients": gradients}
     given = layout_named(layout) if layout else None
-    by_names = stock.Check.of(
-        model, original, inputs, given, train_steps=train_steps, random=random, **options
+    judge = Judge(original.precision, rtol)
+    by_names = stock.StockCheck.of(
+        model, original, inputs, given, judge=judge, train_steps=train_steps, random=random
     )
     require(by_names or not given, "layout is for the stock decoder and one array of ids.")
-    report = by_names.run() if by_names else None
-    if report is None:
-        require(
-            not train_steps,
-            "train_steps is for the stock decoder against a module in a known layout; for any "
-            "other port, compare the gradients (gradients=True, or --gradients).",
-        )
-        by_names, report = None, check(port, original, inputs, seed=seed, **options)
+    require(by_names or not train_steps, ONLY_BY_NAMES)
+    report = compare(port, original, inputs, by_names, seed=seed, **options)
+    if not report.by_names:
+        require(not train_steps, ONLY_BY_NAMES)
+        by_names = None
         if report.neighbourhood and getattr(report.last_agreed, "operation", "input") == "input":
             report.notes.append(
                 "They differ from the first value on. If the port does not hold the module's "
@@ -89,7 +93,7 @@ def parity(
             f"This device's float32 functions, such as exp, are off by {coarseness:.1e}, and no "
             "noise floor is taken to be less. With JAX_PLATFORMS=cpu the check is sharper."
         )
-    report.tell_blind_spots()
+    report._tell_blind_spots()
     return report
 
 
@@ -103,7 +107,7 @@ def assert_parity(model: Any, module: nn.Module, tokens: Any = None, **options: 
 
 
 def _with_random_weights(
-    by_names: stock.Check | None,
+    by_names: stock.StockCheck | None,
     port: Port,
     original: Original,
     inputs: Inputs,
@@ -120,11 +124,12 @@ def _with_random_weights(
         )
         return failure.report
     with holding(telling_weights(original, seed)):
-        report = by_names.with_the_modules_weights().run() if by_names else None
-        if report is None:
-            mapping = mapping or find_mapping(port, original, inputs, seed)
+        if mapping:
             port = port.holding(mapping._weights(original, port.tree))
-            report = check(port, original, inputs, seed=seed, **options)
+        elif by_names:
+            by_names = by_names.with_the_modules_weights()
+            port = Port.of(by_names.model, precision=original.precision)
+        report = compare(port, original, inputs, by_names, seed=seed, **options)
         report.notes.append(f"{passed}; these figures are for random ones.")
         report.blind_spots += blind_spots(original, inputs)
     report.blind_spots += interchangeable(original) if mapping else []

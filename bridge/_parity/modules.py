@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from bridge._files.pickles import to_tensor
-from bridge._layouts import LAYOUTS
 from bridge._layouts.detect import detect
 from bridge._layouts.fitting import best_fit, fitted
 from bridge._layouts.hugging_face.choice import HUGGING_FACE
 from bridge._layouts.layout import Layout
-from bridge._load import Opened, live_source
-from bridge._save import state_dict
-from minillm_jax._errors import log
+from bridge._layouts.registry import LAYOUTS
+from bridge._read.load import Opened, live_source
+from bridge._write.save import state_dict
+from minillm_jax._base.errors import log
+from minillm_jax._base.user_code import building, required_arguments
 from minillm_jax._model.skeleton import check_shapes, shapes_of
-from minillm_jax._user_code import building, required_arguments
 
 
 def reference_module(opened: Opened) -> nn.Module:
@@ -26,7 +26,8 @@ def reference_module(opened: Opened) -> nn.Module:
         log.warning(
             "The %s layout brings no PyTorch module, so the model is compared in the %s layout. To "
             "check the names and the pairing too, give --torch-module.",
-            *(opened.layout.name, layout.name),
+            opened.layout.name,
+            layout.name,
         )
     assert layout.module is not None
     module, state = layout.module(_config_object(opened, layout)), _state(opened, layout)

@@ -10,9 +10,10 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from bridge._hints import Hints
-from minillm_jax._errors import require
-from minillm_jax._files import cache_folder
-from minillm_jax._terminal import echo
+from minillm_jax._base.errors import require
+from minillm_jax._base.terminal import echo
+from minillm_jax._io.paths import cache_folder
+from minillm_jax._train.settings.parse import LISTS as TRAINS_LISTS
 
 T = TypeVar("T")
 
@@ -23,11 +24,7 @@ STYLE = (
     tyro.conf.OmitArgPrefixes,
     tyro.conf.PositionalMetavarFromFieldName,
 )
-LISTS = (
-    *("data", "data_weights", "validation_data", "columns", "eos_id", "stop", "freeze", "save_at"),
-    *("compiler_options", "ignore_keys", "lora_targets", "dynamics_layers", "sample_prompts"),
-    "allow",
-)
+LISTS = (*TRAINS_LISTS, "rope_scaling", "eos_id", "stop", "ignore_keys")
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
@@ -43,7 +40,7 @@ def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:
 
 
 def typed(parsed: object, arguments: Sequence[str]) -> dict[str, Any]:
-    """Those of the parsed settings whose flags were given, even with their default values."""
+    """The parsed settings whose flags were given, even with their default values."""
     flags, given = set(flags_in(arguments)), dict[str, Any]()
     for name, value in vars(parsed).items():
         if dataclasses.is_dataclass(value):

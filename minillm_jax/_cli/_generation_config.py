@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from minillm_jax._bans import Bans
-from minillm_jax._errors import require, validated
+from minillm_jax._base.errors import require, validated
+from minillm_jax._inference.bans import Bans
 
 OF_A_DRAW = ("temperature", "top_k", "top_p", "min_p")
 USUAL_LENGTH = 64

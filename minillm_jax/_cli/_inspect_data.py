@@ -5,16 +5,17 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
+from minillm_jax._base.errors import log, some_of
+from minillm_jax._base.types import TokenDtype
 from minillm_jax._cli._common import show
-from minillm_jax._data.prepare import Preparation, prepare
-from minillm_jax._data.prepared import all_prepared
-from minillm_jax._data.sequences import Sequences
-from minillm_jax._data.store import Store, open_store
-from minillm_jax._data.summary import summary
-from minillm_jax._data.token_width import TokenDtype, Width
-from minillm_jax._data.view import LEGEND, runs_of, shown
-from minillm_jax._errors import log, some_of
-from minillm_jax._files import locate
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.batches.view import LEGEND, runs_of, shown
+from minillm_jax._data.store.prepare import Preparation, prepare
+from minillm_jax._data.store.prepared import all_prepared
+from minillm_jax._data.store.store import Store, open_store
+from minillm_jax._data.store.summary import summary
+from minillm_jax._data.store.token_width import Width
+from minillm_jax._io.paths import locate
 
 LONGEST_RUN = 600
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from bridge._files.configs import read_config_file
-from minillm_jax._errors import InputError, log, require
-from minillm_jax._files import locate
-from minillm_jax._hub import DATA_SETS, is_hub_id
-from minillm_jax._train.recipe import ADAMW, PICO_RECIPE
-from minillm_jax._train.settings import checked
+from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._io.hub import DATA_SETS, is_hub_id
+from minillm_jax._io.paths import locate
+from minillm_jax._train.settings.parse import checked
+from minillm_jax._train.settings.recipe import ADAMW, PICO_RECIPE
 
 SECTIONS = ("model", "data", "training", "checkpointing", "evaluation", "monitoring")
 DYNAMICS, OPTIMIZATION = "checkpointing.learning_dynamics", "training.optimization"

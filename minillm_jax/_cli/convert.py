@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 import tyro
 
 from bridge._hints import Hints
+from minillm_jax._base.errors import CheckFailed, import_extra, log, require
+from minillm_jax._base.terminal import echo
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import CheckFailed, import_extra, log, require
-from minillm_jax._terminal import echo
 
 RUN_BY = {"gguf": "llama.cpp", "peft": "peft"}
 
@@ -38,10 +38,10 @@ def command(
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
         force: Replace what is at DEST.
     """
-    from bridge._layouts import layout_named
     from bridge._layouts.fitting import unsaid_by
-    from bridge._load import checked_cast, open_checkpoint
-    from bridge._save import convert
+    from bridge._layouts.registry import layout_named
+    from bridge._read.load import checked_cast, open_checkpoint
+    from bridge._write.save import convert
 
     if verify:
         import_extra("torch", "torch", "--verify")
@@ -58,9 +58,9 @@ def command(
     log.info("Wrote %s.", dest)
     if not verify:
         return
+    from bridge._compare.blind_spots import DEFAULT_LENGTH
     from bridge._parity.check import parity
     from bridge._parity.modules import named_layout, reference_module
-    from bridge._port.blind_spots import DEFAULT_LENGTH
 
     use_compilation_cache()
     original = open_checkpoint(source, hints)

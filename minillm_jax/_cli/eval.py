@@ -2,10 +2,10 @@ import math
 import tempfile
 from collections.abc import Sequence
 
+from minillm_jax._base.errors import CheckFailed, log, require, some_of
+from minillm_jax._base.types import Precision, TokenDtype
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show, use_compilation_cache
-from minillm_jax._data.token_width import TokenDtype, Width
-from minillm_jax._errors import CheckFailed, log, require, some_of
-from minillm_jax._model.config import Precision
+from minillm_jax._data.store.token_width import Width
 
 
 def command(
@@ -40,29 +40,31 @@ def command(
         columns: The data's names for our fields, such as prompt=question completion=answer.
         token_dtype: The width of the ids in a .bin file with no header, if they leave it open.
     """
-    from bridge._load import open_saved
-    from minillm_jax._data.fields import Columns
-    from minillm_jax._data.listing import Lister
-    from minillm_jax._data.prepare import Preparation, prepare
-    from minillm_jax._data.prepared import all_prepared
-    from minillm_jax._data.store import open_store
-    from minillm_jax._data.tokenizer import Tokenizer
-    from minillm_jax._files import locate
+    from bridge._read.load import open_snapshot
+    from minillm_jax._data.read.fields import Columns
+    from minillm_jax._data.read.listing import Lister
+    from minillm_jax._data.store.prepare import Preparation, prepare
+    from minillm_jax._data.store.prepared import all_prepared
+    from minillm_jax._data.store.store import open_store
+    from minillm_jax._data.text.tokenizer import Tokenizer
+    from minillm_jax._io.paths import locate
     from minillm_jax._model.traits import vocab_size
-    from minillm_jax._train.evaluation import evaluate
-    from minillm_jax._train.maker import named_module
+    from minillm_jax._train.evaluate import evaluate
+    from minillm_jax._train.setup.factory import named_module
     from minillm_jax._train.trainee import Trainee
 
     require(data, "Give --data, the files or the store to score.")
     use_compilation_cache()
-    saved = open_saved(source, hints, "float32")
+    snapshot = open_snapshot(source, hints, "float32")
     model = Trainee(
-        saved.home(named_module(module, saved.config), source), saved.config, saved.arrays
+        snapshot.module_for(named_module(module, snapshot.config), source),
+        snapshot.config,
+        snapshot.arrays,
     )
     if seq_len is None and model.decoder_config is None:
-        seq_len = saved.seq_len
+        seq_len = snapshot.seq_len
     seq_len = model.sequence_length(seq_len)
-    words = Tokenizer.of_model(saved.companions, tokenizer, source, saved.rows)
+    words = Tokenizer.of_model(snapshot.sidecars, tokenizer, source, snapshot.vocab_size)
     with tempfile.TemporaryDirectory() as scratch:
         rows, fields = vocab_size(model.module, seq_len), Columns.parse(columns, text_column)
         stores = all_prepared(data, width=Width(rows, token_dtype))
@@ -80,7 +82,7 @@ def command(
             sources = Lister(fields).sources(data, "scoring")
             stores = [open_store(prepare(sources, locate(scratch) / "tokens", how))]
         for store in stores:
-            store.require_tokenizer(words, saved.companions, is_trained=True)
+            store.require_tokenizer(words, snapshot.sidecars, is_trained=True)
             store.require_fits(rows, words, chat_template, some_of(data))
         figures = evaluate(model, stores, some_of(data), seq_len, batch_size, precision)
     if not all(map(math.isfinite, figures.values())):

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import tyro
 
+from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._base.terminal import echo_text
+from minillm_jax._base.types import Precision
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import InputError, log, require
-from minillm_jax._model.config import Precision
-from minillm_jax._terminal import echo_text
 
 
 def command(
@@ -55,30 +55,30 @@ def command(
         stop: Stop after any of these texts.
         generation_config: --no-generation-config samples by the flags and our defaults alone.
     """
-    from bridge._load import open_saved
+    from bridge._read.load import open_snapshot
     from minillm_jax._cli._generation_config import read_generation
-    from minillm_jax._data.oddities import announce_oddities
-    from minillm_jax._data.prompts import prompt_ids, stop_ids
-    from minillm_jax._data.streaming import Continuation
-    from minillm_jax._data.tokenizer import GENERATION_CONFIG, Tokenizer, companion_json
-    from minillm_jax._generate import stream
+    from minillm_jax._data.chat.prompts import prompt_ids, stop_ids
+    from minillm_jax._data.text.detokenize import Continuation
+    from minillm_jax._data.text.tokenizer import GENERATION_CONFIG, Tokenizer, sidecar_json
+    from minillm_jax._data.text.tokenizer_warnings import warn_about_tokenizer
+    from minillm_jax._inference.generate import stream
+    from minillm_jax._inference.sampler import Sampler
     from minillm_jax._model.traits import context_len, decoder_config, vocab_size
-    from minillm_jax._sampler import Sampler
-    from minillm_jax._train.maker import named_module
+    from minillm_jax._train.setup.factory import named_module
 
     require(prompt, "Give --prompt, the text to continue.")
     require(chat or system is None, "--system needs --chat.")
     use_compilation_cache()
-    saved = open_saved(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
-    home = saved.home(named_module(module, saved.config), source)
-    words = Tokenizer.of_model(saved.companions, tokenizer, source, saved.rows)
+    snapshot = open_snapshot(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
+    own_module = named_module(module, snapshot.config)
+    words = Tokenizer.of_model(snapshot.sidecars, tokenizer, source, snapshot.vocab_size)
     if words is None:
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
-    announce_oddities(words)
-    model = saved.fill(home)
+    warn_about_tokenizer(words)
+    model = snapshot.to_model(own_module, source)
     # A module that states no context reads no further back than it learnt to.
-    context = None if decoder_config(model) else saved.seq_len
+    context = None if decoder_config(model) else snapshot.seq_len
     rows = [prompt_ids(text, words, chat, system) for text in prompt]
     embedded = vocab_size(model, min(max(map(len, rows)), context or context_len(model) or 2**31))
     words.require_embedded((id_ for row in rows for id_ in row), embedded, "The prompt")
@@ -87,11 +87,14 @@ def command(
         log.warning(
             "The model cannot stop at %r, since that is token %d and it has only %d; resize its "
             "embedding to the tokenizer's %d.",
-            *(words.backend.id_to_token(outside[0]), outside[0], embedded, words.vocab_size),
+            words.backend.id_to_token(outside[0]),
+            outside[0],
+            embedded,
+            words.vocab_size,
         )
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     flags |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty}
-    stated = companion_json(words.files, GENERATION_CONFIG) if generation_config else {}
+    stated = sidecar_json(words.files, GENERATION_CONFIG) if generation_config else {}
     longest, where = max(map(len, rows)), f"The {GENERATION_CONFIG} of {source}"
     use, bans = read_generation(stated, flags | {"stop_strings": stop}, longest, where)
     sampler = Sampler(

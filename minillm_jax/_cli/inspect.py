@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from bridge._hints import Hints
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._base.types import TokenDtype
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show
-from minillm_jax._data.token_width import TokenDtype
-from minillm_jax._errors import InputError, require
 
 USUAL_SEQ_LEN = 2048
 
@@ -49,22 +49,22 @@ def command(
             raise InputError("Name a checkpoint, or give --data.")
         return _inspect_checkpoint(source, scan, json, hints)
     from minillm_jax._cli._inspect_data import inspect_data
-    from minillm_jax._data.fields import Columns
-    from minillm_jax._data.prepare import Preparation
-    from minillm_jax._data.tokenizer import Tokenizer
+    from minillm_jax._data.read.fields import Columns
+    from minillm_jax._data.store.prepare import Preparation
+    from minillm_jax._data.text.tokenizer import Tokenizer
 
     require(not scan, "--scan reads a checkpoint's weights, so it cannot go with --data.")
     require(seq_len is None or seq_len > 0, f"seq_len is {seq_len}; give 1 or more.")
     require((sequences or 0) >= 0, f"sequences is {sequences}; give 0 or more.")
-    companions, config, length = {}, None, USUAL_SEQ_LEN
+    sidecars, config, length = {}, None, USUAL_SEQ_LEN
     if source:
-        from bridge._load import open_saved
+        from bridge._read.load import open_snapshot
 
-        saved = open_saved(source, hints, None)
-        companions, config = saved.companions, saved.config
-        length = saved.seq_len or min(config.context_len if config else length, length)
+        snapshot = open_snapshot(source, hints, None)
+        sidecars, config = snapshot.sidecars, snapshot.config
+        length = snapshot.seq_len or min(config.context_len if config else length, length)
     how = Preparation(
-        tokenizer=Tokenizer.of_model(companions, tokenizer, source),
+        tokenizer=Tokenizer.of_model(sidecars, tokenizer, source),
         vocab_size=None if source else 2048,
         columns=Columns.parse(columns, text_column),
         chat_template=chat_template,
@@ -74,33 +74,34 @@ def command(
 
 
 def _inspect_checkpoint(source: str, scan: bool, json: bool, hints: Hints) -> None:
-    from bridge._load import checked_weights, open_checkpoint, open_saved, own_modules_run
-    from minillm_jax._data.tokenizer import TOKENIZER
+    from bridge._read.load import checked_weights, open_checkpoint, open_snapshot, own_modules_run
+    from minillm_jax._data.text.tokenizer import TOKENIZER
     from minillm_jax._model.config import ModelConfig
-    from minillm_jax._storage.saved import Saved
 
     if run := own_modules_run(source):
-        saved, layout, tensors = open_saved(source, hints, None), "jax", None
+        snapshot, layout, tensors = open_snapshot(source, hints, None), "jax", None
         has_optimizer = run.record().settings is not None
     else:
         opened = open_checkpoint(source, hints)
-        saved, tensors = Saved.of_snapshot(opened.snapshot), opened.tensors
+        snapshot, tensors = opened.snapshot, opened.tensors
         layout, has_optimizer = opened.layout.name if opened.layout else "jax", opened.has_optimizer
     if scan:
-        for weight in (saved.weights if run else checked_weights(saved.weights, None)).values():
+        for weight in (
+            snapshot.weights if run else checked_weights(snapshot.weights, None)
+        ).values():
             weight.read()
-    weights = (tensors or saved.weights).values()
-    config = dataclasses.asdict(saved.config) if saved.config else {}
+    weights = (tensors or snapshot.weights).values()
+    config = dataclasses.asdict(snapshot.config) if snapshot.config else {}
     config.pop("init", None)
     facts = {
         "layout": layout,
-        **({"module": saved.differs} if saved.differs else {}),
-        "parameters": sum(math.prod(weight.shape) for weight in saved.weights.values()),
+        **({"module": snapshot.differs} if snapshot.differs else {}),
+        "parameters": sum(math.prod(weight.shape) for weight in snapshot.weights.values()),
         "bytes": sum(weight.nbytes for weight in weights),
         "dtypes": dict(collections.Counter(weight.dtype.name for weight in weights)),
-        "step": saved.step,
+        "step": snapshot.step,
         "optimizer": has_optimizer,
-        "tokenizer": TOKENIZER in saved.companions,
+        "tokenizer": TOKENIZER in snapshot.sidecars,
     }
     options = dataclasses.fields(ModelConfig)[list(ModelConfig.__annotations__).index("windows") :]
     unused = {one.name for one in options if config.get(one.name) == one.default}

@@ -10,9 +10,9 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from minillm_jax import __version__
-from minillm_jax._errors import CheckFailed, explained, log, require
-from minillm_jax._terminal import silence_if_closed, tell
-from minillm_jax._user_code import described, users_line
+from minillm_jax._base.errors import CheckFailed, explained, log, require
+from minillm_jax._base.terminal import silence_if_closed, tell
+from minillm_jax._base.user_code import described, users_line
 
 COMMANDS = {
     "prepare": "Tokenise files into a store that many runs can read.",

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 
+from minillm_jax._base.errors import import_extra, log, require
+from minillm_jax._base.terminal import echo
 from minillm_jax._cli._common import parse, use_compilation_cache
-from minillm_jax._errors import import_extra, log, require
-from minillm_jax._terminal import echo
 
 
 def command(
@@ -35,11 +35,11 @@ def command(
 
     import bridge
     from bridge._match.file import MAPPING
-    from bridge._outputs import model_output
-    from bridge._port import stored
-    from bridge._port.named import Named
-    from minillm_jax._destination import Destination
-    from minillm_jax._files import holds, locate
+    from bridge._parity import stored
+    from bridge._parity.named import Named
+    from bridge._write.outputs import model_output
+    from minillm_jax._io.destination import Destination
+    from minillm_jax._io.paths import holds, locate
 
     use_compilation_cache()
     given = None if mapping is None else bridge.load_mapping(mapping)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from bridge._hints import Hints
+from minillm_jax._base.errors import import_extra, printable, require
+from minillm_jax._base.terminal import echo
 from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
-from minillm_jax._errors import import_extra, printable, require
-from minillm_jax._terminal import echo
 
 if TYPE_CHECKING:
-    from bridge._parity.findings import Place, Row
-    from bridge._parity.report import Report
-    from bridge._port.named import GivenPort, Named
+    from bridge._compare.report.findings import Place, Row
+    from bridge._compare.report.report import Report
+    from bridge._parity.named import GivenPort, Named
 
 MOST_FAILED_ROWS = 6
 
@@ -67,7 +67,7 @@ def command(
     """
     import_extra("torch", "torch", "A parity check")
     from bridge._parity.check import parity
-    from bridge._port.named import Named
+    from bridge._parity.named import Named
 
     require(
         report is None or report.lower().endswith((".html", ".htm")), "--report must end in .html."
@@ -91,7 +91,9 @@ def command(
         assert source
         port, module, layout = _checkpoint(named, source, against, torch_module, tokenizer, hints)
     result = parity(
-        *(port.model, module, named.inputs()),
+        port.model,
+        module,
+        named.inputs(),
         params=port.params,
         randomize=randomize,
         text=text,
@@ -121,11 +123,10 @@ def _checkpoint(
     hints: Hints,
 ) -> tuple["GivenPort", Any, Any]:
     """Both sides take their weights from a checkpoint. The third is a named layout."""
-    from bridge._load import checked_cast, open_checkpoint
     from bridge._parity.modules import named_layout, reference_module, users_module
-    from bridge._port.named import GivenPort
-    from bridge._save import with_tokenizer
-    from minillm_jax._storage.saved import Saved
+    from bridge._parity.named import GivenPort
+    from bridge._read.load import checked_cast, open_checkpoint
+    from bridge._write.save import with_tokenizer
 
     opened = other = open_checkpoint(source, hints)
     if against is not None:
@@ -140,9 +141,8 @@ def _checkpoint(
     snapshot = checked_cast(with_tokenizer(opened.snapshot, tokenizer), "float32")
     if "--jax-module" not in named.objects:
         return GivenPort(snapshot.to_model()), module, named_layout(other, torch_module)
-    saved = Saved.of_snapshot(snapshot)
     return (
-        GivenPort(saved.fill(saved.home(named.port(snapshot.config).model, source))),
+        GivenPort(snapshot.to_model(named.port(snapshot.config).model, source)),
         module,
         None,
     )
@@ -151,14 +151,14 @@ def _checkpoint(
 def _users_port(
     named: "Named", module: Any, source: str | None, mapping: str | None, hints: Hints
 ) -> "GivenPort":
-    from bridge._load import open_saved
     from bridge._match.mapping import load_mapping
-    from bridge._port import stored
-    from bridge._port.named import GivenPort
+    from bridge._parity import stored
+    from bridge._parity.named import GivenPort
+    from bridge._read.load import open_snapshot
 
     if source and not stored.format_of(source):
-        saved = open_saved(source, hints, None)
-        return GivenPort(saved.fill(saved.home(named.port(saved.config).model, source)))
+        snapshot = open_snapshot(source, hints, None)
+        return GivenPort(snapshot.to_model(named.port(snapshot.config).model, source))
     given = [name for name, value in vars(hints).items() if value is not None]
     require(not given, f"There is no checkpoint with a config for {', '.join(given)} to apply to.")
     port = named.port()
@@ -221,11 +221,12 @@ def _print_neighbourhood(places: "list[Place]") -> None:
             for place in on_a_line:
                 mark = ">" if place.state == "parts here" else " "
                 echo(f"  {mark} {place.state:<11}  {place.value:<{width}}  {place.path}".rstrip())
-    print(end="\n" * bool(places))
+    if places:
+        print()
 
 
 def _telling_rows(rows: "list[Row]") -> "list[Row]":
-    """Of each level, the first few that fail, or else the one nearest to failing."""
+    """Each level's first few rows that fail, or else the one nearest to failing."""
     telling = []
     for level in dict.fromkeys(row.level for row in rows):
         alike = [row for row in rows if row.level == level]

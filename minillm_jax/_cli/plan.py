@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minillm_jax._base.errors import CheckFailed, require
+from minillm_jax._base.limits import GIB
 from minillm_jax._cli._common import parse, show, typed
 from minillm_jax._cli.train import open_init, with_config_file
-from minillm_jax._errors import CheckFailed, require
-from minillm_jax._files import locate
-from minillm_jax._limits import GIB
-from minillm_jax._train import flags as groups
+from minillm_jax._io.paths import locate
+from minillm_jax._train.settings.architecture import Architecture
+from minillm_jax._train.settings.config import BatchConfig, DeviceConfig, MethodConfig, ModelSource
+from minillm_jax._train.settings.recipe import OurOptimizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +32,13 @@ class Plan:
     """Write the compiled program's text to this file."""
     json: bool = False
     """Print one JSON object."""
-    model: groups.ModelFlags = groups.ModelFlags()
-    method: groups.MethodFlags = groups.MethodFlags()
-    batch: groups.BatchFlags = groups.BatchFlags()
-    device: groups.DeviceFlags = groups.DeviceFlags()
+    optimizer: OurOptimizer = "adamw"
+    """The optimizer, whose state takes memory."""
+    model: ModelSource = ModelSource()
+    architecture: Architecture = Architecture()
+    method: MethodConfig = MethodConfig()
+    batch: BatchConfig = BatchConfig()
+    device: DeviceConfig = DeviceConfig()
 
 
 command = Plan
@@ -47,22 +52,26 @@ def main(arguments: Sequence[str]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Even on a TPU VM, the chips are left alone.
     from minillm_jax._plan.forecast import best_layout, forecast
     from minillm_jax._plan.topology import parse_topology
-    from minillm_jax._train.resolve import Parts, resolve
+    from minillm_jax._train.devices.placement import placement_settings
+    from minillm_jax._train.setup.job import resolve
 
     topology = parse_topology(flags.topology)
-    given = {"batch_size": topology.chips * -(-groups.BatchFlags.batch_size // topology.chips)}
+    given = {"batch_size": topology.chips * -(-BatchConfig.batch_size // topology.chips)}
     given |= with_config_file(dict(passed_on))
-    resolved = resolve(given, Parts(open_init=lambda: open_init(given)))
-    work = resolved.workload
-    require(work.config, "plan estimates from a Decoder's config, and this module has none.")
-    compiled = best_layout(resolved, topology, flags.packed)
+    job = resolve(given, open_init=lambda: open_init(given))
+    require(
+        job.model.decoder_config,
+        "plan estimates from a Decoder's config, and this module has none.",
+    )
+    compiled = best_layout(job, topology, flags.packed)
     program = compiled.program and compiled.program.as_text()
     if flags.save_program and program:
         locate(flags.save_program).write_text(program)
-    facts, layout = forecast(compiled, work, topology, flags.mfu), compiled.placement.settings()
-    line = _train_command(passed_on | {"batch_size": work.batch_size} | layout)
+    facts = forecast(compiled, job, topology, flags.mfu)
+    layout = placement_settings(job, compiled.step.execution)
+    line = _train_command(passed_on | {"batch_size": job.config.batch.batch_size} | layout)
     facts["command"] = line if facts["fits"] else None
-    show(facts if flags.json else _in_words(facts, layout, resolved.cadence.steps), flags.json)
+    show(facts if flags.json else _in_words(facts, layout, job.steps), flags.json)
     if not facts["fits"]:
         raise CheckFailed(
             f"The step needs {_memory_use(facts)}. Choose more or larger devices, a shorter "

@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from minillm_jax._base.errors import require
+from minillm_jax._base.terminal import echo
 from minillm_jax._cli._common import parse
-from minillm_jax._errors import require
-from minillm_jax._terminal import echo
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
         out: The picture to write: .png, .svg or .pdf.
         by: The horizontal axis. time leaves out validation, saving and pauses.
     """
-    from minillm_jax._train.plot import plot
+    from minillm_jax._train.logs.plot import plot
 
     require(runs, "Name at least one run folder.")
     plot(runs, out, by)

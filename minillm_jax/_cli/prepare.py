@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from minillm_jax._base.errors import require
 from minillm_jax._cli._common import parse, show
-from minillm_jax._errors import require
 
 
 def command(
@@ -36,14 +36,14 @@ def command(
         shard: NUMBER/COUNT, from 0. Write only that part of the store, as one of COUNT jobs.
         allow: held-out trains on files that their names or a card put in another split.
     """
-    from minillm_jax._data.fields import Columns
-    from minillm_jax._data.prepare import Preparation, prepare
-    from minillm_jax._data.prepared import all_prepared
-    from minillm_jax._data.shards import Shard
-    from minillm_jax._data.store import open_store
-    from minillm_jax._data.summary import summary
-    from minillm_jax._data.tokenizer import Tokenizer
-    from minillm_jax._files import locate
+    from minillm_jax._data.read.fields import Columns
+    from minillm_jax._data.store.prepare import Preparation, prepare
+    from minillm_jax._data.store.prepared import all_prepared
+    from minillm_jax._data.store.shards import Shard
+    from minillm_jax._data.store.store import open_store
+    from minillm_jax._data.store.summary import summary
+    from minillm_jax._data.text.tokenizer import Tokenizer
+    from minillm_jax._io.paths import locate
 
     require(files, "Name the files to prepare.")
     require(not all_prepared(files), f"{files[0]} holds tokens already; give it to train as it is.")

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bridge._hints import Hints
+from minillm_jax._base.errors import CheckFailed, HostFault, InputError, explained
+from minillm_jax._base.terminal import tell
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
-from minillm_jax._errors import CheckFailed, HostFault, InputError, explained
-from minillm_jax._terminal import tell
-from minillm_jax._train import flags as groups
-from minillm_jax._train.settings import TrainSettings, names, piece, read_settings, with_words_apart
+from minillm_jax._train.settings.config import TrainConfig
+from minillm_jax._train.settings.declare import names
+from minillm_jax._train.settings.parse import checked, read_settings
 
 if TYPE_CHECKING:
-    from minillm_jax._storage.saved import Saved
+    from minillm_jax._checkpoint.snapshot import AnySnapshot
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train:
+class Train(TrainConfig):
     """Train a model, fine-tune one, or resume a run.
 
     Settings come from the preset, then --config, then flags. A resumed run remembers its own.
@@ -25,28 +26,16 @@ class Train:
 
     config: str | None = None
     """A TOML file whose keys are these flags, or a YAML file of pico-train's."""
-    run: groups.RunFlags = groups.RunFlags()
-    data: groups.DataFlags = groups.DataFlags()
-    model: groups.ModelFlags = groups.ModelFlags()
-    method: groups.MethodFlags = groups.MethodFlags()
-    batch: groups.BatchFlags = groups.BatchFlags()
-    schedule: groups.ScheduleFlags = groups.ScheduleFlags()
-    optimizer: groups.OptimizerFlags = groups.OptimizerFlags()
-    checkpoint: groups.CheckpointFlags = groups.CheckpointFlags()
-    monitoring: groups.MonitoringFlags = groups.MonitoringFlags()
-    device: groups.DeviceFlags = groups.DeviceFlags()
-    host: groups.HostFlags = groups.HostFlags()
 
 
 command = Train
 
 
 def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
-    piece(TrainSettings, flags)  # Refuses a value that is out of range.
-    flags = with_words_apart(flags, "The flags")
-    if "config" not in flags:
+    path = flags.pop("config", None)
+    flags = checked(flags, "The flags")
+    if path is None:
         return flags
-    path = flags.pop("config")
     is_picos = path.lower().endswith((".yaml", ".yml"))
     if is_picos:
         from minillm_jax._cli._pico_config import read_pico_config
@@ -59,25 +48,24 @@ def with_config_file(flags: dict[str, Any]) -> dict[str, Any]:
     return from_file | flags
 
 
-def open_init(given: Mapping[str, Any]) -> "Saved | None":
-    from bridge._load import open_saved
+def open_init(given: Mapping[str, Any]) -> "AnySnapshot | None":
+    from bridge._read.load import open_snapshot
 
     if "init" not in given:
         return None
     hints = Hints(**{name: given[name] for name in names(Hints) if name in given})
-    return open_saved(given["init"], hints, None)
+    return open_snapshot(given["init"], hints, None)
 
 
 def main(arguments: Sequence[str]) -> None:
     given = with_config_file(typed(parse(Train, "train", arguments), arguments))
     import jax
 
-    from minillm_jax._train.launch import launch
-    from minillm_jax._train.resolve import Parts
+    from minillm_jax._train.train import launch
 
     use_compilation_cache()
     try:
-        launch(given, Parts(open_init=lambda: open_init(given)))
+        launch(given, open_init=lambda: open_init(given))
     except Exception as error:
         is_shared = isinstance(error, InputError | CheckFailed) and not isinstance(error, HostFault)
         if is_shared or not jax.distributed.is_initialized():

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minillm_jax._errors import log, some_of
+from minillm_jax._base.errors import log, some_of
 
 MOST_NAMES = 200  # Of fields, notices or characters, so that odd data cannot fill the memory.
 
@@ -18,7 +18,7 @@ class Report:
     skipped: dict[str, list[str]] = field(default_factory=dict)
     """The files that were not read, by the reason."""
     other_fields: list[str] = field(default_factory=list)
-    """Those that change nothing, such as an id or a URL."""
+    """The fields that change nothing, such as an id or a URL."""
     notices: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each, how many records it is about, and where the first stands."""
     unencodable: dict[str, int] = field(default_factory=dict)

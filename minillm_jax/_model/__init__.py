@@ -1,1 +1,1 @@
-"""The decoder: its settings, weights, layers, attention kernels, KV cache and loss."""
+"""The decoder. Read `config.py`, `layers.py`, `decoder.py` and `context.py` first."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from minillm_jax import _ops as ops
-from minillm_jax._errors import require
+from minillm_jax._base.errors import require
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
@@ -60,19 +60,25 @@ class OpenCache:
         return visible.in_reach(reader, slot) & ((slot >= 0) | (slot == reader))
 
     def attend(
-        self, q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout, run: Execution
+        self,
+        q: Queries,
+        k: Keys,
+        v: Keys,
+        visible: Visibility,
+        dropout: Dropout,
+        execution: Execution,
     ) -> Queries:
         """Adds the keys and values to the next layer, and attends to all that it then holds."""
         require(visible.causal, "Attention that looks ahead cannot use a cache.")
         if self.was_empty:  # A first, long prompt takes attention in linear memory.
             shapes = [(len(x), x.shape[2], self.capacity, x.shape[3]) for x in (k, v)]
-            layer = LayerCache(*(jnp.zeros(shape, run.matmul_dtype) for shape in shapes))
+            layer = LayerCache(*(jnp.zeros(shape, execution.matmul_dtype) for shape in shapes))
             self.written.append(layer.write(k, v, self.before.length))
-            return ops.attention(q, k, v, visible, dropout, run)
+            return ops.attention(q, k, v, visible, dropout, execution)
         require(len(self.written) < len(self.before.layers), OTHER_MODELS)
         layer, slot = self.before.layers[len(self.written)], self.before.length
         out, layer = ops.cached_attention(
-            q, k, v, layer, slot, self.mask(visible), dropout, run, visible.cap
+            q, k, v, layer, slot, self.mask(visible), dropout, execution, visible.cap
         )
         self.written.append(layer)
         return out
@@ -91,6 +97,6 @@ def is_stale_after(cache: KVCache, time: int, turning_point: int | None) -> bool
     return (held > 0) & (held <= turning_point) & (held + time > turning_point)
 
 
-def cache_bytes(config: ModelConfig, tokens: int, run: Execution) -> int:
+def cache_bytes(config: ModelConfig, tokens: int, execution: Execution) -> int:
     values = 2 * config.n_layers * config.n_kv_heads * config.head_dim * tokens
-    return values * jnp.dtype(run.matmul_dtype).itemsize
+    return values * jnp.dtype(execution.matmul_dtype).itemsize

@@ -7,15 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
-import numpy as np
-
-from minillm_jax._errors import InputError, require
-from minillm_jax._limits import require_within
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._base.limits import require_within
+from minillm_jax._base.types import Activation
 from minillm_jax._model.rope_scaling import RopeScaling
 
-Precision = Literal["float32", "mixed", "bfloat16"]
-Remat = Literal["none", "minimal", "full"]
-Activation = Literal["silu", "gelu_tanh"]
 NormPlace = Literal["before", "after", "both"]
 T = TypeVar("T")
 
@@ -31,56 +27,72 @@ POSITIVE = (
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Everything that decides which function a set of weights computes."""
+    """Everything that decides which function a set of weights computes.
+
+    Each field is also a flag of `minillm train`, and the text below it is that flag's help.
+    """
 
     vocab_size: int
+    """Rows of the embedding, and the size of a tokenizer that is trained for the model."""
     context_len: int
+    """The longest sequence that the model takes."""
     d_model: int
+    """The hidden size."""
     n_layers: int
+    """The number of transformer blocks."""
     n_heads: int
+    """The number of query heads."""
     n_kv_heads: int = 0
-    """Key and value heads. 0 stands for `n_heads`."""
+    """The number of key and value heads. 0 stands for n_heads."""
     head_dim: int = 0
-    """0 stands for `d_model / n_heads`."""
+    """The size of one head. 0 stands for d_model / n_heads."""
     ffn_dim: int = 0
-    """The SwiGLU width. 0 stands for mini-llm's: 8/3 of `d_model`, rounded up to 64."""
+    """The inner size of the feed-forward layer. 0 stands for 8/3 of d_model, rounded up to 64."""
     tie_embeddings: bool = True
+    """Use the embedding matrix as the output head."""
     norm_eps: float = 1e-6
+    """RMSNorm's epsilon."""
     rope_theta: float = 10_000.0
+    """RoPE's base."""
     rope_scaling: RopeScaling | None = None
+    """Slows RoPE for a longer context. As a flag, its fields, such as kind=yarn factor=4."""
     qkv_bias: bool = False
     """Biases on the query, key and value projections, as in Qwen2."""
     qk_norm: bool = False
     """An RMSNorm on each query and key head before RoPE, as in Qwen3."""
     dropout: float = 0.0
+    """Dropout on attention probabilities and both residual branches."""
     init: Literal["minillm", "pico"] = dataclasses.field(default="minillm", compare=False)
     """Whose way of drawing fresh weights to follow."""
 
     windows: tuple[int, ...] = ()
-    """How many tokens each layer sees, or 0 for all. The pattern repeats: (512, 0) alternates."""
+    """How many tokens each layer sees, or 0 for all. The pattern repeats, so 512 0 alternates."""
     rope_layers: tuple[bool, ...] = ()
     """Which layers have RoPE, as a pattern that repeats. By default, all."""
     window_rope_theta: float | None = None
-    """With one, the layers that have a window take this base, and no scaling."""
+    """RoPE's base in the layers that have a window, which then take no scaling."""
     rope_dim: int = 0
-    """How many of a head's first dimensions RoPE turns. 0 stands for all."""
+    """How many of a head's first dimensions RoPE rotates. 0 stands for all."""
     qk_norm_across_heads: bool = False
-    """`qk_norm` takes all the heads as one vector."""
+    """qk_norm takes all the heads as one vector, as in OLMo 2."""
     norm_place: NormPlace = "before"
     """Whether a block normalises what goes into each branch, what comes out of it, or both."""
     norm_offset: bool = False
-    """Norms scale by 1 + weight, in float32."""
+    """Norms scale by 1 + weight, in float32, as in Gemma."""
     activation: Activation = "silu"
+    """The activation of the feed-forward layer's gate."""
     attention_scale: float | None = None
-    """Multiplies the scores, in place of 1 / sqrt(head_dim)."""
+    """Multiplies the attention scores, in place of 1 / sqrt(head_dim)."""
     attention_cap: float | None = None
-    """The scaled scores become cap * tanh(score / cap)."""
+    """Soft-caps the scaled attention scores to cap * tanh(score / cap)."""
     embedding_scale: float = 1.0
+    """Multiplies the embeddings."""
     residual_scale: float = 1.0
     """Multiplies each branch's output."""
     logit_divisor: float = 1.0
+    """Divides the logits."""
     logit_cap: float | None = None
-    """As `attention_cap`, after the divisor."""
+    """Soft-caps the logits, after the divisor."""
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context_len", "d_model", "n_layers", "n_heads"):
@@ -166,7 +178,7 @@ def _require_count(name: str, value: object) -> None:
 
 
 def shared_fields(config: ModelConfig) -> ModelConfig:
-    """Without the fields that a subclass adds, which no stored format knows."""
+    """The config without the fields that a subclass adds, which no stored format knows."""
     return ModelConfig(**{f.name: getattr(config, f.name) for f in dataclasses.fields(ModelConfig)})
 
 
@@ -179,7 +191,7 @@ def layers_with_rope(config: ModelConfig) -> tuple[bool, ...]:
 
 
 def shortest_pattern(layers: Sequence[T], usual: T) -> tuple[T, ...]:
-    """The least that gives these layers when it repeats. Nothing, if they are all the usual."""
+    """The shortest pattern that repeats to these layers. Empty if they are all `usual`."""
     if all(one == usual for one in layers):
         return ()
     starts = (tuple(layers[: end + 1]) for end in range(len(layers)))
@@ -188,38 +200,6 @@ def shortest_pattern(layers: Sequence[T], usual: T) -> tuple[T, ...]:
 
 def _repeated(pattern: tuple[T, ...], count: int) -> tuple[T, ...]:
     return tuple(itertools.islice(itertools.cycle(pattern), count))
-
-
-def function_differences(found: ModelConfig, expected: ModelConfig) -> list[str]:
-    return [
-        f"{name} is {one}, not {other}"
-        for name, (one, other) in differing_fields(found, expected).items()
-    ]
-
-
-def differing_fields(one: ModelConfig, other: ModelConfig) -> dict[str, tuple[Any, Any]]:
-    """The fields that make the same weights compute other logits."""
-    first, second = _function(one), _function(other)
-    return {name: (first[name], second[name]) for name in first if first[name] != second[name]}
-
-
-def _function(config: ModelConfig) -> dict[str, Any]:
-    """Its fields, in one spelling where several mean the same."""
-    names = (field.name for field in dataclasses.fields(ModelConfig))
-    values = {
-        name: getattr(config, name) for name in names if name not in (*FREE_TO_CHANGE, "init")
-    }
-    windows = shortest_pattern(layer_windows(config), 0)
-    same_rope = config.window_rope_theta == config.rope_theta and not config.rope_scaling
-    scale = config.attention_scale and float(np.float32(config.attention_scale))
-    return values | {
-        "windows": windows,
-        "rope_layers": shortest_pattern(layers_with_rope(config), True),
-        "window_rope_theta": config.window_rope_theta if windows and not same_rope else None,
-        "rope_dim": config.rope_dim % config.head_dim,
-        "rope_scaling": config.rope_scaling and config.rope_scaling._in_effect(),
-        "attention_scale": None if scale == float(np.float32(config.head_dim**-0.5)) else scale,
-    }
 
 
 def _preset(

@@ -1,45 +1,56 @@
 """What the blocks of one forward pass share, behind the few methods that a layer needs."""
 
-import copy
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from minillm_jax import _ops as ops
-from minillm_jax._errors import require
-from minillm_jax._model.binding import Binding
-from minillm_jax._model.rope import Rope, rotate, rotation_at
+from minillm_jax._base.errors import require
+from minillm_jax._model.cache import OpenCache
+from minillm_jax._model.rope import Rope, Rotation, rotate, rotation_at
 from minillm_jax._ops.dropout import Dropout
+from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import Keys, Queries, attention_weights
+from minillm_jax._ops.token_ids import Tokens
 from minillm_jax._ops.visibility import Visibility
+
+UNSET: Any = None
+"""Until `for_tokens` fills it in, which is before any block sees it."""
 
 
 @jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
 class Context:
-    """The decoder makes one for each forward pass, and hands it to every block."""
+    """What a forward pass needs besides the weights. The decoder hands it to every block."""
 
-    positions: Int[Array, "#batch time"]
-    """Of each token in its own example, from 0."""
-
-    def __init__(self, binding: Binding, time: int, usual_rope: Rope) -> None:
-        self._binding, self._dropout = binding, Dropout(key=binding.dropout_key)
-        self.positions, self._segments = _layout(binding, time)
-        # Once for all the layers, and outside any loop over them.
-        self._rotations = {usual_rope: rotation_at(usual_rope, self.positions)}
+    execution: Execution
+    tokens: Int[Array, "batch time"] = UNSET
+    """The ids of this call, [batch, time]. With a KV cache, they are only the new ones."""
+    positions: Int[Array, "#batch time"] = UNSET
+    """Each token's position in its own example, from 0, as [batch, time] or [1, time]."""
+    dropout_key: PRNGKeyArray | None = None
+    attention_mask: Tokens | None = None
+    segments: Tokens | None = None
+    cache: OpenCache | None = None
+    recorded: dict[str, list[Array]] | None = None
+    _place: tuple[int, ...] = ()
+    _rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
     def at(self, place: int | Int[Array, ""]) -> "Context":
         """The same context, with random numbers of its own for one numbered place."""
-        other = copy.copy(self)
-        other._dropout = self._dropout.at(place)
-        return other
+        dropout = self._dropout(0.0).at(place)
+        return dataclasses.replace(self, dropout_key=dropout.key, _place=dropout.place)
 
     def dropout(self, x: Float[Array, "*shape"], rate: float) -> Float[Array, "*shape"]:
-        """Only while training. Two calls on one context drop the same elements; see `at`."""
-        return self._dropout._replace(rate=rate)(x)
+        """Dropout, while training. Two calls on one context drop the same elements; see `at`."""
+        return self._dropout(rate)(x)
 
     def rotate(self, x: Queries, rope: Rope) -> Queries:
-        """Queries or keys, turned by their positions."""
+        """Applies RoPE to queries or keys."""
         if rope.still == rope.head_dim:
             return x
         return rotate(x, self._rotations.get(rope) or rotation_at(rope, self.positions))
@@ -64,25 +75,52 @@ class Context:
         if scale is not None and scale != (usual := q.shape[-1] ** -0.5):
             q = (q.astype(jnp.float32) * (scale / usual)).astype(q.dtype)
         require(window is None or window > 0, f"window is {window}; give 1 or more, or None.")
-        run, cache, recorded = self._binding.run, self._binding.cache, self._binding.recorded
-        visible = Visibility(causal, window, self._segments, cap)
-        dropping = self._dropout._replace(rate=dropout)
-        if recorded is not None:
-            weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run, cap)
-            recorded["attention_weights"].append(weights)
-        return (cache.attend if cache else ops.attention)(q, k, v, visible, dropping, run)
+        segments = None if self.segments is None else jnp.asarray(self.segments)
+        visible, execution = Visibility(causal, window, segments, cap), self.execution
+        if self.recorded is not None:
+            mask = visible.mask(q.shape[1])
+            weights = attention_weights(q, k.swapaxes(1, 2), mask, execution, cap)
+            self._record("attention_weights", weights)
+        attention = self.cache.attend if self.cache else ops.attention
+        return attention(q, k, v, visible, self._dropout(dropout), execution)
+
+    def _record(self, name: str, x: Array) -> None:
+        if self.recorded is not None:  # For `activations`.
+            self.recorded[name].append(x)
+
+    def _dropout(self, rate: float) -> Dropout:
+        return Dropout(rate, self.dropout_key, self._place)
 
 
-def _layout(
-    binding: Binding, time: int
-) -> tuple[Int[Array, "#batch time"], Int[Array, "batch time"] | None]:
+def for_tokens(given: Context, tokens: Tokens, rope: Rope) -> Context:
+    """Completes what the caller has given into the context of one forward pass."""
+    for name in ("positions", "attention_mask", "segments"):
+        shape = getattr(getattr(given, name), "shape", tokens.shape)
+        require(
+            shape == tokens.shape or (name == "positions" and shape == (1, tokens.shape[1])),
+            f"The tokens have the shape {tokens.shape}, but {name} has {shape}; "
+            f"pass {name}= for these tokens.",
+        )
+    positions, segments = _positions_and_segments(given, tokens.shape[1])
+    return dataclasses.replace(
+        given,
+        tokens=jnp.asarray(tokens),
+        positions=positions,
+        segments=segments,
+        _rotations={rope: rotation_at(rope, positions)},  # Once, outside any loop over the layers.
+    )
+
+
+def _positions_and_segments(
+    given: Context, time: int
+) -> tuple[Int[Array, "#batch time"], Tokens | None]:
     """Each token's position, and the segment that it attends within."""
-    if (cache := binding.cache) is not None:
+    if (cache := given.cache) is not None:
         return cache.positions, (cache.positions >= 0).astype(jnp.int32)
-    is_token, segments = binding.attention_mask, binding.segments
+    is_token, segments = given.attention_mask, given.segments
     positions = jnp.arange(time)[None]
     if is_token is not None:
-        is_token = (is_token != 0).astype(jnp.int32)
+        is_token = jnp.asarray(is_token != 0, jnp.int32)
         positions = jnp.cumsum(is_token, axis=1) - is_token
     if segments is not None:  # Each packed example starts again from position 0.
         segments = jnp.asarray(segments)
@@ -90,4 +128,4 @@ def _layout(
         positions = positions - jax.lax.cummax(starts, axis=1)
     if is_token is not None:  # Padding makes segments of its own.
         segments = is_token + (0 if segments is None else 2 * segments)
-    return positions if binding.positions is None else binding.positions, segments
+    return positions if given.positions is None else given.positions, segments

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from minillm_jax._errors import require
+from minillm_jax._base.errors import require
 
 Rates = Float[np.ndarray, " half"]
 
@@ -87,7 +87,7 @@ class RopeScaling:
 
 
 def amplitude(scaling: RopeScaling | None) -> float:
-    """Of the cosines and sines."""
+    """What the cosines and sines are multiplied by."""
     if scaling is None or scaling.kind in ("linear", "llama3"):
         return 1.0
     growth = math.log(max(scaling.factor, 1))

@@ -1,6 +1,7 @@
 """Any module as named arrays, and the structure that takes them back."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from minillm_jax._errors import InputError, require, some_of
-from minillm_jax._model.initial import Shape
-from minillm_jax._model.pure import Split
-from minillm_jax._sharding import AXES, Axes, check_axes
-from minillm_jax.layers import Linear, RMSNorm
+from minillm_jax._base.errors import InputError, require, some_of
+from minillm_jax._base.types import Shape
+from minillm_jax._model.layers import Linear, RMSNorm
+from minillm_jax._ops.sharding import AXES, Axes, check_axes
 
 Arrays = dict[str, Array]
 
@@ -24,7 +24,7 @@ PASSING = (nnx.Intermediate, nnx.Perturbation)
 """Variables that a call leaves behind for its caller. They are no part of the model."""
 
 
-class Slot(NamedTuple):
+class ArraySpec(NamedTuple):
     shape: Shape
     dtype: np.dtype
     is_weight: bool
@@ -35,23 +35,23 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Skeleton:
-    slots: dict[str, Slot]
+    slots: dict[str, ArraySpec]
     _structure: Any
 
     @classmethod
     def of(cls, module: nnx.Module) -> "Skeleton":
         require_module(module)
-        copy = Split.of(module).module()
+        copy = nnx.clone(module)
         nnx.pop(copy, PASSING)
         slots = {name: _slot(name, owner, leaf) for name, owner, leaf in named_leaves(copy)}
-        return cls(slots, jax.tree.structure(Split.of(copy)))
+        return cls(slots, jax.tree.structure(nnx.flatten(copy)))
 
     @property
-    def weights(self) -> dict[str, Slot]:
+    def weights(self) -> dict[str, ArraySpec]:
         return {name: slot for name, slot in self.slots.items() if slot.is_weight}
 
     @property
-    def variables(self) -> dict[str, Slot]:
+    def variables(self) -> dict[str, ArraySpec]:
         return {name: slot for name, slot in self.slots.items() if not slot.is_weight}
 
     @property
@@ -61,7 +61,7 @@ class Skeleton:
     def fill(self, arrays: Mapping[str, Any]) -> Any:
         """A new module that holds these arrays."""
         leaves = [from_stored(arrays[name], slot.key_kind) for name, slot in self.slots.items()]
-        return jax.tree.unflatten(self._structure, leaves).module()
+        return nnx.unflatten(*jax.tree.unflatten(self._structure, leaves))
 
 
 def require_module(module: object) -> None:
@@ -81,7 +81,7 @@ def named_leaves(module: nnx.Module) -> Iterator[tuple[str, Any, Any]]:
     """Each array's stored name, the variable that holds it, and the array, in JAX's order."""
     ours = {path for path, part in nnx.iter_modules(module) if isinstance(part, Linear | RMSNorm)}
     taken: collections.Counter[str] = collections.Counter()
-    for path, held in Split.of(module).state:
+    for path, held in nnx.flatten(module)[1]:
         if isinstance(held, PASSING):
             continue
         value = held.get_raw_value() if isinstance(held, nnx.Variable) else held
@@ -122,7 +122,10 @@ def to_stored(leaf: Any) -> Any:
 
 
 def from_stored(array: Array, kind: Any) -> Array:
-    return array if kind is None else jax.random.wrap_key_data(array, impl=kind)
+    if kind is None:
+        return array
+    wrap = functools.partial(jax.random.wrap_key_data, impl=kind)
+    return jax.eval_shape(wrap, array) if isinstance(array, jax.ShapeDtypeStruct) else wrap(array)
 
 
 def check_shapes(found: Mapping[str, Shape], expected: Mapping[str, Shape], where: object) -> None:
@@ -151,7 +154,7 @@ def shapes_of(arrays: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
-def _slot(name: str, held: Any, leaf: Any) -> Slot:
+def _slot(name: str, held: Any, leaf: Any) -> ArraySpec:
     require(
         not isinstance(leaf, str) and (hasattr(leaf, "shape") or np.isscalar(leaf)),
         f"{name} holds a {type(leaf).__name__}, but a module's variables must be arrays.",
@@ -165,4 +168,4 @@ def _slot(name: str, held: Any, leaf: Any) -> Slot:
         axes = flaxs  # As `nnx.with_partitioning` states them.
     if axes is not None:
         check_axes(axes, stored.shape, name)
-    return Slot(tuple(stored.shape), dtype, is_weight, axes, key_kind(leaf))
+    return ArraySpec(tuple(stored.shape), dtype, is_weight, axes, key_kind(leaf))

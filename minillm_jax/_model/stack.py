@@ -1,4 +1,4 @@
-"""Takes the residual stream through the blocks: unrolled or scanned, kept or computed again."""
+"""What the trainer applies to the blocks from outside: rematerialisation and scanning."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,20 +6,61 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from minillm_jax._model.binding import Binding
 from minillm_jax._model.context import Context
-from minillm_jax._model.pure import Split, write_back
+from minillm_jax._model.layers import Block, Hidden, Linear
+from minillm_jax._model.transforms import call_on_copy, intercept, write_back
 from minillm_jax._ops.execution import Execution
-from minillm_jax.layers import Hidden, Linear
 
-Number = int | Int[Array, ""]
-
-_KEPT = {
+POLICIES = {
     "minimal": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+
+
+def wrap_blocks(decoder: Any, context: Context) -> None:
+    """Each block rematerialises or records its own call, so any loop over the blocks gets that.
+
+    The blocks are the entries of `layers`, and any `Block` that the decoder keeps elsewhere.
+    """
+    parts = dict(nnx.iter_modules(decoder))
+    listed = [part for part in decoder.layers if isinstance(part, nnx.Module) and callable(part)]
+    paths = {at for at, x in parts.items() if isinstance(x, Block) or any(x is y for y in listed)}
+    for path in paths:
+        is_nested = any(path[:end] in paths for end in range(len(path)))
+        is_needed = context.execution.remat != "none" or context.recorded is not None
+        if not is_nested and (is_needed or hasattr(parts[path], "_block_context")):
+            parts[path]._block_context = context  # type: ignore[attr-defined]
+            intercept(parts[path], _call_block)
+
+
+def _call_block(call: Callable[..., Any], block: Any, *arguments: Any, **options: Any) -> Any:
+    context: Context = block._block_context
+
+    def pure() -> tuple[Any, nnx.FlatState]:
+        return call_on_copy(block, lambda copy: call(copy, *arguments, **options))
+
+    if policy := POLICIES.get(context.execution.remat):
+        is_scanned = getattr(block, "_is_scanned", False)
+        result, changed = jax.checkpoint(pure, policy=policy, prevent_cse=not is_scanned)()
+        write_back(block, changed)
+        return result
+    result = call(block, *arguments, **options)
+    context._record("hidden_states", jax.tree.leaves(result)[0])  # It may return more than that.
+    return result
+
+
+def scan_blocks(blocks: Sequence[Any], x: Hidden, context: Context) -> Hidden:
+    """The default loop, in which each repeating pattern of blocks is compiled only once."""
+    can_scan = not _share_mutable_state(blocks)
+    for start, period, times in repeats([_kind(x) if can_scan else object() for x in blocks]):
+        if times == 1:
+            x = context.execution.as_residual(blocks[start](x, context.at(start)))
+        else:
+            alike = [range(start + at, start + period * times, period) for at in range(period)]
+            x = _scan(blocks, alike, x, context)
+    return x
 
 
 class Repeat(NamedTuple):
@@ -30,44 +71,8 @@ class Repeat(NamedTuple):
     times: int
 
 
-def through_blocks(
-    blocks: Sequence[nnx.Module], x: Hidden, context: Context, binding: Binding
-) -> Hidden:
-    run, recorded = binding.run, binding.recorded
-
-    def one(block: Any, number: Number, x: Hidden) -> Hidden:
-        return run.shard(block(x, context.at(number)).astype(run.residual_dtype), "batch")
-
-    # A cache and a record are filled in by Python, which no transformation would let through.
-    if binding.cache or recorded is not None or (run.remat == "none" and not run.scan):
-        for number, block in enumerate(blocks):
-            x = one(block, number, x)
-            if recorded is not None:
-                recorded["hidden_states"].append(x)
-        return x
-
-    def pure(block: Split, number: Number, x: Hidden) -> tuple[Hidden, nnx.FlatState]:
-        return block.call(lambda copy: one(copy, number, x))
-
-    can_scan = run.scan and not _share_mutable_state(blocks)
-    kinds = [_kind(block, binding.frozen) if can_scan else object() for block in blocks]
-    for start, period, times in repeats(kinds):
-        layer = pure
-        if run.remat != "none":
-            layer = jax.checkpoint(pure, policy=_KEPT[run.remat], prevent_cse=times == 1)
-        if times == 1:
-            x, changed = layer(Split.of(blocks[start]), start, x)
-            write_back(blocks[start], changed)
-        else:
-            end = start + period * times
-            x = _scan(
-                layer, blocks, [range(start + at, end, period) for at in range(period)], x, run
-            )
-    return x
-
-
 def repeats(kinds: Sequence[object]) -> Iterator[Repeat]:
-    """From the first block on, the pattern that covers most, or else a single block."""
+    """Yields, from the first block on, the pattern that covers most, or else a single block."""
     start = 0
     while start < len(kinds):
         best = Repeat(start, 1, 1)
@@ -82,24 +87,21 @@ def repeats(kinds: Sequence[object]) -> Iterator[Repeat]:
         start += best.period * best.times
 
 
-def _scan(
-    layer: Callable[[Split, Number, Hidden], tuple[Hidden, nnx.FlatState]],
-    blocks: Sequence[nnx.Module],
-    alike: list[range],
-    x: Hidden,
-    run: Execution,
-) -> Hidden:
+def _scan(blocks: Sequence[Any], alike: list[range], x: Hidden, context: Context) -> Hidden:
     """`alike` has, for each place in the pattern, the numbers of the blocks that stand there."""
 
-    def once(x: Hidden, pattern: list[tuple[Array, Split]]) -> tuple[Hidden, list[nnx.FlatState]]:
+    def once(x: Hidden, pattern: list[tuple[Array, Any]]) -> tuple[Hidden, list[nnx.FlatState]]:
         changes = []
-        for number, block in pattern:
-            x, changed = layer(block, number, x)
+        for number, parts in pattern:
+            block, here = nnx.unflatten(*parts), context.at(number)
+            block._is_scanned = True
+            x, changed = call_on_copy(block, lambda copy, x=x, here=here: copy(x, here))  # type: ignore[misc]
+            x = context.execution.as_residual(x)
             changes.append(changed)
         return x, changes
 
     stacks = [
-        (jnp.array(numbers), _stacked([blocks[number] for number in numbers], run))
+        (jnp.array(numbers), _stacked([blocks[number] for number in numbers], context.execution))
         for numbers in alike
     ]
     x, changes = jax.lax.scan(once, x, stacks)
@@ -109,30 +111,29 @@ def _scan(
     return x
 
 
-def _stacked(blocks: list[nnx.Module], run: Execution) -> Split:
-    parts = (part for _, part in nnx.iter_modules(blocks[0]))
-    matrices = {id(part.weight.get_value()) for part in parts if type(part) is Linear}
-
-    def stack(*arrays: Array) -> Array:
-        if id(arrays[0]) in matrices:  # Rounded first, the copy and its gradient are half the size.
-            return jnp.stack([array.astype(run.matmul_dtype) for array in arrays])
-        return jnp.stack([jnp.asarray(array) for array in arrays])
-
-    return jax.tree.map(stack, *map(Split.of, blocks))
+def _stacked(blocks: list[nnx.Module], execution: Execution) -> tuple[nnx.GraphDef, nnx.FlatState]:
+    copies = [nnx.clone(block) for block in blocks]
+    for _, part in nnx.iter_modules(copies):  # type: ignore[arg-type]
+        if type(part) is Linear:  # Rounded first, the stack and its gradient are half the size.
+            part.weight.set_value(part.weight.get_value().astype(execution.matmul_dtype))
+    return jax.tree.map(
+        lambda *each: jnp.stack([*map(jnp.asarray, each)]), *map(nnx.flatten, copies)
+    )
 
 
-def _kind(block: nnx.Module, frozen: frozenset[int]) -> object:
-    """Equal for blocks that one program can serve. A frozen weight is kept out of the gradient."""
-    arrays, structure = jax.tree.flatten(Split.of(block))
-    return structure, [(jax.typeof(x).shape, jax.typeof(x).dtype, id(x) in frozen) for x in arrays]
+def _kind(block: Any) -> object:
+    """Equal for blocks that one program can serve. The graph also says which weights are frozen."""
+    if not isinstance(block, nnx.Module):
+        return object()
+    graphdef, state = nnx.flatten(block)
+    return graphdef, [(jax.typeof(x).shape, jax.typeof(x).dtype) for x in jax.tree.leaves(state)]
 
 
-def _share_mutable_state(blocks: Sequence[nnx.Module]) -> bool:
+def _share_mutable_state(blocks: Sequence[Any]) -> bool:
     """A scan would hide from one block what another has set."""
-    variables = [
-        id(node)
-        for block in blocks
-        for _, node in nnx.iter_graph(block)
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
-    ]
-    return len(set(variables)) < len(variables)
+
+    def count(owner: Any) -> int:
+        variables = (x for _, x in nnx.iter_graph(owner) if isinstance(x, nnx.Variable))
+        return sum(not isinstance(variable, nnx.Param) for variable in variables)
+
+    return count(list(blocks)) < sum(count([block]) for block in blocks)

@@ -1,31 +1,28 @@
 """Whether a module is the stock decoder, which its config and its weights describe in full."""
 
-import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
 
-from minillm_jax._errors import some_of
-from minillm_jax._model.config import shared_fields
-from minillm_jax._model.decoder import AS_WRITTEN, Decoder, blank_decoder
-from minillm_jax._model.skeleton import PASSING, require_module
+from minillm_jax._model.skeleton import PASSING
+
+Written = Mapping[type, Mapping[str, Any]]
+"""The members of each of our classes, as we wrote them."""
 
 HARMLESS = ("__init__", "__setattr__", "loss", "num_params", "weights")
 """Methods that have no say in the logits."""
 
 
-def what_differs(module: nnx.Module) -> str | None:
-    """In words, for messages and for a run's record. None for the stock decoder."""
-    require_module(module)
-    if not isinstance(module, Decoder):
-        return f"{type(module).__name__}, which is not a Decoder"
-    found = list(_differences(module, blank_decoder(shared_fields(module.config)), "", set()))
-    return f"{type(module).__name__} ({some_of(found, 3)})" if found else None
+def differences(module: nnx.Module, stock: nnx.Module, written: Written) -> list[str]:
+    """Each way in which a module differs from the abstract `stock` one, in words."""
+    return list(_differences(module, stock, "", written, set()))
 
 
-def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[str]:
+def _differences(
+    found: Any, stock: Any, path: str, written: Written, seen: set[int]
+) -> Iterator[str]:
     kind: Any = type(stock)
     if not isinstance(stock, nnx.Module | nnx.Param):
         if isinstance(found, nnx.Module | nnx.Variable):
@@ -37,7 +34,7 @@ def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[
     elif id(found) in seen:
         yield f"{path} is shared"
     elif isinstance(stock, nnx.Module):
-        yield from _inside(found, stock, path and f"{path}.", seen)
+        yield from _inside(found, stock, path and f"{path}.", written, seen)
     elif not _reads_as_stored(found):
         yield f"{path} changes its value when it is read"
     elif (shape := getattr(found.get_value(), "shape", None)) != stock.shape:
@@ -45,23 +42,27 @@ def _differences(found: Any, stock: Any, path: str, seen: set[int]) -> Iterator[
     seen.add(id(found))
 
 
-def _inside(found: nnx.Module, stock: nnx.Module, prefix: str, seen: set[int]) -> Iterator[str]:
+def _inside(
+    found: nnx.Module, stock: nnx.Module, prefix: str, written: Written, seen: set[int]
+) -> Iterator[str]:
     kind, own = type(stock), vars(found)
-    for name, method in methods_of(kind).items():
+    for name, method in methods_of(written.get(kind, {})).items():
         if name in own or getattr(type(found), name) is not method:
             yield f"{prefix}{name} is overridden"
     for name, part in vars(stock).items():
         if name != "config" and not name.startswith("_"):
-            yield from _differences(getattr(found, name, None), part, prefix + name, seen)
+            yield from _differences(getattr(found, name, None), part, prefix + name, written, seen)
     for name in sorted(own.keys() - vars(stock).keys()):
         if isinstance(stock, nnx.List) or _holds_arrays(own[name]):
             yield f"{prefix}{name} is added"
 
 
-@functools.cache
-def methods_of(kind: type) -> dict[str, Any]:
-    written = AS_WRITTEN.get(kind, {}).items()
-    return {name: one for name, one in written if inspect.isfunction(one) and name not in HARMLESS}
+def methods_of(members: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: one
+        for name, one in members.items()
+        if inspect.isfunction(one) and name not in HARMLESS
+    }
 
 
 def _reads_as_stored(parameter: nnx.Param) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from minillm_jax._model.config import shared_fields
-from minillm_jax._model.decoder import AS_WRITTEN, Decoder, blank_decoder
+from minillm_jax._model.decoder import AS_WRITTEN, Decoder, abstract_decoder
 from minillm_jax._model.stock import methods_of
 
 CLASS = "class"
@@ -19,7 +19,7 @@ CLASS = "class"
 
 
 def structure_of(module: nnx.Module) -> dict[str, str]:
-    """Of a `Decoder`, only what differs from the stock one."""
+    """The facts of each part. For a `Decoder`, only those that differ from the stock one."""
     stock = _stock_facts(module)
     return {path: fact for path, fact in _facts(module) if stock.get(path) != fact}
 
@@ -43,7 +43,7 @@ def changes_since(structure: Mapping[str, str], module: nnx.Module) -> list[str]
 
 
 def arguments_of(function: Any) -> str:
-    """Those that `functools.partial` has bound, in brackets."""
+    """The arguments that `functools.partial` has bound, in brackets."""
     if not isinstance(function, functools.partial):
         return ""
     return f"({_in_words([*function.args, *filter(None, [function.keywords])])})"
@@ -56,7 +56,7 @@ def _is_all_theirs(kind: type) -> bool:
 
 def _stock_facts(module: nnx.Module) -> dict[str, str]:
     is_ours = isinstance(module, Decoder)
-    return dict(_facts(blank_decoder(shared_fields(module.config)))) if is_ours else {}  # type: ignore[attr-defined]
+    return dict(_facts(abstract_decoder(shared_fields(module.config)))) if is_ours else {}  # type: ignore[attr-defined]
 
 
 def _facts(module: nnx.Module) -> Iterator[tuple[str, str]]:
@@ -68,7 +68,7 @@ def _facts(module: nnx.Module) -> Iterator[tuple[str, str]]:
             if not str(name).startswith("_") and not is_flaxs_function:
                 yield from _setting(f"{prefix}{name}", value)
         for ours in (x for x in AS_WRITTEN if isinstance(part, x)):
-            for name, method in methods_of(ours).items():
+            for name, method in methods_of(AS_WRITTEN[ours]).items():
                 is_own = name in vars(part) or getattr(kind, name) is not method
                 if not name.startswith("_") or name == "__call__":
                     yield prefix + name, "overridden" if is_own else "the stock one"

@@ -1,22 +1,40 @@
 """What can be told of any module, ours or not, before it runs."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend import core
 
-from minillm_jax._errors import InputError, require
-from minillm_jax._model.config import ModelConfig, Precision
-from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.protocol import logits_of
-from minillm_jax._model.pure import for_inference, portable
-from minillm_jax._model.skeleton import require_module
-from minillm_jax._model.traced import refuse_rounded_integers, traced_logits
+from minillm_jax._base.errors import InputError, require, some_of
+from minillm_jax._base.types import Precision
+from minillm_jax._base.user_code import described
+from minillm_jax._model.autocast import refuse_rounded_integers
+from minillm_jax._model.calls import execution_of, for_inference
+from minillm_jax._model.config import ModelConfig
+from minillm_jax._model.context import Context
+from minillm_jax._model.decoder import Decoder, differences
+from minillm_jax._model.layers import Linear
+from minillm_jax._model.logits import logits_of, overrides
+from minillm_jax._model.skeleton import Skeleton, require_module
 from minillm_jax._ops import with_fast_forms
 from minillm_jax._ops.execution import Execution
-from minillm_jax._user_code import described
-from minillm_jax.layers import Linear
+
+
+def what_differs(module: nnx.Module) -> str | None:
+    """How a module differs from the stock decoder, for messages and a run's record."""
+    require_module(module)
+    if not isinstance(module, Decoder):
+        return f"{type(module).__name__}, which is not a Decoder"
+    found = differences(module)
+    return f"{type(module).__name__} ({some_of(found, 3)})" if found else None
+
+
+def has_own_loop(module: nnx.Module) -> bool:
+    decoder = decoder_in(module)
+    return decoder is not None and overrides(decoder, Decoder, "apply_blocks")
 
 
 def decoder_in(module: nnx.Module) -> Decoder | None:
@@ -48,30 +66,50 @@ def require_reaches(module: nnx.Module, setting: str, reaches: object) -> None:
 
 
 def execution_for(module: nnx.Module, precision: Precision | None) -> Execution:
-    """For a pass of which no derivative is taken."""
+    """The fastest execution for a pass of which no derivative is taken."""
     if (decoder := decoder_in(module)) is not None:
-        run = decoder._execution(precision)
+        execution = execution_of(decoder, precision).unrolled()
     else:
         reaches = precision != "bfloat16" or has_our_layers(module)
         require_reaches(module, "precision bfloat16", reaches)
-        run = Execution(precision or "float32")
-    run = dataclasses.replace(run, shortcuts=True)
-    return with_fast_forms(run) if has_our_layers(module) else run
+        execution = Execution(precision or "float32")
+    execution = dataclasses.replace(execution, custom_vjp=True)
+    return with_fast_forms(execution) if has_our_layers(module) else execution
 
 
-def require_autocast(module: nnx.Module, time: int, run: Execution) -> None:
-    refuse_rounded_integers(module, run, lambda: traced_logits(module, time, run)[0])
+def traced_logits(
+    module: nnx.Module, time: int, execution: Execution
+) -> tuple[core.ClosedJaxpr, list[str]]:
+    """The forward pass as a program of the ids and then the module's arrays, with their names."""
+    skeleton = Skeleton.of(module)
+
+    def logits(tokens: jax.Array, *arrays: jax.Array) -> jax.Array:
+        model = skeleton.fill(dict(zip(skeleton.slots, arrays, strict=True)))
+        with execution.as_default():
+            return logits_of(for_inference(model, Context(execution)), tokens)
+
+    shapes = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in skeleton.slots.values())
+    program = jax.make_jaxpr(logits)(jax.ShapeDtypeStruct((1, time), jnp.int32), *shapes)
+    return program, list(skeleton.slots)
+
+
+def require_autocast(module: nnx.Module, time: int, execution: Execution) -> None:
+    refuse_rounded_integers(
+        module, execution, lambda: traced_logits(module, time, execution)[0].jaxpr
+    )
 
 
 def vocab_size(module: nnx.Module, time: int) -> int:
-    """Of a module that is not ours, the width of its logits, found without computing any."""
+    """The width of the logits, found without computing any."""
     if isinstance(module, Decoder):
         return module.config.vocab_size
-    tokens, model = jax.ShapeDtypeStruct((1, time), jnp.int32), portable(module)
+    tokens = jax.ShapeDtypeStruct((1, time), jnp.int32)
+
+    def call(parts: Any, ids: jax.Array) -> jax.Array:
+        return logits_of(for_inference(nnx.unflatten(*parts)), ids)
+
     try:
-        logits = jax.eval_shape(
-            lambda model, ids: logits_of(for_inference(model), ids), model, tokens
-        )
+        logits = jax.eval_shape(call, nnx.flatten(module), tokens)
     except InputError:
         raise
     except (TypeError, ValueError, IndexError) as error:

@@ -1,32 +1,67 @@
-"""The weights of the stock decoder, known from its config alone."""
+"""A decoder's weights by their stored names, and the seed that they were drawn with."""
 
-import dataclasses
-import functools
 import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from minillm_jax._model.config import ModelConfig, layer_windows
-from minillm_jax._model.decoder import blank_decoder, declared_weights
-from minillm_jax._model.initial import Shape
-from minillm_jax._model.skeleton import shapes_of
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import PRNGKeyArray
 
-
-def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
-    return dict(_shapes(config))
-
-
-@functools.lru_cache(32)
-def _shapes(config: ModelConfig) -> dict[str, Shape]:
-    return shapes_of(declared_weights(blank_decoder(config)))
-
-
-def count_parameters(config: ModelConfig) -> int:
-    return sum(map(math.prod, weight_shapes(config).values()))
+from minillm_jax._base.limits import require_on_devices
+from minillm_jax._model.layers import Block, Linear, RMSNorm
+from minillm_jax._model.skeleton import Arrays, check_shapes, named_leaves, shapes_of, stored_name
 
 
-def flops_per_token(config: ModelConfig, seq_len: int) -> int:
-    """Of training: the matmuls forward and backward, with only the visible part of attention."""
-    shapes = weight_shapes(dataclasses.replace(config, tie_embeddings=False))
-    matrices = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name != "embed")
-    reaches = (min(window or seq_len, seq_len) for window in layer_windows(config))
-    twice_seen = sum(2 * reach - reach**2 // seq_len for reach in reaches)
-    return 6 * (matrices + config.n_heads * config.head_dim * twice_seen)
+@dataclass(frozen=True)
+class Seed:
+    """The key that drew a decoder, by which `train` tells that it has learnt no vocabulary yet.
+
+    All seeds compare equal, so that two models are one kind of pytree and share compiled programs.
+    A key that a compiled function has swapped does no harm, as it is checked against the weights.
+    """
+
+    key: PRNGKeyArray | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, key: PRNGKeyArray, abstract: nnx.Module) -> "Seed":
+        """Refuses a model that would not fit, before any of it is drawn."""
+        if isinstance(key, jax.core.Tracer):
+            return cls()
+        count = sum(math.prod(weight.shape) for weight in stock_weights(abstract).values())
+        require_on_devices(4 * count, f"A model of {count:,} parameters", "choose a smaller one")
+        return cls(key)
+
+
+def stock_weights(decoder: nnx.Module) -> dict[str, nnx.Param]:
+    """The parameters that `Decoder.__init__` has just made, in the order of their keys."""
+
+    def walk(module: nnx.Module, path: tuple[str, ...]) -> Iterator[tuple[str, nnx.Param]]:
+        for name, part in vars(module).items():
+            if isinstance(part, nnx.Param):
+                yield stored_name((*path, name), isinstance(module, Linear | RMSNorm)), part
+            elif isinstance(part, Block):
+                yield from sorted(walk(part, (*path, name)), key=lambda w: w[0].endswith(last))
+            elif isinstance(part, nnx.Module):
+                yield from walk(part, (*path, name))
+
+    last, own = ("_bias", ".q_norm", ".k_norm"), ("embed", "layers", "norm", "head")
+    return {name: weight for name, weight in walk(decoder, ()) if name.split(".")[0] in own}
+
+
+def get_weights(model: nnx.Module, abstract: nnx.Module) -> Arrays:
+    """The stock decoder's weights in their usual order, and then any others."""
+    found = {name: x for name, held, x in named_leaves(model) if isinstance(held, nnx.Param)}
+    return {name: found[name] for name in stock_weights(abstract) if name in found} | found
+
+
+def set_weights(decoder: nnx.Module, weights: Mapping[str, Any]) -> None:
+    parameters = stock_weights(decoder)
+    check_shapes(shapes_of(weights), shapes_of(parameters), "weights")
+    for name, parameter in parameters.items():
+        value = weights[name]
+        # On a CPU, JAX would otherwise share the caller's buffer and change when it does.
+        parameter.set_value(jnp.asarray(value.copy()) if isinstance(value, np.ndarray) else value)

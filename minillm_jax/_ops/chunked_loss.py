@@ -51,7 +51,7 @@ class Form(NamedTuple):
 @jax.named_scope("loss")
 def _sweep(
     form: Form,
-    run: Execution,
+    execution: Execution,
     cap: float | None,
     hidden: Hidden,
     head: Head,
@@ -64,15 +64,15 @@ def _sweep(
     `learns` is None where no gradient at all is wanted.
     """
     (batch, time), vocab = targets.shape, len(head)
-    devices = 1 if run.mesh is None else run.mesh.size
-    wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[run.platform])
+    devices = 1 if execution.mesh is None else execution.mesh.size
+    wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[execution.platform])
     chunks = min(time, 2 ** math.ceil(math.log2(wanted)))
     # The head is gathered once, and each part of the batch sums its own share of the gradient.
     # Otherwise both would cross the network for every chunk.
-    rounded_head = run.shard(head.astype(run.matmul_dtype), "vocab")
-    parts = run.batch_shards
-    width = run.matmul_dtype if form.rounds and learns is not None else jnp.float32
-    einsum = functools.partial(form.einsum, run)
+    rounded_head = execution.shard(head.astype(execution.matmul_dtype), "vocab")
+    parts = execution.batch_shards
+    width = execution.matmul_dtype if form.rounds and learns is not None else jnp.float32
+    einsum = functools.partial(form.einsum, execution)
 
     def cut(x: Array) -> Array:
         # Along time, which leaves the batch spread over the devices as it is.
@@ -86,23 +86,27 @@ def _sweep(
 
     def one_chunk(d_head: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, target, share = chunk
-        logits = run.shard(einsum("td,vd->tv", x, rounded_head, width), "batch", "vocab")
+        logits = execution.shard(einsum("td,vd->tv", x, rounded_head, width), "batch", "vocab")
         logits, counts = capped(logits.astype(jnp.float32), cap), counted(target, vocab)
         losses, d_logits = form.cross_entropy(logits, target, share * counts)
         if cap:
             d_logits *= slope_of_cap(logits, cap)
         by_part = d_logits.reshape(parts, -1, vocab), x.reshape(parts, -1, x.shape[1])
-        d_head += run.shard(einsum("ptv,ptd->pvd", *by_part, jnp.float32), "batch", "vocab")
+        d_head += execution.shard(einsum("ptv,ptd->pvd", *by_part, jnp.float32), "batch", "vocab")
         return d_head, (einsum("tv,vd->td", d_logits, rounded_head), losses * counts)
 
-    pieces: tuple[Array, ...] = (cut(hidden.astype(run.matmul_dtype)), cut(targets), cut(shares))
-    zero = run.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
+    pieces: tuple[Array, ...] = (
+        cut(hidden.astype(execution.matmul_dtype)),
+        cut(targets),
+        cut(shares),
+    )
+    zero = execution.shard(jnp.zeros((parts, *head.shape), jnp.float32), "batch", "vocab")
     d_heads, by_chunk = jax.lax.scan(one_chunk, zero, pieces)
     d_hidden, losses = by_chunk
     if parts > 1:  # A GPU sends it rounded, as it sends every other matrix's gradient.
         d_heads = d_heads.astype(width)
     d_head = jax.lax.reduce_sum(d_heads, (0,))  # Unlike `sum`, it widens nothing.
-    d_head = run.shard(d_head, "vocab", "model").astype(head.dtype)
+    d_head = execution.shard(d_head, "vocab", "model").astype(head.dtype)
     if parts > 1 and learns:
         # Unless the layers' backward pass waits for the sum, the compiler puts the sum off, and
         # keeps each device's whole copy until then. It drops a mere optimization barrier.
@@ -114,7 +118,7 @@ def _sweep(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def chunked_cross_entropy(
     form: Form,
-    run: Execution,
+    execution: Execution,
     cap: float | None,
     hidden: Hidden,
     head: Head,
@@ -122,20 +126,20 @@ def chunked_cross_entropy(
     shares: PerToken,
 ) -> Float[Array, ""]:
     """The sum of each token's loss times its share. `cap` caps the logits."""
-    return _sweep(form, run, cap, hidden, head, targets, shares, learns=None)[0]
+    return _sweep(form, execution, cap, hidden, head, targets, shares, learns=None)[0]
 
 
 @functools.partial(chunked_cross_entropy.defjvp, symbolic_zeros=True)
 def _slope(
     form: Form,
-    run: Execution,
+    execution: Execution,
     cap: float | None,
     inputs: tuple[Hidden, Head, Targets, PerToken],
     tangents: tuple[Array, ...],
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """A forward rule serves both modes: transposed, it scales the gradients of the sweep."""
     moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-    loss, (d_hidden, d_head, d_shares) = _sweep(form, run, cap, *inputs, learns=moving[1])
+    loss, (d_hidden, d_head, d_shares) = _sweep(form, execution, cap, *inputs, learns=moving[1])
     slope = jnp.float32(0)
     for index, gradient in ((0, d_hidden), (1, d_head), (3, d_shares)):
         if moving[index]:
@@ -145,28 +149,33 @@ def _slope(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def chunked_log_probs(
-    form: Form, run: Execution, cap: float | None, hidden: Hidden, head: Head, targets: Targets
+    form: Form,
+    execution: Execution,
+    cap: float | None,
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
 ) -> PerToken:
     """Each token's share is not known until the backward pass, which sweeps a second time."""
-    return -_sweep(form, run, cap, hidden, head, targets, jnp.ones(targets.shape), learns=None)[1][
-        2
-    ]
+    return -_sweep(
+        form, execution, cap, hidden, head, targets, jnp.ones(targets.shape), learns=None
+    )[1][2]
 
 
 def _keeping_inputs(
-    form: Form, run: Execution, cap: float | None, *inputs: Array
+    form: Form, execution: Execution, cap: float | None, *inputs: Array
 ) -> tuple[PerToken, Any]:
-    return chunked_log_probs(form, run, cap, *inputs), inputs
+    return chunked_log_probs(form, execution, cap, *inputs), inputs
 
 
 def _second_sweep(
     form: Form,
-    run: Execution,
+    execution: Execution,
     cap: float | None,
     inputs: tuple[Hidden, Head, Targets],
     d_each: PerToken,
 ) -> tuple[Hidden, Head, None]:
-    d_hidden, d_head, _ = _sweep(form, run, cap, *inputs, -d_each, learns=False)[1]
+    d_hidden, d_head, _ = _sweep(form, execution, cap, *inputs, -d_each, learns=False)[1]
     return d_hidden, d_head, None
 
 

@@ -11,13 +11,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from minillm_jax._hardware import has_amx
-from minillm_jax._model.tokens import Tokens
+from minillm_jax._base.hardware import has_amx
 from minillm_jax._ops import chunked_loss, cpu_library, plain
 from minillm_jax._ops.chunked_loss import Logits, PerRow
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import Inputs, Keys, LayerCache, Mask, Outputs, Queries, Weight
+from minillm_jax._ops.token_ids import Tokens
 from minillm_jax._ops.visibility import Visibility
 
 FEW_ROWS = 16  # Up to this many, packing the weight would take longer than the product.
@@ -27,9 +27,9 @@ MOST_PARTS = 16
 Matrix = Float[Array, "rows columns"]
 
 
-def obstacle(run: Execution) -> str | None:
+def obstacle(execution: Execution) -> str | None:
     """Why these forms cannot serve the execution."""
-    if (jax.device_count() if run.mesh is None else run.mesh.size) > 1:
+    if (jax.device_count() if execution.mesh is None else execution.mesh.size) > 1:
         return "they serve one device only"
     return cpu_library.obstacle()
 
@@ -52,22 +52,24 @@ def embed(table: Weight, tokens: Tokens) -> Float[Array, "batch time d_model"]:
 
 
 def einsum(
-    run: Execution, equation: str, left: Matrix, right: Matrix, out: DTypeLike | None = None
+    execution: Execution, equation: str, left: Matrix, right: Matrix, out: DTypeLike | None = None
 ) -> Matrix:
     """`Execution.einsum` for two matrices, with the left one's free axis first in the result."""
     if left.ndim == 3:  # A batch of them.
         of_one = equation.replace(equation[0], "")
-        return jnp.stack([einsum(run, of_one, *x, out) for x in zip(left, right, strict=True)])
+        return jnp.stack(
+            [einsum(execution, of_one, *x, out) for x in zip(left, right, strict=True)]
+        )
     # The kernels widen bfloat16 as they read it, so no float32 copy of such a weight is made.
     left, right = (
-        x if x.dtype == jnp.bfloat16 else x.astype(run.matmul_dtype) for x in (left, right)
+        x if x.dtype == jnp.bfloat16 else x.astype(execution.matmul_dtype) for x in (left, right)
     )
     first, second = equation.partition("->")[0].split(",")
     left_down, right_down = first[0] in second, second[0] in first
     rows, depth = left.shape[::-1] if left_down else left.shape
     columns = right.shape[1] if right_down else len(right)
     if not rows * depth * columns or depth != right.shape[not right_down]:
-        return run.einsum(equation, left, right, out)
+        return execution.einsum(equation, left, right, out)
     is_large = min(rows, depth, columns) > FEW_ROWS
     if rows <= FEW_ROWS and not (left_down or right_down):
         [result] = _kernel("few_rows", [(rows, columns)])(left, right)
@@ -78,7 +80,7 @@ def einsum(
         sides = {"left_down": np.bool_(left_down), "right_down": np.bool_(right_down)}
         [result] = _kernel("product", [(parts, rows, columns)])(left, right, **sides)
         result = _added(result, 0)
-    return result.astype(out or run.matmul_dtype)
+    return result.astype(out or execution.matmul_dtype)
 
 
 def _on_amx(left: Matrix, right: Matrix, left_down: bool, right_down: bool) -> Matrix:
@@ -96,27 +98,34 @@ def _on_amx(left: Matrix, right: Matrix, left_down: bool, right_down: bool) -> M
     return jax.lax.optimization_barrier(product)
 
 
-def linear(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None) -> Outputs:
-    if run.shortcuts:
-        return _linear(run, out, x, weight)
-    slow = functools.partial(plain.linear, run, out=out)
-    return _with_plain_derivatives(functools.partial(_linear, run, out), slow)(x, weight)
+def linear(
+    execution: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None
+) -> Outputs:
+    if execution.custom_vjp:
+        return _linear(execution, out, x, weight)
+    slow = functools.partial(plain.linear, execution, out=out)
+    return _with_plain_derivatives(functools.partial(_linear, execution, out), slow)(x, weight)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(run: Execution, out: DTypeLike | None, x: Inputs, weight: Weight) -> Outputs:
-    return einsum(run, "ti,oi->to", x, weight, out)
+def _linear(execution: Execution, out: DTypeLike | None, x: Inputs, weight: Weight) -> Outputs:
+    return einsum(execution, "ti,oi->to", x, weight, out)
 
 
 def _linear_backward(
-    run: Execution, _: DTypeLike | None, saved: tuple[Inputs, Weight], d_y: Outputs
+    execution: Execution, _: DTypeLike | None, saved: tuple[Inputs, Weight], d_y: Outputs
 ) -> tuple[Inputs, Weight]:
     x, weight = saved
-    d_x, d_weight = einsum(run, "to,oi->ti", d_y, weight), einsum(run, "to,ti->oi", d_y, x)
+    d_x, d_weight = (
+        einsum(execution, "to,oi->ti", d_y, weight),
+        einsum(execution, "to,ti->oi", d_y, x),
+    )
     return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
 
 
-_linear.defvjp(lambda run, out, *sides: (_linear(run, out, *sides), sides), _linear_backward)
+_linear.defvjp(
+    lambda execution, out, *sides: (_linear(execution, out, *sides), sides), _linear_backward
+)
 
 
 def _cross_entropy(
@@ -139,13 +148,13 @@ def takes_heads(q: Queries, k: Keys, v: Keys, cache: LayerCache | None = None) -
     return fits and k.shape == v.shape == (batch, time, kv_heads, dim) and heads % kv_heads == 0
 
 
-def attention(q: Queries, k: Keys, v: Keys, visible: Visibility, run: Execution) -> Queries:
+def attention(q: Queries, k: Keys, v: Keys, visible: Visibility, execution: Execution) -> Queries:
     batch, time = q.shape[:2]
     before = int(min(visible.window or time, time)) - 1
     segments = jnp.broadcast_to(0 if visible.segments is None else visible.segments, (batch, time))
-    q, k, v = (x.astype(run.matmul_dtype).astype(jnp.float32) for x in (q, k, v))
+    q, k, v = (x.astype(execution.matmul_dtype).astype(jnp.float32) for x in (q, k, v))
     out = _attention(before, 0 if visible.causal else before, q, k, v, segments.astype(jnp.int32))
-    return out.astype(run.matmul_dtype)
+    return out.astype(execution.matmul_dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -189,19 +198,19 @@ def cached_attention(
     cache: LayerCache,
     slot: Int[Array, ""],
     mask: Mask,
-    run: Execution,
+    execution: Execution,
 ) -> tuple[Queries, LayerCache]:
     """For one token a row. Each row's `mask` must be one unbroken span that ends at the `slot`."""
 
     def fast(
         q: Queries, k: Keys, v: Keys, cache: LayerCache, slot: Array, mask: Mask
     ) -> tuple[Queries, LayerCache]:
-        q = q.astype(run.matmul_dtype).astype(jnp.float32)
+        q = q.astype(execution.matmul_dtype).astype(jnp.float32)
         k, v = (x.astype(cache.keys.dtype) for x in (k, v))
         kernel = _kernel("cached_attention", [q.shape, *cache], input_output_aliases={3: 1, 4: 2})
         mask = jnp.broadcast_to(mask, (len(q), *mask.shape[1:]))
         out, *written = kernel(q, k, v, *cache, slot.astype(jnp.int32), mask)
-        return out.astype(run.matmul_dtype), LayerCache(*written)
+        return out.astype(execution.matmul_dtype), LayerCache(*written)
 
-    slow = functools.partial(plain.cached_attention, dropout=Dropout(), run=run)
+    slow = functools.partial(plain.cached_attention, dropout=Dropout(), execution=execution)
     return _with_plain_derivatives(fast, slow)(q, k, v, cache, slot, mask)

@@ -16,8 +16,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from minillm_jax._errors import log
-from minillm_jax._files import cache_folder, sync
+from minillm_jax._base.errors import log
+from minillm_jax._io.paths import cache_folder, sync
 
 SWITCH = "MINILLM_CPU_KERNELS"
 SOURCE = Path(__file__).with_name("kernels") / "library.cc"

@@ -1,6 +1,7 @@
 """How a forward pass is carried out, as opposed to which function it computes."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -10,9 +11,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from minillm_jax._errors import require
-from minillm_jax._model.config import Precision, Remat
-from minillm_jax._sharding import MeshShape, sharding
+from minillm_jax._base.errors import require
+from minillm_jax._base.types import Precision, Remat
+from minillm_jax._ops.sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cpu", "cudnn", "splash"]
 AUTOCAST = "BF16_BF16_F32"
@@ -35,17 +36,20 @@ class Tuning(NamedTuple):
 class Execution:
     precision: Precision = "float32"
     kernel: Kernel = "xla"
-    """Attention's."""
+    """The attention kernel."""
     mesh: Mesh | None = None
     remat: Remat = "none"
     """How much of each layer the backward pass computes again instead of keeping."""
     scan: bool = False
     """Compile the repeating pattern of layers once and loop over it, instead of compiling each."""
-    shortcuts: bool = False
+    custom_vjp: bool = False
     """Use our own backward passes. They are faster, but allow only one reverse-mode derivative."""
     tuning: Tuning = Tuning()
     forms: Literal["xla", "cpu", "gpu"] = "xla"
     """Which device's fast forms the other operations take."""
+    microbatches: int = 1
+    """How many parts a step's batch is cut into. Their gradients are accumulated."""
+    why_this_kernel: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
         require(
@@ -70,8 +74,20 @@ class Execution:
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
 
     @property
+    def mesh_shape(self) -> MeshShape:
+        return MeshShape() if self.mesh is None else MeshShape(**self.mesh.shape)
+
+    @property
     def batch_shards(self) -> int:
-        return 1 if self.mesh is None else MeshShape(**self.mesh.shape).batch_shards
+        return self.mesh_shape.batch_shards
+
+    def unrolled(self) -> "Execution":
+        """Without scan or remat, through which Python could fill no cache and keep no record."""
+        return dataclasses.replace(self, scan=False, remat="none")
+
+    def without_kernel(self, why: str) -> "Execution":
+        tuning = self.tuning if self.kernel == "xla" else Tuning()
+        return dataclasses.replace(self, kernel="xla", tuning=tuning, why_this_kernel=why)
 
     def as_default(self) -> contextlib.AbstractContextManager[None]:
         """Brings the precision to the matmuls of layers that are not ours."""
@@ -95,3 +111,7 @@ class Execution:
         if self.mesh is None:
             return x
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, *axes, shape=x.shape))
+
+    def as_residual(self, x: Array) -> Array:
+        """In the residual stream's dtype, and sharded by the batch."""
+        return self.shard(x.astype(self.residual_dtype), "batch")

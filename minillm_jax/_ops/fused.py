@@ -12,8 +12,8 @@ from jaxtyping import Array
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution, Kernel
 from minillm_jax._ops.plain import Keys, Queries
+from minillm_jax._ops.sharding import sharding
 from minillm_jax._ops.visibility import Visibility
-from minillm_jax._sharding import sharding
 
 FEATURES = {
     "dropout": "has no dropout",
@@ -39,24 +39,26 @@ LONGEST_MASK = 2**15  # Tokens. A row's mask then takes 2 GiB.
 
 
 def obstacle(
-    run: Execution, visible: Visibility, time: int, head_dim: int, *, dropout: bool
+    execution: Execution, visible: Visibility, time: int, head_dim: int, *, dropout: bool
 ) -> str | None:
     """Why the execution's kernel cannot serve such a layer."""
     asked = {
         "dropout": dropout,
-        "repeatable dropout": dropout and run.tuning.dropout_seed is None,
-        "float32": run.precision == "float32",
+        "repeatable dropout": dropout and execution.tuning.dropout_seed is None,
+        "float32": execution.precision == "float32",
         "segments": visible.segments is not None,
         "window": visible.window is not None,
         "cap": visible.cap is not None,
         "lookahead": not visible.causal,
     }
     for feature, lacking in FEATURES.items():
-        if asked[feature] and feature not in KERNELS[run.kernel]:
-            return f"{run.kernel} {lacking}"
-    if run.kernel == "cudnn" and head_dim not in range(8, run.tuning.largest_head + 1, 8):
-        return f"cudnn needs a head size of 8, 16, ... {run.tuning.largest_head}"
-    if run.kernel == "cudnn" and asked["segments"] and time > LONGEST_MASK:
+        if asked[feature] and feature not in KERNELS[execution.kernel]:
+            return f"{execution.kernel} {lacking}"
+    if execution.kernel == "cudnn" and head_dim not in range(
+        8, execution.tuning.largest_head + 1, 8
+    ):
+        return f"cudnn needs a head size of 8, 16, ... {execution.tuning.largest_head}"
+    if execution.kernel == "cudnn" and asked["segments"] and time > LONGEST_MASK:
         return f"cudnn's mask for packed examples is too large past {LONGEST_MASK:,} tokens"
     return None
 
@@ -79,7 +81,7 @@ _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses",
 
 @contextlib.contextmanager
 def noting_uses() -> Iterator[list[Use]]:
-    """Of whatever is traced meanwhile, so also of layers that are not ours."""
+    """Collects the uses of whatever is traced meanwhile, so also of layers that are not ours."""
     uses: list[Use] = []
     before = _uses.set(uses)
     try:
@@ -95,27 +97,29 @@ def fused_attention(
     v: Keys,
     visible: Visibility,
     dropout: Dropout,
-    run: Execution,
+    execution: Execution,
 ) -> Queries:
     """Each device runs the kernel on its own part of the batch and the heads."""
     # Imported only now, as Pallas is slow to load.
-    kernel = importlib.import_module(f"minillm_jax._ops.{ACCELERATORS[run.kernel]}").attention
+    kernel = importlib.import_module(f"minillm_jax._ops.{ACCELERATORS[execution.kernel]}").attention
 
     def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         if (uses := _uses.get()) is not None:
             asked = (visible.window, segments is not None, dropout.rate * dropout.active)
             uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked, visible.cap))
-        return kernel(q, k, v, visible._replace(segments=segments), dropout, run)
+        return kernel(q, k, v, visible._replace(segments=segments), dropout, execution)
 
-    q, k, v = (x.astype(run.matmul_dtype) for x in (q, k, v))  # Others' layers may give float32.
-    if run.mesh is None:
+    q, k, v = (
+        x.astype(execution.matmul_dtype) for x in (q, k, v)
+    )  # Others' layers may give float32.
+    if execution.mesh is None:
         return on_one_device(q, k, v, visible.segments)
     # Left to split cuDNN's call itself, JAX puts a pointer in the program, and no cache knows it.
-    heads = sharding(run.mesh, "batch", None, "heads", shape=k.shape).spec
-    rows = sharding(run.mesh, "batch", shape=k.shape).spec
+    heads = sharding(execution.mesh, "batch", None, "heads", shape=k.shape).spec
+    rows = sharding(execution.mesh, "batch", shape=k.shape).spec
     return jax.shard_map(
         on_one_device,
-        mesh=run.mesh,
+        mesh=execution.mesh,
         in_specs=(*[heads] * 3, rows),
         out_specs=heads,
         check_vma=False,

@@ -11,7 +11,7 @@ import numpy as np
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 from jaxtyping import Array, Float, Int
 
-from minillm_jax._model.config import Activation
+from minillm_jax._base.types import Activation
 from minillm_jax._ops import chunked_loss, plain
 from minillm_jax._ops.chunked_loss import Logits, PerRow
 from minillm_jax._ops.dropout import Dropout
@@ -29,7 +29,7 @@ def attention(
     v: Keys,
     visible: Visibility,
     dropout: Dropout,
-    run: Execution,
+    execution: Execution,
 ) -> Queries:
     """On one device's part of the batch and the heads."""
     time, dim, window = q.shape[1], q.shape[3], visible.window
@@ -43,13 +43,15 @@ def attention(
     if visible.segments is not None or (window and dropout.active):
         mask, window = visible.mask(time + padding)[:, None], None  # It has no window with either.
     out = dot_product_attention(
-        *(q, k, v),
+        q,
+        k,
+        v,
         mask=mask,
         scale=dim**-0.5,
         mask_type=MaskType.CAUSAL,
         sliding_window_length=window,
         dropout_rate=dropout.rate if dropout.active else 0.0,
-        seed=zlib.crc32(repr((run.tuning.dropout_seed, dropout.place)).encode()) >> 1,
+        seed=zlib.crc32(repr((execution.tuning.dropout_seed, dropout.place)).encode()) >> 1,
     )
     return out[:, :time]
 

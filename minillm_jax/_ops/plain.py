@@ -8,10 +8,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm_jax._model.config import Activation
-from minillm_jax._model.tokens import IGNORED_TARGET, Tokens
+from minillm_jax._base.types import Activation
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.token_ids import IGNORED_TARGET, Tokens
 from minillm_jax._ops.visibility import Visibility, capped
 
 Inputs = Float[Array, "rows in"]
@@ -29,8 +29,10 @@ def embed(table: Weight, tokens: Tokens) -> Float[Array, "batch time d_model"]:
     return jnp.asarray(table).at[tokens].get(mode="fill", wrap_negative_indices=False)
 
 
-def linear(run: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None) -> Outputs:
-    return run.einsum("ti,oi->to", x, weight, out)
+def linear(
+    execution: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None
+) -> Outputs:
+    return execution.einsum("ti,oi->to", x, weight, out)
 
 
 def rms_norm(x: Vectors, weight: Float[Array, " dim"], eps: float) -> Vectors:
@@ -47,28 +49,30 @@ def gated(activation: Activation, gate: Vectors, up: Vectors) -> Vectors:
 
 
 def attention(
-    q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout, run: Execution
+    q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout, execution: Execution
 ) -> Queries:
-    weights = attention_weights(q, k.swapaxes(1, 2), visible.mask(q.shape[1]), run, visible.cap)
-    return _weighted_sum(dropout(weights), v.swapaxes(1, 2), run)
+    weights = attention_weights(
+        q, k.swapaxes(1, 2), visible.mask(q.shape[1]), execution, visible.cap
+    )
+    return _weighted_sum(dropout(weights), v.swapaxes(1, 2), execution)
 
 
 def attention_weights(
-    q: Queries, k: KeysByHead, mask: Mask, run: Execution, cap: float | None = None
+    q: Queries, k: KeysByHead, mask: Mask, execution: Execution, cap: float | None = None
 ) -> Float[Array, "batch heads time source"]:
     batch, time, heads, dim = q.shape
     # Heads go first, and the queries that share a KV head become rows of one matmul.
     rows = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
-    scores = capped(run.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32) * dim**-0.5, cap)
+    scores = capped(execution.einsum("bhtd,bhsd->bhts", rows, k, jnp.float32) * dim**-0.5, cap)
     scores = jnp.where(mask[:, None], scores.reshape(batch, heads, time, -1), -jnp.inf)
     return jax.nn.softmax(scores, axis=-1)
 
 
 def _weighted_sum(
-    weights: Float[Array, "batch heads time source"], v: KeysByHead, run: Execution
+    weights: Float[Array, "batch heads time source"], v: KeysByHead, execution: Execution
 ) -> Queries:
     batch, heads, time, source = weights.shape
-    mixed = run.einsum("bhts,bhsd->bhtd", weights.reshape(batch, v.shape[1], -1, source), v)
+    mixed = execution.einsum("bhts,bhsd->bhtd", weights.reshape(batch, v.shape[1], -1, source), v)
     return mixed.reshape(batch, heads, time, -1).swapaxes(1, 2)
 
 
@@ -92,13 +96,13 @@ def cached_attention(
     slot: Int[Array, ""],
     mask: Mask,
     dropout: Dropout,
-    run: Execution,
+    execution: Execution,
     cap: float | None = None,
 ) -> tuple[Queries, LayerCache]:
     """Writes the new keys and values from `slot` on, and attends to the slots in the `mask`."""
     cache = cache.write(k, v, slot)
-    weights = attention_weights(q, cache.keys, mask, run, cap)
-    return _weighted_sum(dropout(weights), cache.values, run), cache
+    weights = attention_weights(q, cache.keys, mask, execution, cap)
+    return _weighted_sum(dropout(weights), cache.values, execution), cache
 
 
 def log_probs(

@@ -32,7 +32,7 @@ class _How(NamedTuple):
     visible: Visibility
     """Without its segments, which are traced."""
     dropout_rate: float
-    run: Execution
+    execution: Execution
 
     def columns(self, row: Index, k: Columns) -> tuple[Index | int, Index | int]:
         """From which tile, and up to which, anything is visible to a row of tiles."""
@@ -44,10 +44,10 @@ class _How(NamedTuple):
         return jnp.maximum(row - reach, 0), end
 
 
-def tile_size(time: int, run: Execution) -> int:
+def tile_size(time: int, execution: Execution) -> int:
     """On a CPU, small enough to skip most of the masked half, and to stay in the cache."""
     on_cpu = 64 if time <= 512 else 128 if time <= 1024 else 256
-    return run.tuning.block or (on_cpu if run.platform == "cpu" else 512)
+    return execution.tuning.block or (on_cpu if execution.platform == "cpu" else 512)
 
 
 def tiled_attention(
@@ -56,10 +56,10 @@ def tiled_attention(
     v: Keys,
     visible: Visibility,
     dropout: Dropout,
-    run: Execution,
+    execution: Execution,
 ) -> Queries:
     batch, time, heads, dim = q.shape
-    size = tile_size(time, run)
+    size = tile_size(time, execution)
 
     def cut(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -time % size)] + [(0, 0)] * (x.ndim - 2))
@@ -73,19 +73,19 @@ def tiled_attention(
     if not visible.causal:  # Nothing else hides the padding at the end.
         is_real = cut(jnp.ones((batch, time), jnp.int32))
         segments = is_real if segments is None else 2 * segments + is_real
-    how = _How(visible._replace(segments=None), dropout.rate, run)
-    attend = _with_own_backward if run.shortcuts else _attend
+    how = _How(visible._replace(segments=None), dropout.rate, execution)
+    attend = _with_own_backward if execution.custom_vjp else _attend
     out = attend(how, *map(heads_first, (q, k, v)), segments, dropout.key)
     out = out.reshape(-1, batch, heads, size, dim).transpose(1, 0, 3, 2, 4)
-    return out.reshape(batch, -1, heads, dim)[:, :time].astype(run.matmul_dtype)
+    return out.reshape(batch, -1, heads, dim)[:, :time].astype(execution.matmul_dtype)
 
 
 def _scores(
     how: _How, q: Array, k: Array, segments: SegmentTiles, i: Index, j: Index
 ) -> Float[Array, "batch kv_heads rows columns"]:
-    """Of tile `i` of the queries, which is `q`, and tile `j` of the keys, which is `k`."""
+    """The scores of `q`, which is tile `i` of the queries, and `k`, tile `j` of the keys."""
     rows, (size, dim) = q.shape[2], k.shape[2:]
-    scores = how.run.einsum("bhtd,bhsd->bhts", q, k, jnp.float32) * dim**-0.5
+    scores = how.execution.einsum("bhtd,bhsd->bhts", q, k, jnp.float32) * dim**-0.5
     scores = capped(scores, how.visible.cap)
     offsets = jnp.arange(size)
     visible = how.visible.in_reach(i * size + offsets[:, None], j * size + offsets[None])[None]
@@ -103,7 +103,7 @@ def _forward(
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, shrink = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
         kept = Dropout(how.dropout_rate, key).at(i).at(j)(weights)
-        mixed = how.run.einsum("bhts,bhsd->bhtd", kept, qkv[2], jnp.float32)
+        mixed = how.execution.einsum("bhts,bhsd->bhtd", kept, qkv[2], jnp.float32)
         return peak, total * shrink + weights.sum(-1, keepdims=True), out * shrink + mixed
 
     def row_of_tiles(i: Index) -> tuple[Array, Array]:
@@ -116,7 +116,7 @@ def _forward(
 
         zero = jnp.zeros(q.shape[1:], jnp.float32)
         sums = (zero[..., :1] + MASKED, zero[..., :1], zero)
-        if how.run.shortcuts:
+        if how.execution.custom_vjp:
             sums = jax.lax.fori_loop(
                 first, end, lambda j, sums: add_tile(i, j, (q[i], k[j], v[j]), sums), sums
             )
@@ -126,14 +126,14 @@ def _forward(
         peak, total, out = sums
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
-    each = row_of_tiles if how.run.shortcuts else jax.checkpoint(row_of_tiles)
+    each = row_of_tiles if how.execution.custom_vjp else jax.checkpoint(row_of_tiles)
     out, log_total = jax.lax.map(each, jnp.arange(len(q)))
     return out, (q, k, v, segments, key, out, log_total)
 
 
 def _backward(how: _How, saved: Saved, d_out: Rows) -> tuple[Rows, Columns, Columns, None, None]:
     q, k, v, segments, key, out, log_total = saved
-    einsum = functools.partial(how.run.einsum, out=jnp.float32)
+    einsum = functools.partial(how.execution.einsum, out=jnp.float32)
     baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True)
 
     # The keys' and values' gradients are summed transposed: on a CPU, a matmul that sums over the

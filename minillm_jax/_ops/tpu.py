@@ -19,16 +19,16 @@ def attention(
     v: Keys,
     visible: Visibility,
     dropout: Dropout,
-    run: Execution,
+    execution: Execution,
 ) -> Queries:
     """On one device's part of the batch and the heads."""
     assert not dropout.active
     (_, time, heads, dim), segments = q.shape, visible.segments
     least = time + -time % LANES
-    block = min(run.tuning.block or next(size for size in BLOCKS if least % size == 0), least)
+    block = min(execution.tuning.block or next(size for size in BLOCKS if least % size == 0), least)
     padding = -time % block  # At the end, where no real position can see it.
     length = time + padding
-    block_of_dq = None if run.tuning.fused_backward else block
+    block_of_dq = None if execution.tuning.fused_backward else block
     blocks = splash.BlockSizes(
         block_q=block,
         block_kv=block,
@@ -36,7 +36,7 @@ def attention(
         block_kv_dkv=block,
         block_q_dq=block_of_dq,
         block_kv_dq=block_of_dq,
-        use_fused_bwd_kernel=run.tuning.fused_backward,
+        use_fused_bwd_kernel=execution.tuning.fused_backward,
     )
     of_a_head: splash.Mask = splash.CausalMask((length, length))
     if visible.window is not None:
@@ -46,7 +46,7 @@ def attention(
         block_sizes=blocks,
         attn_logits_soft_cap=visible.cap,
         residual_checkpoint_name="attention",
-        interpret=run.platform == "cpu",
+        interpret=execution.platform == "cpu",
     )
 
     def heads_first(x: Array) -> Array:

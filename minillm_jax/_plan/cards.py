@@ -12,7 +12,7 @@ import jax
 from jax._src import xla_bridge
 from jax.experimental import topologies
 
-from minillm_jax._errors import InputError, require
+from minillm_jax._base.errors import InputError, require
 from minillm_jax._plan.stand_in import WHAT_IT_IS, stand_in_for_cudnn
 
 NODE = 8  # Cards.
@@ -28,9 +28,9 @@ class Card(NamedTuple):
     gigabytes_per_s: int
     l2_mib: float
     shared_kib: int
-    """Of each core."""
+    """For each core."""
     threads: int = 2048
-    """Of each core."""
+    """For each core."""
 
     def description(self) -> str:
         """A `GpuTargetConfigProto` as text."""
@@ -79,7 +79,14 @@ CARDS = {
     "gb300": Card("NVIDIA GB300", "10.3", 297020948480, 152, 2.07, 7928, 129.25, 228),
     "rtx6000pro": Card(
         "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
-        *("12.0", 103079215104, 188, 2.6, 1792, 128, 100, 1536),
+        "12.0",
+        103079215104,
+        188,
+        2.6,
+        1792,
+        128,
+        100,
+        1536,
     ),
 }
 
@@ -121,7 +128,7 @@ class Cards(NamedTuple):
     def stand_ins(self, kernel: str) -> list[str]:
         """Where this compilation differs from one on the card."""
         untuned = "matmul kernels are not tuned, so a card may choose and fuse others"
-        return [WHAT_IT_IS] * (kernel == "cudnn") + [untuned]
+        return ([WHAT_IT_IS] if kernel == "cudnn" else []) + [untuned]
 
     @contextlib.contextmanager
     def devices(self) -> Iterator[list[jax.Device]]:

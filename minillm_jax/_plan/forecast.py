@@ -7,41 +7,40 @@ from typing import Any
 
 import jax
 
-from minillm_jax._hardware import stated_rates
-from minillm_jax._limits import require_within
-from minillm_jax._model.weights import flops_per_token
+from minillm_jax._base.hardware import stated_rates
+from minillm_jax._base.limits import require_within
+from minillm_jax._model.sizes import flops_per_token
+from minillm_jax._ops.sharding import MeshShape
 from minillm_jax._plan.program import Program
 from minillm_jax._plan.topology import Topology
-from minillm_jax._sharding import MeshShape, possible_meshes
-from minillm_jax._train.compiled import Compiled, compile_ahead
-from minillm_jax._train.placement import place
-from minillm_jax._train.resolve import Resolved
-from minillm_jax._train.search import search
-from minillm_jax._train.step import trace_step
-from minillm_jax._train.workload import Workload
+from minillm_jax._train.devices.compiled import Compiled, compile_ahead
+from minillm_jax._train.devices.mesh import possible_meshes
+from minillm_jax._train.devices.placement import mesh_shape, place, placement_settings
+from minillm_jax._train.devices.search import search
+from minillm_jax._train.settings.config import DeviceConfig
+from minillm_jax._train.setup.job import Job
 
 STATE_BYTES_PER_PARAMETER = 12
 
 
-def best_layout(resolved: Resolved, topology: Topology, packed: bool) -> Compiled:
-    work = resolved.workload
-    require_within("batch_size", work.batch_size)
+def best_layout(job: Job, topology: Topology, packed: bool) -> Compiled:
+    require_within("batch_size", job.config.batch.batch_size)
     with topology.devices() as devices:
 
-        def compile_for(chosen: Workload) -> Compiled:
-            plan = resolved.plan(placement := place(chosen, devices, packed=packed))
-            step = trace_step(plan, (work.batch_size, work.seq_len), packed)
-            return compile_ahead(placement, plan, step)
+        def compile_for(choices: DeviceConfig) -> Compiled:
+            step = job.step(place(job, devices, packed=packed, choices=choices))
+            return compile_ahead(step, step.trace(job.batch_shape, packed))
 
-        return search(work, _meshes(work, devices, topology.memory), topology.memory, compile_for)
+        return search(job, _meshes(job, devices, topology.memory), topology.memory, compile_for)
 
 
-def forecast(compiled: Compiled, work: Workload, topology: Topology, mfu: float) -> dict[str, Any]:
-    rates, run = stated_rates(topology.kind), compiled.placement.run
-    assert rates and work.config
-    tokens, text = work.batch_size * work.seq_len, compiled.program and compiled.program.as_text()
-    at_peak = tokens * flops_per_token(work.config, work.seq_len) / (rates.flops * topology.chips)
-    kernel, program = run.kernel, Program(text or "")
+def forecast(compiled: Compiled, job: Job, topology: Topology, mfu: float) -> dict[str, Any]:
+    rates, execution = stated_rates(topology.kind), compiled.step.execution
+    model = job.model.decoder_config
+    assert rates and model
+    tokens, text = math.prod(job.batch_shape), compiled.program and compiled.program.as_text()
+    at_peak = tokens * flops_per_token(model, job.seq_len) / (rates.flops * topology.chips)
+    kernel, program = execution.kernel, Program(text or "")
     if text and kernel == "splash" and not re.search(r"splash_mha_fwd.*tpu_custom_call", text):
         kernel = "xla"  # No layer could use it.
     moved = roofline = None
@@ -62,9 +61,9 @@ def forecast(compiled: Compiled, work: Workload, topology: Topology, mfu: float)
         "peak_bytes": int(compiled.peak_bytes) if math.isfinite(compiled.peak_bytes) else None,
         "chip_bytes": topology.memory,
         "attention": kernel,
-        "why_this_attention": compiled.placement.why_this_kernel,
+        "why_this_attention": execution.why_this_kernel,
         "collectives": program.collectives(),
-        **compiled.placement.settings(),
+        **placement_settings(job, execution),
         "compile_seconds": round(compiled.seconds, 1),
         "bytes_outside_matmuls": moved,
         "roofline": roofline,
@@ -73,10 +72,10 @@ def forecast(compiled: Compiled, work: Workload, topology: Topology, mfu: float)
     }
 
 
-def _meshes(work: Workload, devices: Sequence[jax.Device], memory: int) -> list[MeshShape]:
+def _meshes(job: Job, devices: Sequence[jax.Device], memory: int) -> list[MeshShape]:
     """The one that `train` would take, and then the one that splits the state furthest."""
-    usual = work.mesh_shape(devices)
-    possible = possible_meshes(len(devices), work.config, work.batch_size)
-    furthest = usual if work.mesh else min(possible, key=lambda mesh: mesh.data)
-    state = STATE_BYTES_PER_PARAMETER * work.parameters / (usual.fsdp * usual.tensor)
-    return [usual] * (usual != furthest and state < memory) + [furthest]
+    usual = mesh_shape(job, devices, asked := job.config.device.mesh)
+    possible = possible_meshes(len(devices), job.model.decoder_config, job.config.batch.batch_size)
+    furthest = usual if asked else min(possible, key=lambda mesh: mesh.data)
+    state = STATE_BYTES_PER_PARAMETER * job.model.skeleton.parameters / (usual.fsdp * usual.tensor)
+    return [usual, furthest] if usual != furthest and state < memory else [furthest]

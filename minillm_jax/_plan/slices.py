@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from minillm_jax._errors import import_extra
-from minillm_jax._limits import GIB
+from minillm_jax._base.errors import import_extra
+from minillm_jax._base.limits import GIB
 
 FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 CUBES = (

@@ -1,6 +1,6 @@
 """The hardware that a step can be compiled for, by name."""
 
-from minillm_jax._errors import InputError
+from minillm_jax._base.errors import InputError
 from minillm_jax._plan.cards import CARDS, Cards
 from minillm_jax._plan.slices import SLICES, Slice
 

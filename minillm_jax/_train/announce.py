@@ -8,22 +8,38 @@ from typing import Any
 
 import jax
 
-from minillm_jax._data.records import MASKED
-from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._data.view import LEGEND, shown
-from minillm_jax._errors import log, some_of
-from minillm_jax._objective import Objective
+from minillm_jax._base.errors import log, some_of
+from minillm_jax._checkpoint import migrations
+from minillm_jax._data.batches.view import LEGEND, shown
+from minillm_jax._data.read.records import MASKED
+from minillm_jax._data.text.tokenizer import Tokenizer
 from minillm_jax._ops import cpu
-from minillm_jax._storage.run_folder import RunRecord
-from minillm_jax._train.feed import Feed
-from minillm_jax._train.placement import Placement
-from minillm_jax._train.recipe import Recipe
-from minillm_jax._train.step import StepPlan
-from minillm_jax._train.workload import Workload
+from minillm_jax._train.devices.placement import placement_settings
+from minillm_jax._train.feed.feed import Feed
+from minillm_jax._train.settings.recipe import Recipe
+from minillm_jax._train.setup.job import Job
+from minillm_jax._train.step import Step
 
 MOST_SOURCES = 100
 LONGEST_RUN = 300
 TO_SCALE = "In a new run, --scale-schedule fits the whole schedule to its length."
+
+
+def announce_step(job: Job, step: Step, done: int) -> None:
+    stored = (job.before and job.before.settings) or {}  # Those of the run's last start.
+    announce_placement(job, step, stored, done)
+    _announce_optimizers(step)
+    precision, record = step.execution.precision, job.record
+    has_own_code = record.module or record.loss_fn
+    if migrations.predates_corrections(job.before) and has_own_code and precision != "float32":
+        log.warning(
+            "The precision %s now reaches the matmuls of your own code too, so this run rounds "
+            "differently from here on.",
+            precision,
+        )
+    _announce_schedule(
+        step.optimizer.schedule, job.steps, stored.get("steps", job.steps), job.given
+    )
 
 
 def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
@@ -32,8 +48,12 @@ def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
         epochs = steps * feed.batch_size * supply.share / count
         log.info(
             "Data: %s has %s tokens in %s sequences, and gets %.3g%% of %s steps: %.3g epochs.",
-            *(supply.data.name, f"{len(supply.sequences.split.tokens):,}", f"{count:,}"),
-            *(100 * supply.share, f"{steps:,}", epochs),
+            supply.data.name,
+            f"{len(supply.sequences.split.tokens):,}",
+            f"{count:,}",
+            100 * supply.share,
+            f"{steps:,}",
+            epochs,
         )
         if header and header.report.other_fields and supply.data.is_own:
             log.info("Its other fields are not used: %s.", some_of(header.report.other_fields))
@@ -41,29 +61,30 @@ def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
         log.info("Data: and %d more sources.", len(feed.supplies) - MOST_SOURCES)
     examples = [x for x in feed.supplies if x.sequences.split.kind in MASKED]
     for supply in (examples or feed.supplies)[: bool(examples or is_fine_tuning)]:
-        tokenizer = supply.data.store.tokenizer or Tokenizer.of_model(feed.companions, None)
+        tokenizer = supply.data.store.tokenizer or Tokenizer.of_model(feed.sidecars, None)
         first = [supply.sequences[row][0] for row in range(supply.sequences.group)]
         text = shown(first, tokenizer, LONGEST_RUN)
         log.info("The model will see this; %s:\n%s", LEGEND, text)
 
 
-def announce_placement(
-    work: Workload, placement: Placement, objective: Objective, stored: Mapping[str, Any], done: int
-) -> None:
-    """`stored` are the settings of the run's last start."""
-    layout, count = placement.settings(), f"{objective.learning_parameters:,}"
-    count += f" of {work.parameters:,}" if objective.frozen else ""
+def announce_placement(job: Job, step: Step, stored: Mapping[str, Any], done: int) -> None:
+    execution, layout = step.execution, placement_settings(job, step.execution)
+    count = f"{step.objective.learning_parameters:,}"
+    count += f" of {job.model.skeleton.parameters:,}" if job.frozen else ""
     log.info(
         "Training %s parameters on %d x %s, %d x %d tokens a step (%s).",
-        *(count, jax.device_count(), jax.devices()[0].device_kind),
-        *(work.batch_size, work.seq_len, ", ".join(f"{k} {v}" for k, v in layout.items())),
+        count,
+        jax.device_count(),
+        jax.devices()[0].device_kind,
+        *job.batch_shape,
+        ", ".join(f"{name} {value}" for name, value in layout.items()),
     )
-    if work.config:
-        log.info("Attention: %s (%s).", placement.run.kernel, placement.why_this_kernel)
-        if (run := placement.run).forms == "cpu":
+    if job.model.decoder_config:
+        log.info("Attention: %s (%s).", execution.kernel, execution.why_this_kernel)
+        if execution.forms == "cpu":
             log.info("Products and loss: our kernels for CPUs.")
-        elif run.platform == "cpu":
-            why = cpu.obstacle(run) or placement.why_this_kernel
+        elif execution.platform == "cpu":
+            why = cpu.obstacle(execution) or execution.why_this_kernel
             log.info("Products and loss: xla (our faster kernels are off, as %s).", why)
     if done:
         log.info("Resuming from step %d.", done)
@@ -74,11 +95,11 @@ def announce_placement(
         )
 
 
-def announce_optimizers(plan: StepPlan) -> None:
-    if not (matrices := plan.optimizer.matrices):
+def _announce_optimizers(step: Step) -> None:
+    if not (matrices := step.optimizer.matrices):
         return
-    weights = plan.objective.skeleton.weights
-    rest = [name for name in weights if name not in (*matrices, *plan.objective.frozen)]
+    weights = step.objective.skeleton.weights
+    rest = [name for name in weights if name not in (*matrices, *step.objective.frozen)]
     for optimizer, names in (("Muon", matrices), ("AdamW", rest)):
         count = sum(math.prod(weights[name].shape) for name in names)
         kinds = dict.fromkeys(re.sub(r"\.[0-9]+\.", ".*.", name) for name in names)
@@ -87,17 +108,7 @@ def announce_optimizers(plan: StepPlan) -> None:
         )
 
 
-def announce_corrections(record: RunRecord, placement: Placement) -> None:
-    """For a run that an earlier release began."""
-    if (record.module or record.loss_fn) and placement.run.precision != "float32":
-        log.warning(
-            "The precision %s now reaches the matmuls of your own code too, so this run rounds "
-            "differently from here on.",
-            placement.run.precision,
-        )
-
-
-def announce_schedule(
+def _announce_schedule(
     recipe: Recipe | None, steps: int, steps_before: int, given: Mapping[str, Any]
 ) -> None:
     if recipe is None:
@@ -107,17 +118,24 @@ def announce_schedule(
         log.warning(
             "Extending the run from %d to %d steps. Its schedule stays as it was, so the new steps "
             "get a learning rate from %.3g to %.3g.",
-            *(steps_before, steps, first, last),
+            steps_before,
+            steps,
+            first,
+            last,
         )
     elif steps < recipe.warmup_steps:
         log.warning(
             "The run ends inside its warmup of %d steps, at %.3g%% of the peak learning rate. %s",
-            *(recipe.warmup_steps, 100 * steps / recipe.warmup_steps),
+            recipe.warmup_steps,
+            100 * steps / recipe.warmup_steps,
             TO_SCALE if steps < recipe.schedule_steps else "See --warmup-steps.",
         )
     elif steps < recipe.schedule_steps and recipe.schedule != "constant":
         log.log(
             logging.INFO if "schedule_steps" in given else logging.WARNING,
             "The run ends at step %d of a schedule of %d, with a learning rate of %.3g. %s",
-            *(steps, recipe.schedule_steps, recipe.learning_rate(steps), TO_SCALE),
+            steps,
+            recipe.schedule_steps,
+            recipe.learning_rate(steps),
+            TO_SCALE,
         )

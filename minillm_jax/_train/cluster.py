@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -12,18 +11,10 @@ import jax
 from jax._src import hardware_utils, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
-from minillm_jax._errors import require
+from minillm_jax._base.errors import require
 
 HEARTBEAT_SECONDS = 30
 NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
-
-
-@dataclass(frozen=True)
-class Cluster:
-    multihost: bool = False
-    coordinator: str | None = None
-    num_processes: int | None = None
-    process_id: int | None = None
 
 
 def join_hosts(
@@ -116,7 +107,7 @@ def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
 
 
 def _slurm_tasks() -> int:
-    """Of this step. A batch script that calls no srun is alone, however many tasks it asked for."""
+    """The tasks of this step. A batch script that calls no srun is alone."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minillm_jax._errors import InputError, require
-from minillm_jax._objective import require_free_name
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._train.objective import require_free_name
 
 
 class Event:

@@ -14,9 +14,9 @@ from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from minillm_jax._errors import InputError, require
-from minillm_jax._files import children, remove
-from minillm_jax._terminal import take_lost_reader
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._base.terminal import take_lost_reader
+from minillm_jax._io.paths import children, remove
 
 
 def is_first() -> bool:
@@ -31,7 +31,7 @@ def gather(value: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def together(mild: type[InputError] | None = None) -> Iterator[None]:
+def all_or_fail(mild: type[InputError] | None = None) -> Iterator[None]:
     """All hosts leave this block at once, and if one failed, all raise.
 
     They raise a `mild` error only if none of them met a worse one.
@@ -60,7 +60,7 @@ def require_shared(folder: epath.Path) -> None:
     if jax.process_count() == 1:
         return
     probe = folder / f".probe-{gather(secrets.randbits(32))[0]}"
-    with together():
+    with all_or_fail():
         if is_first():
             probe.write_bytes(b"")
     # Listing the folder also refreshes what a network file system has cached of it.

@@ -7,7 +7,6 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,23 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from minillm_jax._data.batches import on_devices
-from minillm_jax._errors import CheckFailed, HostFault, InputError, log, some_of, writing
-from minillm_jax._evaluate import Scorer
-from minillm_jax._progress import Advance, progress
-from minillm_jax._storage.checkpoint_writer import Writer
-from minillm_jax._storage.companions import with_companions
-from minillm_jax._storage.retention import Retention
-from minillm_jax._storage.run_folder import BASE, RunFolder
+from minillm_jax._base.errors import CheckFailed, HostFault, InputError, log, some_of, writing
+from minillm_jax._base.progress import Advance, progress
+from minillm_jax._checkpoint.checkpoint_writer import Writer
+from minillm_jax._checkpoint.retention import Retention
+from minillm_jax._checkpoint.run_folder import BASE, RunFolder
+from minillm_jax._checkpoint.sidecars import with_sidecars
+from minillm_jax._data.batches.batch import on_devices
 from minillm_jax._train import hosts
-from minillm_jax._train.allocator import release_freed_memory
+from minillm_jax._train.devices.allocator import release_freed_memory
+from minillm_jax._train.devices.mfu import tokens_at_peak
 from minillm_jax._train.events import Callback, Event, Listener
-from minillm_jax._train.feed import Feed
-from minillm_jax._train.metrics import MetricsLog, open_metrics
+from minillm_jax._train.feed.feed import Feed
+from minillm_jax._train.logs.metrics import MetricsLog, open_metrics
+from minillm_jax._train.scoring import Scorer, validation_metrics
+from minillm_jax._train.setup.job import Job
 from minillm_jax._train.state import TrainState
-from minillm_jax._train.step import StepPlan, StepResult
-from minillm_jax._train.trainee import Trainee
-from minillm_jax._train.validation import validation_metrics
+from minillm_jax._train.step import Step, StepResult
 
 PROFILED_STEPS = 3
 STOPPED = "Stopped and saved at step %d; the same command resumes the run."
@@ -41,50 +40,18 @@ ENDS_WORSE = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cadence:
-    steps: int
-    save_every: int
-    keep: int
-    eval_every: int
-    eval_sequences: int
-    profile: bool
-    peak_tflops: float | None
-    save_at: tuple[str, ...]
-    learning_dynamics: bool
-
-    def is_due(self, every: int, done: int) -> bool:
-        return every > 0 and (done % every == 0 or done == self.steps)
-
-    def keeps(self, done: int) -> bool:
-        is_in_log = "log" in self.save_at and done & (done - 1) == 0
-        return is_in_log or done in self.named_steps
-
-    def saves(self, done: int) -> bool:
-        is_due = self.is_due(self.save_every, done) if done else self.learning_dynamics
-        return is_due or self.keeps(done)
-
-    @functools.cached_property
-    def named_steps(self) -> set[int]:
-        return {int(step) for step in self.save_at if step != "log"}
-
-
 class Loop:
+    """Takes a job's steps, and logs, validates and saves between them."""
+
     def __init__(
-        self,
-        run: RunFolder,
-        cadence: Cadence,
-        plan: StepPlan,
-        feed: Feed,
-        model: Trainee,
-        callbacks: Sequence[Listener] = (),
-        tokens_at_peak: float | None = None,
+        self, run_dir: RunFolder, job: Job, step: Step, feed: Feed, callbacks: Sequence[Listener]
     ) -> None:
-        assert plan.objective.run.mesh is not None
-        self.run, self.cadence, self.plan, self.feed = run, cadence, plan, feed
-        self.model, self.callbacks, self.mesh = model, callbacks, plan.objective.run.mesh
-        self.scorer = Scorer(plan.objective, feed.batch_size // plan.microbatches)
-        self.writer, self.tokens_at_peak = Writer(), tokens_at_peak
+        assert step.execution.mesh is not None
+        self.run_dir, self.job, self.step, self.feed = run_dir, job, step, feed
+        self.model, self.callbacks, self.mesh = job.model, callbacks, step.execution.mesh
+        self.config = job.config.checkpoint
+        self.scorer = Scorer(step.objective, feed.batch_size // step.execution.microbatches)
+        self.writer, self.tokens_at_peak = Writer(), tokens_at_peak(job)
         self.metrics: MetricsLog | None = None
         self.clock = time.perf_counter()
         self.saved, self.best_loss, self.has_a_fallback = 0, math.inf, False
@@ -92,27 +59,27 @@ class Loop:
 
     def train(self, state: TrainState, done: int, is_fine_tuning: bool = False) -> TrainState:
         stop, self.saved = hosts.StopRequest(self.mesh), done
-        self.retention, self.record = Retention(self.run, done), self.run.record()
+        self.retention, self.record = Retention(self.run_dir, done), self.run_dir.record()
         self.best_loss = self.retention.best_loss
         with contextlib.ExitStack() as stack:
             stack.enter_context(stop.listening())
             if hosts.is_first():
-                self.metrics = stack.enter_context(open_metrics(self.run.path, done))
+                self.metrics = stack.enter_context(open_metrics(self.run_dir.path, done))
             stack.callback(self.writer.wait)
-            if is_fine_tuning and not done and self.feed.validation and self.cadence.eval_every:
+            if is_fine_tuning and not done and self.feed.validation and self.config.eval_every:
                 self._validate_the_start(state)
             self._begin(state, done)
             for callback in (x for x in self.callbacks if isinstance(x, Callback)):
                 callback.on_start(done, functools.partial(self._copy_of_model, state))
                 stack.callback(callback.on_end)
-            advance = stack.enter_context(progress("Training", self.cadence.steps, done))
+            advance = stack.enter_context(progress("Training", self.job.steps, done))
             state, done, signalled = self._steps(state, done, stop, advance)
-            is_over_keep = self.cadence.keep == 1 and self.has_a_fallback
+            is_over_keep = self.config.keep == 1 and self.has_a_fallback
             if is_over_keep and not signalled and self._gives_a_finite_loss(state, done):
                 self._prune_the_fallback()
             self.writer.wait()
             hosts.gather(0)  # No host may return before the first has committed.
-        if done < self.cadence.steps or stop.failure:
+        if done < self.job.steps or stop.failure:
             log.warning(STOPPED, done)
             if stop.failure:
                 raise stop.failure
@@ -120,7 +87,7 @@ class Loop:
         first, last = self.record.first_val_loss, self.last_val_loss
         if first is not None and last is not None and last > first:
             log.warning(ENDS_WORSE, last, first, min(self.best_loss, last))
-        log.info("Finished step %d; the run is in %s.", done, self.run.path)
+        log.info("Finished step %d; the run is in %s.", done, self.run_dir.path)
         return state
 
     def _validate_the_start(self, state: TrainState) -> None:
@@ -128,46 +95,45 @@ class Loop:
         log.info("Step 0: validation loss %.4f.", loss)
         if math.isfinite(loss):
             self.record = dataclasses.replace(self.record, first_val_loss=loss)
-        with hosts.together(), writing(self.run.path):
+        with hosts.all_or_fail(), writing(self.run_dir.path):
             if hosts.is_first():
-                self.run.amend(first_val_loss=self.record.first_val_loss)
+                self.run_dir.amend(first_val_loss=self.record.first_val_loss)
 
     def _validation(self, state: TrainState) -> dict[str, float]:
-        sets, most = self.feed.validation, self.cadence.eval_sequences
+        sets, most = self.feed.validation, self.config.eval_sequences
         return validation_metrics(self.scorer, sets, state.of_module, most)
 
     def _begin(self, state: TrainState, done: int) -> None:
-        with hosts.together():
-            steps = self.run.steps()
-            for step in filter(self.cadence.keeps, steps if hosts.is_first() else ()):
-                self.run.keep(step)
-        cadence = self.cadence
-        missed = {x for x in cadence.named_steps if not done <= x <= cadence.steps} - {*steps}
+        with hosts.all_or_fail():
+            steps = self.run_dir.steps()
+            for step in filter(self.config.keeps, steps if hosts.is_first() else ()):
+                self.run_dir.keep(step)
+        missed = {x for x in self.config.named_steps if not done <= x <= self.job.steps} - {*steps}
         if missed:
             log.warning(
                 "This launch does not reach --save-at %s.", some_of([*map(str, sorted(missed))])
             )
         if not steps and self.model.constants:
-            folder, base = self.run.path / BASE, state.parted(self.model.constants)[0]
-            with hosts.together(), writing(folder):
+            folder, base = self.run_dir.path / BASE, state.parted(self.model.constants)[0]
+            with hosts.all_or_fail(), writing(folder):
                 if hosts.is_first():
-                    self.run.begin_base()
+                    self.run_dir.begin_base()
             self.writer.save(folder, base.stored(), 0, None, on_commit=lambda: None)
             self.writer.wait()
-        if not steps and cadence.saves(0):
+        if not steps and self.job.saves_at(0):
             self._save(state, 0, self.record.first_val_loss)
 
     def _steps(
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance
     ) -> tuple[TrainState, int, int]:
-        cadence, schedule = self.cadence, self.plan.optimizer.schedule
-        take_step = self.plan.step
-        traced_from = min(done + 2, cadence.steps - 1)  # Past the compilation, if there is room.
+        job, schedule = self.job, self.step.optimizer.schedule
+        take_step = self.step.compiled
+        traced_from = min(done + 2, job.steps - 1)  # Past the compilation, if there is room.
         unwritten, signalled, self.clock = None, 0, time.perf_counter()
         with contextlib.ExitStack() as trace:
-            while done < cadence.steps and not signalled:
-                if cadence.profile and done == traced_from:
-                    trace.enter_context(_profiled(self.run.path / "profile"))
+            while done < job.steps and not signalled:
+                if job.config.monitoring.profile and done == traced_from:
+                    trace.enter_context(_profiled(self.run_dir.path / "profile"))
                 lr = schedule.learning_rate(done) if schedule else None
                 try:
                     batch = on_devices(self.feed.batches, done, self.feed.batch_size, self.mesh)
@@ -185,11 +151,11 @@ class Loop:
                 self.writer.raise_if_failed()
                 if unwritten:
                     self._write(unwritten, advance)
-                validating = self.feed.validation and cadence.is_due(cadence.eval_every, done)
+                validating = self.feed.validation and job.validates_at(done)
                 row = functools.partial(self._row, done, lr, result, batch.tokens.size)
                 unwritten, val_loss = self._called_back(done, row, state, bool(validating), stop)
                 signalled = stop.agreed()
-                saving = cadence.saves(done) or signalled
+                saving = job.saves_at(done) or signalled
                 # A CPU may have taken the step on this thread, and then there is no wait to hide.
                 if validating or saving or (jax.process_count() == 1 and result.loss.is_ready()):
                     self._write(unwritten, advance)
@@ -256,18 +222,18 @@ class Loop:
 
     def _copy_of_model(self, state: TrainState) -> Any:
         model = self.model.holding(jax.tree.map(jnp.copy, state.of_module))
-        return with_companions(model, self.feed.companions)
+        return with_sidecars(model, self.feed.sidecars)
 
     def _write(self, event: Event, advance: Advance) -> None:
         row = event.metrics
-        if self.cadence.keep == 1 and event.step == self.saved + 1:
+        if self.config.keep == 1 and event.step == self.saved + 1:
             self._prune_the_fallback()
         if self.metrics:
             self.metrics.write(row)
             if event.samples:
                 self.metrics.write_samples(event.step, event.samples)
         line = "step {step}  loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s"
-        advance(1, (line + "  MFU {mfu:.1%}" * bool(self.tokens_at_peak)).format(**row))
+        advance(1, (line + ("  MFU {mfu:.1%}" if self.tokens_at_peak else "")).format(**row))
         if "val_loss" in row:
             self.last_val_loss = row["val_loss"]
             each = [
@@ -279,39 +245,39 @@ class Loop:
     def _save(self, state: TrainState, step: int, val_loss: float | None) -> None:
         self.writer.wait()
         release_freed_memory()
-        with hosts.together(), writing(f"The checkpoint {self.run.checkpoint_path(step)}"):
+        with hosts.all_or_fail(), writing(f"The checkpoint {self.run_dir.checkpoint_path(step)}"):
             if self.metrics:
                 self.metrics.make_durable()
-                self.run.begin_checkpoint(step, self.cadence.keeps(step))
+                self.run_dir.begin_checkpoint(step, self.config.keeps(step))
 
         def after_the_commit() -> None:
             if not self.record.has_saved:
-                self.run.amend(has_saved=True)
+                self.run_dir.amend(has_saved=True)
                 self.record = dataclasses.replace(self.record, has_saved=True)
             self.retention.add(step, val_loss)
-            self.retention.prune(max(self.cadence.keep, 2))  # This one has yet to give a step.
+            self.retention.prune(max(self.config.keep, 2))  # This one has yet to give a step.
 
         arrays = state.parted(self.model.constants)[1].stored()
-        folder = self.run.checkpoint_path(step)
+        folder = self.run_dir.checkpoint_path(step)
         self.writer.save(folder, arrays, step, val_loss, after_the_commit, self._base_digest)
-        self.saved, self.has_a_fallback = step, bool(self.saved) or self.cadence.saves(0)
+        self.saved, self.has_a_fallback = step, bool(self.saved) or self.job.saves_at(0)
         self.best_loss = min(self.best_loss, math.inf if val_loss is None else val_loss)
 
     @functools.cached_property
     def _base_digest(self) -> str | None:
-        return self.run.base().digest if self.model.constants and hosts.is_first() else None
+        return self.run_dir.base().digest if self.model.constants and hosts.is_first() else None
 
     def _gives_a_finite_loss(self, state: TrainState, done: int) -> bool:
         """The last checkpoint takes no further step, so it is scored on its own batch."""
         if self.last_val_loss is not None:
             return True
-        rows = self.feed.batch_size // self.plan.microbatches
+        rows = self.feed.batch_size // self.step.execution.microbatches
         batch = on_devices(self.feed.batches, done - 1, rows, self.mesh)
         return math.isfinite(self.scorer.loss_of(state.of_module, batch))
 
     def _prune_the_fallback(self) -> None:
         def prune() -> None:
-            with writing(self.run.checkpoints):
+            with writing(self.run_dir.checkpoints):
                 self.retention.prune(1)
 
         if hosts.is_first():

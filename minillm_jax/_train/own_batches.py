@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from minillm_jax._data.batches import Batch, BatchSource
-from minillm_jax._errors import InputError, log, require
-from minillm_jax._model.tokens import IGNORED_TARGET, checked_tokens
+from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._data.batches.batch import Batch, BatchSource
+from minillm_jax._ops.token_ids import IGNORED_TARGET, checked_tokens
 
 Loader = Callable[[int], Any] | Iterable[Any]
 
@@ -31,7 +31,8 @@ class OwnBatches:
         self._numbered = None if callable(loader) else enumerate(loader)
         self._latest: tuple[int, Any] = (-1, None)
         self._said: set[str] = set()
-        self.is_of_an_earlier_release = False
+        self.counted_ignored_targets = False
+        """Whether the run began when a target of -100 still counted in the mean."""
 
     def first_shape(self) -> tuple[int, ...]:
         return _parsed(self._fetch(0)).tokens.shape
@@ -97,7 +98,7 @@ class OwnBatches:
         targets = checked_tokens(batch.targets, vocab_size, targets=True)
         require(np.isfinite(batch.mask).all(), "A batch's mask has a value that is not finite.")
         is_ignored = np.asarray(targets) == IGNORED_TARGET
-        if self.is_of_an_earlier_release and (is_ignored & (batch.mask != 0)).any():
+        if self.counted_ignored_targets and (is_ignored & (batch.mask != 0)).any():
             self._say_once(
                 "A target of -100 is now left out of the mean, so this run's loss and gradients "
                 "are larger from here on."

@@ -8,15 +8,22 @@ import jax.numpy as jnp
 from etils import epath
 from jax.sharding import Mesh
 
-from minillm_jax._errors import InputError, log, require
-from minillm_jax._model.initial import Shape
-from minillm_jax._model.skeleton import Arrays, Slot, shape_faults, shapes_of
-from minillm_jax._objective import Objective
-from minillm_jax._sharding import Axes, parameter_sharding
-from minillm_jax._storage.checkpoint import Checkpoint, DamagedCheckpoint
-from minillm_jax._storage.run_folder import BASE, MOMENTS, VARIABLES, WEIGHTS, RunFolder, prefixed
+from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._base.types import Shape
+from minillm_jax._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
+from minillm_jax._checkpoint.run_folder import (
+    BASE,
+    MOMENTS,
+    VARIABLES,
+    WEIGHTS,
+    RunFolder,
+    prefixed,
+)
+from minillm_jax._model.skeleton import Arrays, ArraySpec, shape_faults, shapes_of
+from minillm_jax._ops.sharding import Axes, parameter_sharding
 from minillm_jax._train import hosts
-from minillm_jax._train.optimizers import Optimizer
+from minillm_jax._train.objective import Objective
+from minillm_jax._train.optim.optimizers import Optimizer
 
 
 class TrainState(NamedTuple):
@@ -47,14 +54,14 @@ class TrainState(NamedTuple):
         return jax.tree.map(lambda array: array.sharding, self)
 
 
-def blank_arrays(slots: dict[str, Slot], mesh: Mesh | None) -> dict[str, Any]:
+def blank_arrays(slots: dict[str, ArraySpec], mesh: Mesh | None) -> dict[str, Any]:
     """Shapes, dtypes and shardings, with no values."""
     return {name: _blank(slot.shape, slot.dtype, slot.axes, mesh) for name, slot in slots.items()}
 
 
 def blank_state(objective: Objective, optimizer: Optimizer) -> TrainState:
     """An array of the optimizer that has a weight's name and shape is split as that weight is."""
-    slots, mesh = objective.skeleton.weights, objective.run.mesh
+    slots, mesh = objective.skeleton.weights, objective.execution.mesh
     state = TrainState(
         blank_arrays(slots, mesh), blank_arrays(objective.skeleton.variables, mesh), {}
     )
@@ -82,36 +89,36 @@ def first_state(arrays: Arrays, objective: Objective, optimizer: Optimizer) -> T
 
 
 def restored_state(
-    run: RunFolder, blank: TrainState, constants: Container[str]
+    run_dir: RunFolder, blank: TrainState, constants: Container[str]
 ) -> tuple[TrainState, int]:
     """From the newest checkpoint that every host can read whole, with its step."""
     base, changing = blank.parted(constants)
-    base = _restored(run.path / BASE, base) if base.weights else base
+    base = _restored(run_dir.path / BASE, base) if base.weights else base
     damaged = []
-    for step in reversed(run.claimed_steps()):
+    for step in reversed(run_dir.steps_on_disk()):
         try:
-            state = _restored(run.checkpoint_path(step), changing)
+            state = _restored(run_dir.checkpoint_path(step), changing)
         except DamagedCheckpoint as error:
             log.warning("%s Falling back to the one before.", error)
             damaged.append(step)
             continue
         if base.weights:
-            with hosts.together():
-                run.base(of=Checkpoint(run.checkpoint_path(step)))
-        with hosts.together():  # Only now, or a run with none left would silently start afresh.
+            with hosts.all_or_fail():
+                run_dir.base(of=Checkpoint(run_dir.checkpoint_path(step)))
+        with hosts.all_or_fail():  # Only now, or a run with none left would silently start afresh.
             for later in damaged if hosts.is_first() else ():
-                run.set_aside(later)
+                run_dir.set_aside(later)
         return state._replace(weights=base.weights | state.weights), step
     raise InputError(
-        f"Every checkpoint in {run.path} is damaged; restore one, or choose another --out."
+        f"Every checkpoint in {run_dir.path} is damaged; restore one, or choose another --out."
     )
 
 
 def _restored(folder: epath.Path, blank: TrainState) -> TrainState:
-    with hosts.together(DamagedCheckpoint):
+    with hosts.all_or_fail(DamagedCheckpoint):
         checkpoint = Checkpoint(folder)
     _require_same_arrays(checkpoint, blank)
-    with hosts.together(DamagedCheckpoint):
+    with hosts.all_or_fail(DamagedCheckpoint):
         arrays = checkpoint.restore({name: x.sharding for name, x in blank.stored().items()})
     checkpoint.verify(arrays)
     groups = (

@@ -11,11 +11,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from minillm_jax._data.batches import Batch
+from minillm_jax._data.batches.batch import Batch
 from minillm_jax._model.skeleton import Arrays
-from minillm_jax._objective import Objective, Outcome
-from minillm_jax._sharding import sharding
-from minillm_jax._train.optimizers import Optimizer
+from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.sharding import sharding
+from minillm_jax._train.objective import Objective, Outcome
+from minillm_jax._train.optim.optimizers import Optimizer
 from minillm_jax._train.state import TrainState, blank_state
 from minillm_jax.losses import Scalar
 
@@ -28,78 +29,73 @@ class StepResult(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class StepPlan:
+class Step:
     """Everything that the compiled step holds constant."""
 
     objective: Objective
     optimizer: Optimizer
-    microbatches: int = 1
     seed: int = 0
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """The compiler's."""
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def execution(self) -> Execution:
+        return self.objective.execution
 
     @functools.cached_property
-    def step(self) -> jax.stages.Wrapped:
-        """One for the plan's life, so that what is compiled ahead is not compiled again."""
+    def compiled(self) -> jax.stages.Wrapped:
+        """`train_step` under jit. It is made once, so what is compiled ahead is not lost."""
         return compile_step(self)
 
-
-def compile_step(plan: StepPlan) -> jax.stages.Wrapped:
-    """`state, result = step(state, batch, steps_done, lr)`, which uses up the state given."""
-    layout = None
-    if (mesh := plan.objective.run.mesh) is not None:
-        layout = (blank_state(plan.objective, plan.optimizer).shardings(), sharding(mesh))
-    step, options = functools.partial(train_step, plan), dict(plan.options)
-    return jax.jit(step, donate_argnums=0, out_shardings=layout, compiler_options=options)
-
-
-def trace_step(plan: StepPlan, shape: tuple[int, int], packed: bool) -> jax.stages.Traced:
-    """For batches of this shape, with no array in existence."""
-    assert plan.objective.run.mesh is not None
-    rows = sharding(plan.objective.run.mesh, "batch")
-    ids, mask = (jax.ShapeDtypeStruct(shape, x, sharding=rows) for x in (jnp.int32, jnp.float32))
-    batch = Batch._make([ids, ids, mask, ids if packed else None, None])
-    state = blank_state(plan.objective, plan.optimizer)
-    return plan.step.trace(state, batch, np.int32(0), np.float32(0))
+    def trace(self, shape: tuple[int, int], packed: bool) -> jax.stages.Traced:
+        """Traces it for batches of this shape, with no array in existence."""
+        assert self.execution.mesh is not None
+        of_rows = functools.partial(
+            jax.ShapeDtypeStruct, shape, sharding=sharding(self.execution.mesh, "batch")
+        )
+        ids, mask = of_rows(jnp.int32), of_rows(jnp.float32)
+        batch = Batch._make([ids, ids, mask, ids if packed else None, None])
+        state = blank_state(self.objective, self.optimizer)
+        return self.compiled.trace(state, batch, np.int32(0), np.float32(0))
 
 
 def train_step(
-    plan: StepPlan, state: TrainState, batch: Batch, steps_done: Int[Array, ""], lr: Scalar
+    step: Step, state: TrainState, batch: Batch, steps_done: Int[Array, ""], lr: Scalar
 ) -> tuple[TrainState, StepResult]:
-    key = jax.random.fold_in(jax.random.split(jax.random.key(plan.seed))[1], steps_done)
-    learning = state.learning(plan.objective.frozen)
-    (loss, outcome), gradients = loss_and_gradients(plan, state, batch, key)
+    """The state after one step. Its randomness follows from the seed and the step's number."""
+    key = jax.random.fold_in(jax.random.split(jax.random.key(step.seed))[1], steps_done)
+    learning = state.learning(step.objective.frozen)
+    (loss, outcome), gradients = loss_and_gradients(step, state, batch, key)
     metrics = outcome.metrics
-    if plan.objective.has_own_loss:  # As with ours, a batch in which nothing counts adds nothing.
-        is_void = (plan.objective.mean.count(batch) == 0) & jnp.isnan(loss)
+    if step.objective.has_own_loss:  # As with ours, a batch in which nothing counts adds nothing.
+        is_void = (step.objective.mean.count(batch) == 0) & jnp.isnan(loss)
         loss, metrics, gradients = jax.tree.map(
             lambda x: jnp.where(is_void, 0, x), (loss, metrics, gradients)
         )
     grad_norm, clipped = optax.tree.norm(gradients), gradients
-    if plan.optimizer.clip_norm:
+    if step.optimizer.clip_norm:
         # PyTorch's formula. optax's has no 1e-6.
-        scale = jnp.minimum(1.0, plan.optimizer.clip_norm / (grad_norm + 1e-6))
+        scale = jnp.minimum(1.0, step.optimizer.clip_norm / (grad_norm + 1e-6))
         clipped = optax.tree.scale(scale, gradients)
 
     def loss_at(weights: Arrays) -> Scalar:
         moved = state._replace(weights=state.weights | weights)
-        return loss_and_gradients(plan, moved, batch, key, differentiate=False)[0][0]
+        return loss_and_gradients(step, moved, batch, key, differentiate=False)[0][0]
 
     # What optax's line searches and plateau schedules ask for.
     extras = {"value": loss, "grad": gradients, "value_fn": loss_at}
-    if plan.optimizer.is_ours:
+    if step.optimizer.is_ours:
         extras = {"steps_done": steps_done, "lr": lr}
     with jax.named_scope("optimizer"):
-        learnt, moments = plan.optimizer.update(clipped, state.optimizer, learning, **extras)
+        learnt, moments = step.optimizer.update(clipped, state.optimizer, learning, **extras)
     after = TrainState(state.weights | learnt, outcome.variables, moments)
     return after, StepResult(loss, grad_norm, metrics)
 
 
 def loss_and_gradients(
-    plan: StepPlan, state: TrainState, batch: Batch, key: PRNGKeyArray, differentiate: bool = True
+    step: Step, state: TrainState, batch: Batch, key: PRNGKeyArray, differentiate: bool = True
 ) -> tuple[tuple[Scalar, Outcome], Arrays]:
-    """Of the whole batch. The module's variables pass from one microbatch to the next."""
-    objective, learning = plan.objective, state.learning(plan.objective.frozen)
+    """Accumulates over the microbatches. The module's variables pass from each to the next."""
+    objective, learning = step.objective, state.learning(step.objective.frozen)
 
     def loss(weights: Arrays, variables: Arrays, *inputs: Any) -> tuple[Scalar, Outcome]:
         return objective(state.weights | weights | variables, *inputs, training=True)
@@ -109,7 +105,8 @@ def loss_and_gradients(
             return jax.value_and_grad(loss, has_aux=True)(learning, *inputs)
         return loss(learning, *inputs), {}
 
-    if plan.microbatches == 1:
+    microbatches = step.execution.microbatches
+    if microbatches == 1:
         return of_microbatch(state.variables, batch, key)
     total = objective.mean.count(batch)
 
@@ -118,9 +115,7 @@ def loss_and_gradients(
     ) -> tuple[tuple[Arrays, Arrays], Any]:
         summed, variables = carried
         (value, outcome), gradients = of_microbatch(variables, *inputs)
-        share = jnp.where(
-            total == 0, 1 / plan.microbatches, objective.mean.count(inputs[0]) / total
-        )
+        share = jnp.where(total == 0, 1 / microbatches, objective.mean.count(inputs[0]) / total)
         # The mean over a microbatch in which nothing counts may well be NaN.
         gradients, figures = jax.tree.map(
             lambda x: jnp.where(share == 0, 0, share * x), (gradients, (value, outcome.metrics))
@@ -129,12 +124,21 @@ def loss_and_gradients(
 
     def split(x: Array) -> Array:
         # Rows are dealt out in turn, so that each stays on the device that it arrived on.
-        groups = x.reshape(-1, plan.microbatches, objective.mean.together * x.shape[1])
-        parts = groups.swapaxes(0, 1).reshape(plan.microbatches, -1, x.shape[1])
-        return objective.run.shard(parts, None, "batch")
+        groups = x.reshape(-1, microbatches, objective.mean.together * x.shape[1])
+        parts = groups.swapaxes(0, 1).reshape(microbatches, -1, x.shape[1])
+        return step.execution.shard(parts, None, "batch")
 
-    inputs = (jax.tree.map(split, batch), jax.random.split(key, plan.microbatches))
+    inputs = (jax.tree.map(split, batch), jax.random.split(key, microbatches))
     zero = optax.tree.zeros_like(learning if differentiate else {})
     (gradients, variables), figures = jax.lax.scan(accumulate, (zero, state.variables), inputs)
     value, metrics = jax.tree.map(jnp.sum, figures)
     return (value, Outcome(metrics, variables)), gradients
+
+
+def compile_step(step: Step) -> jax.stages.Wrapped:
+    """`state, result = compiled(state, batch, steps_done, lr)`, which uses up the state given."""
+    layout = None
+    if (mesh := step.execution.mesh) is not None:
+        layout = (blank_state(step.objective, step.optimizer).shardings(), sharding(mesh))
+    function, options = functools.partial(train_step, step), dict(step.compiler_options)
+    return jax.jit(function, donate_argnums=0, out_shardings=layout, compiler_options=options)

@@ -12,18 +12,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from minillm_jax._data.tokenizer import Companions
-from minillm_jax._errors import InputError, log, require, some_of
+from minillm_jax._base.errors import InputError, log, require, some_of
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
+from minillm_jax._data.text.tokenizer import Sidecars
 from minillm_jax._model import traits
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.initial import Draw
 from minillm_jax._model.probes import keeps_examples_apart
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays, shape_faults, shapes_of
-from minillm_jax._model.stock import what_differs
-from minillm_jax._model.tokens import check_length
-from minillm_jax._model.weights import weight_shapes
-from minillm_jax._storage.lazy_array import Lazy, LazyArray
+from minillm_jax._model.traits import what_differs
+from minillm_jax._ops.token_ids import check_length
+from minillm_jax._train.sharded_init import InitProgram
 
 LONGEST_DEFAULT_SEQUENCE = 2048
 
@@ -32,10 +31,12 @@ LONGEST_DEFAULT_SEQUENCE = 2048
 class Trainee:
     module: Any
     config: ModelConfig | None
-    """Of the `Decoder` that the module is or wraps, or the one that `--module` built it from."""
+    """The config of the `Decoder` that the module is or wraps, or that its factory took."""
     stored: Lazy = field(default_factory=dict)
     """Arrays that take the place of the module's own."""
-    companions: Companions = field(default_factory=dict)
+    init: InitProgram | None = None
+    """Makes the arrays of a module that came from a factory, and so is abstract."""
+    sidecars: Sidecars = field(default_factory=dict)
     is_fresh: bool = False
     """Whether it has learnt no vocabulary yet, so that a tokenizer may be trained for it."""
     wrapped: Any = None
@@ -43,9 +44,9 @@ class Trainee:
     constants: frozenset[str] = frozenset()
     """The weights of that copy that never change, and that a run stores once."""
     copies: Mapping[str, str] = field(default_factory=dict)
-    """Those that start as another one does."""
+    """From each of them that starts as another weight does, to that weight."""
     unwrap: Callable[[Arrays], Arrays] = dict
-    """From its arrays to the module's."""
+    """Turns that copy's arrays into the module's."""
 
     @property
     def trained(self) -> Any:
@@ -91,6 +92,13 @@ class Trainee:
         traits.require_reaches(self.module, "precision bfloat16", is_reached)
         for name, value in fixed.items():
             traits.require_reaches(self.module, name, settings.get(name, value) == value)
+        if traits.has_own_loop(self.module):
+            fixed["scan_layers"] = False
+            require(
+                not settings.get("scan_layers"),
+                "scan_layers scans the stock loop over the blocks, and this model has an "
+                "apply_blocks of its own; leave it out.",
+            )
         return {**settings, **fixed}
 
     def sequence_length(self, asked: int | None, *, whole_context: bool = False) -> int:
@@ -115,7 +123,11 @@ class Trainee:
         names, frozen = list(self.skeleton.weights), set(self.constants)
         for pattern in patterns:
             if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
-                inside = [f"{pattern}.*"] * any(name.startswith(f"{pattern}.") for name in names)
+                inside = (
+                    [f"{pattern}.*"]
+                    if any(name.startswith(f"{pattern}.") for name in names)
+                    else []
+                )
                 nearest = inside or difflib.get_close_matches(pattern, names, n=1, cutoff=0)
                 raise InputError(
                     f"freeze: {pattern!r} matches none of the weights ({some_of(names)}). "
@@ -126,24 +138,31 @@ class Trainee:
         require(len(frozen) < len(names), f"{cause}, so there is nothing to train.")
         return frozenset(frozen)
 
-    def first_arrays(self, blanks: Mapping[str, Any], seed: int) -> Arrays:
-        """Copies, each made where it will live."""
+    def first_arrays(self, blanks: Mapping[str, Any]) -> Arrays:
+        """Copies, each made where it will live. `blanks` have the dtypes and the shardings."""
         own: dict[str, Any] = named_arrays(self.trained)
-        key = jax.random.key(seed)
-        order = list(weight_shapes(self.module.config)) if self.is_decoder else []
-        arrays = {}
-        for name, slot in self.skeleton.slots.items():
-            sharding, like = blanks[name].sharding, self.copies.get(name, name)
+        sources = {name: self.copies.get(name, name) for name in self.skeleton.slots}
+        abstract = [
+            like
+            for like in dict.fromkeys(sources.values())
+            if like not in self.stored and isinstance(own[like], jax.ShapeDtypeStruct)
+        ]
+        for like in abstract:
             require(
-                like in self.stored or not isinstance(own[like], jax.ShapeDtypeStruct),
-                f"The module's {like} has a shape but no values; build it without nnx.eval_shape.",
+                self.init and like in self.init.outputs,
+                f"The module's {like} has a shape but no values; build it with rngs, and without "
+                "nnx.eval_shape.",
             )
-            if isinstance(own[like], Draw) and like not in self.stored:
-                require(like in order, f"The module's {like} is blank; build its layer with rngs.")
-                arrays[name] = own[like].sample(key, order.index(like), sharding)
+        made = self.init.run({x: blanks[x].sharding for x in abstract}) if self.init else {}
+        arrays = {}
+        for name, like in sources.items():
+            blank = blanks[name]
+            if like in made:
+                made[like] = made[like].astype(blank.dtype)
+                arrays[name] = made[like] if name == like else jnp.copy(made[like])
             else:
                 source = self.stored.get(like) or LazyArray.of(own[like])
-                arrays[name] = source.astype(slot.dtype).to_devices(sharding)
+                arrays[name] = source.astype(blank.dtype).to_devices(blank.sharding)
         return arrays
 
 

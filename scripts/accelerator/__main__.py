@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from minillm_jax._errors import cause_of
-from minillm_jax._model.weights import flops_per_token
+from minillm_jax._base.errors import cause_of
+from minillm_jax._model.sizes import flops_per_token
 from scripts.accelerator import checks, speed
 from scripts.benchmarks import peers
 from scripts.benchmarks.machine import Machine, measure

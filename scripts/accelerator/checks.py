@@ -10,16 +10,16 @@ from safetensors.numpy import load_file
 
 import bridge
 from minillm_jax import ModelConfig, train
-from minillm_jax._errors import cause_of, log
-from minillm_jax._files import locate
-from minillm_jax._hardware import lacks_bfloat16
-from minillm_jax._model.accuracy import function_error
+from minillm_jax._base.errors import cause_of, log
+from minillm_jax._base.hardware import lacks_bfloat16
+from minillm_jax._io.paths import locate
+from minillm_jax._ops.accuracy import function_error
 from minillm_jax._ops.execution import Execution, Tuning
 from minillm_jax._ops.fused import Use
-from minillm_jax._train.choose_kernel import FUSED
-from minillm_jax._train.compiler_options import FOR_CUDNN_DROPOUT
-from minillm_jax._train.kernel_check import Finding, check_kernel
-from minillm_jax._train.metrics import read_metrics
+from minillm_jax._train.devices.choose_kernel import FUSED
+from minillm_jax._train.devices.kernel_check import Finding, check_kernel
+from minillm_jax._train.logs.metrics import read_metrics
+from minillm_jax._train.setup.compiler_options import FOR_CUDNN_DROPOUT
 
 GOLDEN = Path(__file__).parents[2] / "tests/golden"
 SMALL: dict[str, Any] = {"preset": "demo", "n_layers": 2, "context_len": 256, "eval_every": 0}

@@ -40,9 +40,9 @@ def as_flags(settings: dict[str, Any]) -> str:
 
 
 def ours(work: training.Work, settings: dict[str, Any]) -> Timing:
-    with mock.patch("minillm_jax._train.launch.announce_placement") as announced:
+    with mock.patch("minillm_jax._train.announce.announce_placement") as announced:
         timing = _timed(training.loop(work, **settings), work)
-    return timing._replace(kernel=announced.call_args.args[1].run.kernel)
+    return timing._replace(kernel=announced.call_args.args[1].execution.kernel)
 
 
 def pytorch(work: training.Work, compiled: bool, on_cpu: bool) -> Timing:

@@ -103,7 +103,7 @@ def _train(work: Work, data: str, environment: dict[str, str], pause: float | No
     import fsspec
 
     from minillm_jax import train
-    from minillm_jax._data.batches import on_devices
+    from minillm_jax._data.batches.batch import on_devices
 
     fsspec.config.conf["gcs"] = {"token": "anon"}
     times = []

@@ -16,14 +16,13 @@ from scripts import flax_twins
 from scripts.benchmarks.race import alone, table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-# MaxText 0.2.7's best peak, in GiB, with JAX 0.12 and libtpu 0.0.51.
-MAXTEXT = {
-    ("pico-medium", "v5e-8", 64): 1.37,
-    ("pico-large", "v5e-8", 64): 3.21,
-    ("llama3-8b", "v6e-32", 32): 10.19,
-    ("pico-tiny", "v5e-8", 64): None,
-    ("llama3-8b", "v5e-256", 256): None,
-}
+TPU_RUNS = (
+    ("pico-tiny", "v5e-8", 64),
+    ("pico-medium", "v5e-8", 64),
+    ("pico-large", "v5e-8", 64),
+    ("llama3-8b", "v6e-32", 32),
+    ("llama3-8b", "v5e-256", 256),
+)
 
 
 class Cost(NamedTuple):
@@ -72,11 +71,11 @@ def convert() -> None:
 def _write_model(folder: str, layers: int) -> int:
     import ml_dtypes
 
-    from bridge._save import write
+    from bridge._write.save import write
     from minillm_jax import ModelConfig
-    from minillm_jax._model.weights import count_parameters, weight_shapes
-    from minillm_jax._storage.lazy_array import LazyArray
-    from minillm_jax._storage.snapshot import Snapshot
+    from minillm_jax._checkpoint.lazy_array import LazyArray
+    from minillm_jax._checkpoint.snapshot import Snapshot
+    from minillm_jax._model.sizes import count_parameters, weight_shapes
 
     sizes = {"vocab_size": 49152, "d_model": 2048, "ffn_dim": 10240, "n_layers": layers}
     heads = {"n_heads": 16, "n_kv_heads": 8}
@@ -124,7 +123,7 @@ def prepare() -> None:
 
 
 def _library_rate(text: str) -> float:
-    from minillm_jax._data.tokenizer import Tokenizer
+    from minillm_jax._data.text.tokenizer import Tokenizer
 
     backend, repeats = Tokenizer.open(SMOLLM2).backend, 6
     pieces = [text[at : at + 2**15] for at in range(0, len(text), 2**15)]
@@ -177,9 +176,9 @@ def gpu_compiler() -> None:
 
 def tpu() -> None:
     rows = []
-    for (preset, topology, batch_size), theirs in MAXTEXT.items():
+    for preset, topology, batch_size in TPU_RUNS:
         chips, cells = int(topology.partition("-")[2]), []
-        for precision in ("bfloat16", "mixed") if theirs else ("bfloat16",):
+        for precision in ("bfloat16", "mixed"):
             flags = f"""plan --json --preset {preset} --topology {topology} --precision {precision}
                 --batch-size {batch_size} --microbatch-size {batch_size // chips}
                 --mesh fsdp={chips} --remat full"""
@@ -187,16 +186,8 @@ def tpu() -> None:
             assert plan["attention"] == "splash"
             print(preset, topology, precision, plan["peak_bytes"], file=sys.stderr)
             cells.append(f"{plan['peak_bytes'] / 2**30:.2f} GiB, {plan['compile_seconds']:.0f} s")
-        rows.append(
-            [
-                preset,
-                topology,
-                str(batch_size),
-                *cells,
-                *([f"{theirs} GiB"] if theirs else ["", ""]),
-            ]
-        )
-    header = ["model", "topology", "batch", "bfloat16", "mixed", "MaxText"]
+        rows.append([preset, topology, str(batch_size), *cells])
+    header = ["model", "topology", "batch", "bfloat16", "mixed"]
     table("Peak memory a chip, and time to compile", header, rows)
 
 

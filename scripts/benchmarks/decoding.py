@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minillm_jax._hardware import cores
+from minillm_jax._base.hardware import cores
 from minillm_jax._model.config import ModelConfig
 from scripts import outside
 from scripts.benchmarks import peers
@@ -106,7 +106,7 @@ def mini_llm(work: Work, originals: Path | None) -> Lap:
 
 
 def compare(work: Work, originals: Path | None, rounds: int, against: Path | None) -> None:
-    from minillm_jax._model.weights import count_parameters
+    from minillm_jax._model.sizes import count_parameters
 
     contenders = our_versions(functools.partial(ours, work), against, machine().platform == "cpu")
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,7 @@ print(tokenizer.decode(ids[0]), flush=True)
 
 
 def compare(rounds: int) -> None:
-    from minillm_jax._hub import fetch
+    from minillm_jax._io.hub import fetch
 
     folder = str(fetch(SMOLLM2, None, ["*.json", "*.safetensors"]))  # So that neither asks the Hub.
     commands = {OURS: ["-m", "minillm_jax", "generate", folder, "--prompt", PROMPT]}

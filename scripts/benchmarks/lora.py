@@ -48,7 +48,7 @@ def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> 
 
 
 def compare(rounds: int, against: Path | None) -> None:
-    from minillm_jax._model.weights import flops_per_token
+    from minillm_jax._model.sizes import flops_per_token
 
     on_cpu = machine().platform == "cpu"
     work = training.Work("smollm2-135m", 32, 1024, "mixed", steps=20)

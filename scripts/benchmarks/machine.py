@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from minillm_jax._hardware import cores, stated_rates
+from minillm_jax._base.hardware import cores, stated_rates
 from scripts.benchmarks.race import alone, timed
 
 SECONDS = 4

@@ -25,7 +25,7 @@ def tune() -> None:
     MKL picks slow kernels on a CPU that is not Intel's, so on AMD's we answer its check of the
     maker. That is faster than calling oneDNN, and also speeds up attention.
     """
-    from minillm_jax._train.allocator import keep_freed_memory
+    from minillm_jax._train.devices.allocator import keep_freed_memory
 
     keep_freed_memory()
     if is_amd():
@@ -41,7 +41,7 @@ def tuned_name(name: str, on_cpu: bool) -> str:
 
 def module(preset: str, folder: Path | None, seq_len: int = 0) -> Any:
     from bridge import twins
-    from bridge._layouts import LAYOUTS
+    from bridge._layouts.registry import LAYOUTS
     from minillm_jax import ModelConfig
 
     config = ModelConfig.preset(preset, **{"context_len": seq_len} if seq_len else {})

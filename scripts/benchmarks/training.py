@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._train.settings import TrainSettings
+from minillm_jax._train.settings.config import CheckpointConfig
 from scripts.benchmarks import peers
 from scripts.benchmarks.machine import machine
 from scripts.benchmarks.race import (
@@ -64,49 +65,56 @@ class Work:
 
 def loop(work: Work, **settings: Any) -> Lap:
     """What `minillm train` runs, with these settings as its flags."""
-    from minillm_jax._cli.train import open_init
-    from minillm_jax._train.launch import launch
-    from minillm_jax._train.metrics import MetricsLog
-    from minillm_jax._train.resolve import Parts
-    from minillm_jax._train.settings import checked
+    from minillm_jax import train
 
+    # `--against` runs this on other commits, which may keep the log in another module.
+    ours = (code for name, code in sys.modules.items() if name.startswith("minillm_jax._train"))
+    log_class = next(code.MetricsLog for code in ours if "MetricsLog" in vars(code))
+    start: Callable[..., Any] = _from_a_checkpoint if "init" in settings else train
     usual = {x: y for x, y in work.settings.items() if x != "preset" or "init" not in settings}
 
     def lap() -> list[float]:
-        times, write = [time.perf_counter()], MetricsLog.write
+        times, write = [time.perf_counter()], log_class.write
 
-        def write_and_note(log: MetricsLog, row: Any) -> None:
+        def write_and_note(log: Any, row: Any) -> None:
             write(log, row)
             times.append(time.perf_counter())
 
         with tempfile.TemporaryDirectory() as folder:
             np.tile(work.ids(), 2).astype(np.uint16).tofile(f"{folder}/train.bin")
-            with mock.patch.object(MetricsLog, "write", write_and_note):
-                given = checked(usual | settings | {"data": folder, "out": f"{folder}/run"}, work)
-                launch(given, Parts(open_init=lambda: open_init(given)))
+            with mock.patch.object(log_class, "write", write_and_note):
+                start(**usual | settings | {"data": folder, "out": f"{folder}/run"})
         return times
 
     return lap
 
 
+def _from_a_checkpoint(**settings: Any) -> None:
+    from minillm_jax._cli.train import open_init
+    from minillm_jax._train.settings.parse import checked
+    from minillm_jax._train.train import launch
+
+    given = checked(settings, "The benchmark")
+    launch(given, open_init=lambda: open_init(given))
+
+
 def bare_step(work: Work) -> Lap:
     import jax
 
-    from minillm_jax._data.batches import Batch, on_devices
-    from minillm_jax._train.allocator import allocate_on_this_thread, keep_freed_memory
-    from minillm_jax._train.placement import place
-    from minillm_jax._train.resolve import Parts, resolve
+    from minillm_jax._data.batches.batch import Batch, on_devices
+    from minillm_jax._train.devices.allocator import allocate_on_this_thread, keep_freed_memory
+    from minillm_jax._train.devices.placement import place
+    from minillm_jax._train.setup.job import resolve
     from minillm_jax._train.state import blank_state, first_state
-    from minillm_jax._train.step import compile_step
 
     allocate_on_this_thread()
     keep_freed_memory()
-    resolved, ids = resolve(work.settings, Parts()), work.ids()
-    plan = resolved.plan(place(resolved.workload, jax.devices()))
-    mesh, step = plan.objective.run.mesh, compile_step(plan)
+    job, ids = resolve(work.settings), work.ids()
+    plan = job.step(place(job, jax.devices()))
+    mesh, step = plan.execution.mesh, plan.compiled
     assert mesh is not None
     blank = blank_state(plan.objective, plan.optimizer).of_module
-    state = first_state(resolved.model.first_arrays(blank, 0), plan.objective, plan.optimizer)
+    state = first_state(job.model.first_arrays(blank), plan.objective, plan.optimizer)
     whole = Batch(ids[:, :-1], ids[:, 1:], np.ones(ids[:, 1:].shape, np.float32))
     batch = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], whole), 0, len(ids), mesh)
 
@@ -194,7 +202,7 @@ def profile_loop(work: Work, save_every: int) -> None:
         ],
         *(
             [f"a save every {every} steps", f"{save * 1e3:,.0f} ms", f"{save / every / step:.2%}"]
-            for every in (save_every, TrainSettings.save_every)
+            for every in (save_every, CheckpointConfig.save_every)
         ),
     ]
     table(f"Where the loop's time goes in {work}", ["", "each takes", "adds to a step"], rows)
@@ -204,11 +212,11 @@ def _step_times(work: Work, save_every: int) -> np.ndarray:
     """When each step started and ended. Waiting for it leaves the loop no way to hide its work."""
     import jax
 
-    from minillm_jax._train.step import StepPlan, compile_step
+    from minillm_jax._train.step import Step, compile_step
 
     times = []
 
-    def compile_timed_step(plan: StepPlan) -> Callable[..., Any]:
+    def compile_timed_step(plan: Step) -> Callable[..., Any]:
         step = compile_step(plan)
 
         def take(*arguments: Any) -> Any:
@@ -238,20 +246,18 @@ def growth(work: Work, rounds: int) -> None:
 def _temporary_bytes(work: Work) -> int:
     import jax
 
-    from minillm_jax._train.placement import place
-    from minillm_jax._train.resolve import Parts, resolve
-    from minillm_jax._train.step import trace_step
+    from minillm_jax._train.devices.placement import place
+    from minillm_jax._train.setup.job import resolve
 
-    resolved = resolve(work.settings, Parts())
-    plan = resolved.plan(place(resolved.workload, jax.devices()))
-    step = trace_step(plan, (work.batch_size, work.seq_len), packed=False)
+    job = resolve(work.settings)
+    step = job.step(place(job, jax.devices())).trace(job.batch_shape, packed=False)
     memory = step.lower().compile().memory_analysis()
     assert memory is not None
     return memory.temp_size_in_bytes
 
 
 def _race(title: str, work: Work, contenders: dict[str, Contender], rounds: int) -> None:
-    from minillm_jax._model.weights import flops_per_token
+    from minillm_jax._model.sizes import flops_per_token
 
     stated = machine().stated_peak if work.precision != "float32" else None
     peak = stated or machine().flops["float32" if work.precision == "float32" else "bfloat16"]

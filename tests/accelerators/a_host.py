@@ -14,7 +14,7 @@ from jax._src.clusters import cloud_tpu_cluster, cluster
 import bridge
 import minillm_jax
 from minillm_jax._ops import tpu
-from minillm_jax._train import fit
+from minillm_jax._train.devices import autotune
 from tests.support import config
 
 if "tpu-vm" in sys.argv:
@@ -26,7 +26,7 @@ if "asks-the-server" in sys.argv:
 if "wrong-kernel" in sys.argv:
     right = tpu.attention
     tpu.attention = lambda q, *rest: right(2 * q, *rest)
-fit.free_on_device = lambda: 2**23 if "little-memory" in sys.argv else 2**34
+autotune.free_on_device = lambda: 2**23 if "little-memory" in sys.argv else 2**34
 
 if "started" in sys.argv:
     jax.devices()

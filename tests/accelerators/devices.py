@@ -8,7 +8,7 @@ import jax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from minillm_jax._ops.execution import Execution
-from minillm_jax._sharding import make_mesh
+from minillm_jax._train.devices.mesh import make_mesh
 
 
 def gpu(kind, capability):
@@ -33,7 +33,7 @@ def pretending(device):
 
     with (
         mock.patch.object(Execution, "platform", device.platform),
-        mock.patch("minillm_jax._train.placement.make_mesh", on_cpus),
+        mock.patch("minillm_jax._train.devices.placement.make_mesh", on_cpus),
         mock.patch.object(cudnn, "check_cudnn_version", lambda: 91500),
         mock.patch.object(cudnn, "check_compute_capability", at_least),
     ):

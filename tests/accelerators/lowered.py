@@ -9,10 +9,9 @@ from typing import NamedTuple
 from flax import nnx
 
 from minillm_jax import Decoder
-from minillm_jax._sharding import MeshShape
-from minillm_jax._train.placement import place
-from minillm_jax._train.resolve import Parts, resolve
-from minillm_jax._train.step import trace_step
+from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._train.devices.placement import place
+from minillm_jax._train.setup.job import resolve
 from tests.accelerators.devices import H100, TPU, pretending
 from tests.support import config
 
@@ -56,11 +55,10 @@ def lowered(case, platform):
     model = Decoder(shape, rngs=nnx.Rngs(0))
     model.layers[1].attention.window = case.window
     given = {"batch_size": 16, "mesh": case.mesh, "precision": case.precision}
-    resolved = resolve(given | dict(case.settings), Parts(module=model))
+    job = resolve(given | dict(case.settings), model=model)
     devices = [DEVICES[platform]] * math.prod(MeshShape.parse(case.mesh))
     with pretending(DEVICES[platform]):
-        plan = resolved.plan(place(resolved.workload, devices, packed=case.packed))
-        step = trace_step(plan, (16, TIME), case.packed)
+        step = job.step(place(job, devices, packed=case.packed)).trace((16, TIME), case.packed)
         return step.lower(lowering_platforms=(platform,)).as_text()
 
 

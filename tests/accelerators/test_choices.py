@@ -5,24 +5,25 @@ from types import SimpleNamespace
 
 import pytest
 
-from minillm_jax import InputError
-from minillm_jax._hardware import stated_rates
-from minillm_jax._sharding import MeshShape, choose_mesh, device_grid
-from minillm_jax._train.compiler_options import compiler_options
-from minillm_jax._train.placement import place
-from minillm_jax._train.workload import Workload
+from minillm_jax import Decoder, InputError
+from minillm_jax._base.hardware import stated_rates
+from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._train.devices.mesh import choose_mesh, device_grid
+from minillm_jax._train.devices.placement import place
+from minillm_jax._train.setup.job import resolve
 from tests.accelerators.devices import A100, CPU, H100, MI300, T4, TPU, pretending
 from tests.support import config
 
 
-def workload(head_dim=8, dropout=0.0, **settings):
-    usual = {"parameters": 1, "batch_size": 8, "seq_len": 64, "is_stock": True}
-    return Workload(config=config(head_dim=head_dim, dropout=dropout), **usual | settings)
+def job_for(head_dim=8, dropout=0.0, is_stock=True, **settings):
+    model = Decoder(config(head_dim=head_dim, dropout=dropout, context_len=2**16), abstract=True)
+    loss_fn = None if is_stock else lambda model, batch: 0.0
+    return resolve({"batch_size": 8, "seq_len": 64} | settings, model=model, loss_fn=loss_fn)
 
 
 def placed(device, packed=False, **settings):
     with pretending(device):
-        return place(workload(**settings), [device], packed=packed)
+        return place(job_for(**settings), [device], packed=packed)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def placed(device, packed=False, **settings):
     ],
 )
 def test_a_kernel_is_chosen_only_where_it_is_right(device, settings, kernel):
-    assert placed(device, **settings).run.kernel == kernel
+    assert placed(device, **settings).kernel == kernel
 
 
 @pytest.mark.parametrize(
@@ -70,14 +71,14 @@ def test_a_choice_that_cannot_be_used_is_refused(device, settings, cause):
 
 
 def test_only_a_device_with_bfloat16_gets_it_by_default():
-    found = [placed(device).run.precision for device in (CPU, T4, A100, MI300, TPU)]
+    found = [placed(device).precision for device in (CPU, T4, A100, MI300, TPU)]
     assert found == ["float32", "float32", "mixed", "mixed", "mixed"]
 
 
 def test_no_option_of_libtpu_is_set_unasked_and_cudnns_dropout_is_never_replayed():
     def options(device, **settings):
         with pretending(device):
-            return compiler_options(placed(device, **settings).run, workload(**settings), ())
+            return job_for(**settings).step(placed(device, **settings)).compiler_options
 
     assert options(TPU) == options(H100) == {}
     assert options(H100, dropout=0.1) == {"xla_gpu_enable_command_buffer": ""}

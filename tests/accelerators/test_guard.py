@@ -13,16 +13,17 @@ import numpy as np
 import pytest
 
 from minillm_jax import train
-from minillm_jax._model.weights import flops_per_token
+from minillm_jax._model.sizes import flops_per_token
 from minillm_jax._ops import gpu, tpu
 from minillm_jax._ops.execution import Execution, Tuning
 from minillm_jax._ops.fused import Use
-from minillm_jax._sharding import MeshShape
-from minillm_jax._train import choose_kernel, fit, kernel_check, loop
-from minillm_jax._train.compiled import Compiled, compile_ahead
-from minillm_jax._train.kernel_check import check_kernel
-from minillm_jax._train.search import search
-from minillm_jax._train.workload import Workload
+from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._train import loop
+from minillm_jax._train.devices import autotune, choose_kernel, kernel_check
+from minillm_jax._train.devices.compiled import Compiled, compile_ahead
+from minillm_jax._train.devices.kernel_check import check_kernel
+from minillm_jax._train.devices.search import search
+from minillm_jax._train.setup.job import resolve
 from tests.support import TINY, assert_same_bits, config, metrics, sharp_model, stored_state
 
 TRAIN = f"train --data corpus.txt {TINY} --n-layers 1 --steps 2 --eval-every 0"
@@ -171,7 +172,7 @@ def test_eval_checks_the_kernel_too(corpus, minillm, monkeypatch):
 @pytest.mark.slow
 def test_the_check_is_at_each_layers_own_mask(monkeypatch, caplog):
     checked = []
-    monkeypatch.setattr(fit, "check_kernel", lambda run, use, _: checked.append(use) or [])
+    monkeypatch.setattr(autotune, "check_kernel", lambda run, use, _: checked.append(use) or [])
     model, ids = sharp_model(), np.ones((2, 41), np.int32)
     model.layers[1].attention.window = 9
     with caplog.at_level(logging.INFO, "minillm"):
@@ -198,11 +199,13 @@ def test_the_layout_follows_the_compilers_figure_and_the_free_memory(corpus, min
         return found
 
     def run(out, free, more="", code=0):
-        for module in ("fit", "room"):
-            monkeypatch.setattr(f"minillm_jax._train.{module}.free_on_device", lambda: int(free))
+        for module in ("autotune", "memory_check"):
+            monkeypatch.setattr(
+                f"minillm_jax._train.devices.{module}.free_on_device", lambda: int(free)
+            )
         return minillm(f"{LONG} --out {out} {more}", code=code).err
 
-    monkeypatch.setattr(fit, "compile_ahead", noted)
+    monkeypatch.setattr(autotune, "compile_ahead", noted)
     assert trials(run("roomy", 2**34)) == [("none", 32)]
     free = peaks[0] / 3
     tried = trials(run("tight", free))
@@ -224,16 +227,16 @@ def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(
     def compile_for(work):
         tried.append(layout := (work.remat, work.microbatch_size))
         peak = 20 + {"none": 10, "minimal": 4, "full": 1}[work.remat] * work.microbatch_size
-        return Compiled(layout, None, peak * 2**30 if peak < 700 else math.inf, 0, "program")
+        return Compiled(layout, peak * 2**30 if peak < 700 else math.inf, 0, "program")
 
-    tried, work = [], Workload(config=None, parameters=2**30, batch_size=64, seq_len=1)
-    found = search(work, [MeshShape()], int(memory * 2**30 / 1.02), compile_for)
-    assert found.placement == layout and len(tried) <= most_tries
+    tried, job = [], resolve({"batch_size": 64, "seq_len": 1})
+    found = search(job, [MeshShape()], int(memory * 2**30 / 1.02), compile_for)
+    assert found.step == layout and len(tried) <= most_tries
 
 
 @pytest.mark.parametrize("kind", ["stock", "changed"])
 def test_what_was_compiled_ahead_is_not_compiled_again(kind, monkeypatch, caplog):
-    monkeypatch.setattr(fit, "free_on_device", lambda: 2**34)
+    monkeypatch.setattr(autotune, "free_on_device", lambda: 2**34)
     model, ids = sharp_model(config(n_layers=1)), np.ones((2, 9), np.int32)
     model.layers[0].attention.window = 3 if kind == "changed" else None
     with jax.log_compiles():
@@ -246,7 +249,7 @@ def test_only_main_memory_counts_as_too_little():
         def lower():
             raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
 
-        return compile_ahead(None, None, SimpleNamespace(lower=lower))
+        return compile_ahead(None, SimpleNamespace(lower=lower))
 
     found = compiled("Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.")
     assert found.peak_bytes == 20 * 2**30 and not found.fits(2**40)
@@ -282,7 +285,7 @@ def test_mfu_is_logged_only_where_it_is_known(corpus, minillm):
         ("--compiler-options xla_no_such_thing=1", "refuses --compiler-options xla_no_such_thing"),
         ("--compiler-options fast", "as NAME=VALUE"),
         ("--attention-block 100", "multiple of 128"),
-        ("--peak-tflops 0", "more than 0"),
+        ("--peak-tflops 0", "greater than 0"),
     ],
 )
 def test_bad_settings_are_refused_before_the_data_is_read(flags, cause, minillm):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from minillm_jax import InputError
-from minillm_jax._hardware import stated_rates
+from minillm_jax._base.hardware import stated_rates
 from minillm_jax._plan.cards import CARDS
 from minillm_jax._plan.program import Program
 from minillm_jax._plan.topology import parse_topology

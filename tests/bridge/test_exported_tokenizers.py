@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 
 import bridge
 from minillm_jax import InputError
-from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
+from minillm_jax._data.text.tokenizer_classes import QWENS_SPLIT
 from scripts.outside import packages
 from tests.bridge.vocabularies import byte_level, sentencepiece, split_by
 from tests.support import TEXT, config, sharp_model

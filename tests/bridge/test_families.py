@@ -10,7 +10,7 @@ import pytest
 import bridge
 from bridge._hints import Hints
 from bridge._layouts.table import Table
-from bridge._load import live_source, recognise
+from bridge._read.load import live_source, recognise
 from minillm_jax import InputError, generate, train
 from scripts.outside import packages
 from tests.bridge.families import MODELS, ONE_OF_EACH, member

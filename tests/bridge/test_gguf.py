@@ -9,11 +9,11 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 import bridge
-from bridge._gguf.vocabulary import LLAMA3S_SPLIT
-from bridge._probe_texts import PROBES
+from bridge._layouts.probe_texts import PROBES
+from bridge._write.gguf.vocabulary import LLAMA3S_SPLIT
 from minillm_jax import InputError, RopeScaling, generate
-from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._data.tokenizer_classes import QWENS_SPLIT
+from minillm_jax._data.text.tokenizer import Tokenizer
+from minillm_jax._data.text.tokenizer_classes import QWENS_SPLIT
 from scripts import outside
 from tests.bridge.vocabularies import byte_level, sentencepiece, split_by
 from tests.support import TEXT, TINY, config, error, sharp_model

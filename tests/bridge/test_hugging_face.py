@@ -5,7 +5,7 @@ import pytest
 
 import bridge
 from bridge._hints import Hints
-from bridge._load import open_checkpoint
+from bridge._read.load import open_checkpoint
 from minillm_jax import InputError, generate
 from tests.bridge.families import LLAMA3, edit_config, member
 from tests.pytorch import assert_same_tensors, hugging_face, logits_of, torch

@@ -6,7 +6,7 @@ import pytest
 
 import bridge
 from minillm_jax import InputError, train
-from minillm_jax._train.recipe import PICO_RECIPE
+from minillm_jax._train.settings.recipe import PICO_RECIPE
 from tests.pytorch import SHAPES, any_module, assert_same_tensors, fields, loss_of, torch, twin
 from tests.support import metrics, random_tokens
 

@@ -11,10 +11,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import bridge
-from bridge import _writing
 from bridge._files.safetensors import write_safetensors
+from bridge._write import writing
 from minillm_jax import Decoder
-from minillm_jax._storage.lazy_array import LazyArray
+from minillm_jax._checkpoint.lazy_array import LazyArray
 from tests.support import assert_same_bits, config, sharp_model
 
 MODEL = sharp_model()
@@ -23,7 +23,7 @@ INDEX = Path("model/model.safetensors.index.json")
 
 @pytest.fixture
 def shard(monkeypatch):
-    monkeypatch.setattr(_writing, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 50_000)
     bridge.save(MODEL, "model")
     return sorted(Path("model").glob("*.safetensors"))[1]
 
@@ -83,7 +83,7 @@ def test_an_interrupted_conversion_leaves_the_old_result_alone(shard, minillm, m
         raise KeyboardInterrupt
 
     bridge.save(sharp_model(seed=1), "out")
-    monkeypatch.setattr(_writing, "write_companions", interrupt)
+    monkeypatch.setattr(writing, "write_sidecars", interrupt)
     minillm("convert model out --to llama --force", code=130)
     assert sorted(path.name for path in Path().iterdir()) == ["model", "out"]
     assert_same_bits(bridge.load("out").weights(), sharp_model(seed=1).weights())
@@ -126,8 +126,8 @@ def test_force_spares_the_checkpoints_inside_the_source(minillm):
 def test_sigterm_leaves_no_unfinished_files():
     bridge.save(sharp_model(), "model")
     program = (
-        "import signal; from bridge import _writing; from minillm_jax._cli.main import main;"
-        "_writing.write_companions = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
+        "import signal; from bridge._write import writing; from minillm_jax._cli.main import main;"
+        "writing.write_sidecars = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
     )
     command = [sys.executable, "-c", program, "convert", "model", "new/out", "--to", "llama"]
     assert subprocess.run(command, check=False).returncode == 143

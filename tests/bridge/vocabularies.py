@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
 from tests.support import TEXT
 
 NUMBERS = " ".join(str(n * 37 % 2000) for n in range(2000))
@@ -59,5 +59,5 @@ def sentencepiece(folder, prefix=True, keep_in=None, **config):
 def _written(folder, backend, config):
     Path(folder).mkdir()
     files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
-    write_companions(Path(folder), {name: text.encode() for name, text in files.items()})
+    write_sidecars(Path(folder), {name: text.encode() for name, text in files.items()})
     return Tokenizer.open(folder)

@@ -12,9 +12,9 @@ from flax import nnx
 
 import bridge
 from minillm_jax import InputError, train
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._files import locate
-from minillm_jax._storage.dynamics_files import read_dynamics
+from minillm_jax._checkpoint.dynamics_files import read_dynamics
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._io.paths import locate
 from tests.support import ROOT, error, metrics, random_tokens
 
 FROZEN = ROOT / "tests/frozen"
@@ -118,12 +118,11 @@ def test_stored_shards_give_their_tokens():
     assert store.train.tokens[:].tolist() == expected("v3", "shard_tokens")
 
 
-def test_the_first_releases_command_resumes_its_run_though_it_would_list_other_files(minillm):
+def test_the_first_releases_run_resumes_though_its_command_would_list_other_files(minillm):
     """Its folder has a README, a test split and a CSV file, all of which were learnt as text."""
     shutil.copytree(FROZEN / "v1-folder", ".", dirs_exist_ok=True)
     line = expected("v1-folder", "command")
+    assert "give only: minillm train --out run" in minillm(f"{line} --steps 4", code=2).err
     for steps in (4, 6):
-        assert "Skipped" not in minillm(f"{line} --steps {steps}").err
+        assert "Skipped" not in minillm(f"train --out run --steps {steps}").err
     np.testing.assert_allclose(metrics("run"), expected("v1-folder", "losses"), atol=1e-5)
-    Path("data/test.txt").write_text("Another text.")
-    assert "data differs" in minillm(f"{line} --steps 7", code=2).err

@@ -7,8 +7,8 @@ import tyro
 
 import minillm_jax
 from minillm_jax._cli.main import COMMANDS
-from minillm_jax._train.settings import TrainSettings, names
-from scripts import write_reference
+from minillm_jax._train.settings.config import SETTINGS
+from scripts import write_api, write_reference
 from tests.support import ROOT
 
 
@@ -24,8 +24,13 @@ def test_the_version_names_jax_too(minillm):
 def test_trains_help_has_every_setting_in_a_group(minillm):
     ungrouped, *groups = re.split(r"(?m)^\W*[a-z]+ options\W*$", minillm("train --help").out)
     flags = listed("".join(groups))
-    assert sorted(flag[2:].replace("-", "_") for flag in flags) == sorted(names(TrainSettings))
+    assert sorted(flag[2:].replace("-", "_") for flag in flags) == sorted(SETTINGS)
     assert "--config" in ungrouped and len(groups) > 5
+
+
+def test_the_api_reference_is_current():
+    pytest.importorskip("torch")
+    assert write_api.PAGE.read_text(encoding="utf-8") == write_api.page()
 
 
 def test_the_reference_is_current():

@@ -3,8 +3,8 @@ from typing import NamedTuple
 
 import pytest
 
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.store import Store
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.store.store import Store
 from tests.data.words import CHATML, save_byte_tokenizer
 from tests.support import write_lines
 

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 
 import bridge
-from minillm_jax._data.chat import ChatTemplate
-from minillm_jax._data.oddities import SAMPLES
-from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.chat.template import ChatTemplate
+from minillm_jax._data.text.tokenizer import Tokenizer
+from minillm_jax._data.text.tokenizer_warnings import SAMPLES
 from tests.data.templates import END, SPECIAL, START, TEMPLATES
 from tests.data.words import CHATML, answer, call, save_byte_tokenizer, save_tokenizer, user
 from tests.support import TEXT, config, sharp_model

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import bridge
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.sequences import Sequences
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
 from tests.support import TEXT, config, metrics, sharp_model, write_lines
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -33,7 +33,7 @@ def _words():
     tokenizer = Tokenizer.train([TEXT], 300)
     tokenizer.backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     Path("words").mkdir()
-    write_companions(Path("words"), tokenizer.files)
+    write_sidecars(Path("words"), tokenizer.files)
     tokenizer.backend.save("words/tokenizer.json")
 
 

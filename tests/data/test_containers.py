@@ -14,7 +14,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from minillm_jax._data.prepared import open_prepared
+from minillm_jax._data.store.prepared import open_prepared
 from tests.data.words import EOS, answer, call, user, write_files
 from tests.support import TEXT
 
@@ -97,7 +97,7 @@ def test_every_container_gives_the_same_store(records, container, prepared):
 
 
 def test_the_tokenizer_that_is_trained_is_the_same_too(minillm, monkeypatch):
-    monkeypatch.setattr("minillm_jax._data.sample.TOKENIZER_SAMPLE_CHARACTERS", 8000)
+    monkeypatch.setattr("minillm_jax._data.read.sample.TOKENIZER_SAMPLE_CHARACTERS", 8000)
     rows = [{"prompt": TEXT[at : at + 99], "completion": "zebra " * 9} for at in range(0, 9999, 50)]
     write_files({"a.jsonl.gz": gzip.compress(lines(rows)), "a.csv": table(rows)})
     for name in ("a.jsonl.gz", "a.csv"):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import bridge
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.text.tokenizer import Tokenizer
 from tests.pytorch import SHAPES, loss_of, twin
 from tests.support import TEXT, random_tokens, write_lines
 

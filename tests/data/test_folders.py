@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
-from minillm_jax._data.prepared import open_prepared
+from minillm_jax._data.store.prepared import open_prepared
 from tests.data.words import EOS, save_byte_tokenizer, write_files
 from tests.support import TINY, finish, start
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import minillm_jax
-from minillm_jax._data import sequences
-from minillm_jax._data.mixture import picker
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._train import launch
+from minillm_jax._data.batches import sequences
+from minillm_jax._data.batches.mixture import picker
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._train import train as launch
 from tests.data.words import save_byte_tokenizer, write_files
 from tests.support import TINY, metrics, write_lines
 
@@ -24,8 +24,8 @@ def feed_of(minillm, monkeypatch):
     """What a run would train on, and what it says, without a step."""
 
     def call(flags):
-        def reached(_, cadence, plan, feed, *others):
-            found.extend([feed, cadence.steps])
+        def reached(_, job, step, feed, *others):
+            found.extend([feed, job.steps])
             raise SystemExit(0)
 
         found = []

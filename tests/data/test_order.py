@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from minillm_jax._data.order import shuffled_order
+from minillm_jax._data.batches.shuffle import shuffled_order
 
 SIZES = [1, 2, 3, 255, 256, 257, 4097, 65_535, 65_536, 65_537, 131_073]
 

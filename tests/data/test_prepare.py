@@ -7,12 +7,12 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
-from minillm_jax._data import pieces
-from minillm_jax._data.loading import batches_of
-from minillm_jax._data.mixture import picker
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.sequences import Sequences
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
+from minillm_jax._data.batches.loading import batches_of
+from minillm_jax._data.batches.mixture import picker
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.text import pieces
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
 from tests.support import TEXT, TINY, write_lines
 
 DOCUMENTS = ["First line.\nSecond line.", "Ελληνικά, 日本語 and 🙂", "a\u2028b"]
@@ -22,7 +22,7 @@ TOKENIZER = Tokenizer.train([TEXT], 400)
 @pytest.fixture
 def prepare(minillm):
     Path("words").mkdir()
-    write_companions(Path("words"), TOKENIZER.files)
+    write_sidecars(Path("words"), TOKENIZER.files)
 
     def call(line, code=0):
         outcome = minillm(f"prepare {line} --out store --tokenizer words --force", code=code)

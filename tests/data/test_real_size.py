@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from minillm_jax import InputError
-from minillm_jax._data import draft, integrity, reading, workers
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.sequences import Sequences
+from minillm_jax._base import workers
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.store import chunks, draft, integrity
+from minillm_jax._data.store.prepared import open_prepared
 from tests.data.words import answer, user, write_files, write_megatron
 from tests.support import TEXT, TINY, finish, metrics, start, write_lines
 
@@ -19,7 +20,7 @@ CHATS = [{"messages": [user(TEXT[n : 2 * n]), answer(str(n))], "note": "x"} for 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(reading, "CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 1000)
     monkeypatch.setattr(workers, "cores", lambda: 1)
 
 
@@ -41,8 +42,9 @@ def test_several_processes_write_what_one_does(prepared, small_chunks, monkeypat
 KILLED = """
 import os, sys
 from minillm_jax._cli.main import run
-from minillm_jax._data import draft, reading, workers
-reading.CHUNK_CHARACTERS, draft.SECONDS_BETWEEN_COMMITS, workers.FEWEST_JOBS = 1000, 0, 999
+from minillm_jax._base import workers
+from minillm_jax._data.store import chunks, draft
+chunks.CHUNK_CHARACTERS, draft.SECONDS_BETWEEN_COMMITS, workers.FEWEST_JOBS = 1000, 0, 999
 reach, calls = draft.Draft.reach, []
 def dying(*arguments):  # After a chunk's tokens are written, and before they are committed.
     calls.append(1)
@@ -152,7 +154,7 @@ def test_datatroves_loss_file_is_the_mask():
 
 def test_an_id_that_the_sample_missed_stops_the_run(minillm, monkeypatch):
     monkeypatch.setattr(integrity, "CHECKED_AT_EACH_START", 0)
-    monkeypatch.setattr("minillm_jax._data.token_files.SAMPLE_TOKENS", 2)
+    monkeypatch.setattr("minillm_jax._data.store.token_files.SAMPLE_TOKENS", 2)
     write_megatron("a", [[1] * 100, [1, 1, 1, 1, 1, 300], [1] * 150])
     assert open_prepared("a").largest_id == 1
     line = f"train {TINY} --n-layers 1 --data a --out run --steps 2"

@@ -10,9 +10,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 import bridge
-from minillm_jax._data.streaming import TextStream
-from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._sampler import Sampler
+from minillm_jax._data.text.detokenize import TextStream
+from minillm_jax._data.text.tokenizer import Tokenizer
+from minillm_jax._inference.sampler import Sampler
 from tests.data.words import CHATML, EOS, answer, save_byte_tokenizer, save_tokenizer, user
 from tests.support import config, sharp_model, write_lines
 

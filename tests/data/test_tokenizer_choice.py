@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import bridge
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
 from tests.support import TEXT, config, sharp_model, write_lines
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
@@ -23,7 +23,7 @@ def _model_and_tokenizers():
     }
     for name, files in folders.items():
         Path(name).mkdir()
-        write_companions(Path(name), files)
+        write_sidecars(Path(name), files)
     bridge.save(sharp_model(config(vocab_size=300, n_layers=1)), "model", tokenizer="chatty")
 
 

@@ -12,8 +12,8 @@ from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError, train
-from minillm_jax._data.same_ids import difference
-from minillm_jax._data.tokenizer import Tokenizer
+from minillm_jax._data.text.same_ids import difference
+from minillm_jax._data.text.tokenizer import Tokenizer
 from tests.bridge.families import edit_config
 from tests.bridge.vocabularies import byte_level, sentencepiece
 from tests.data.words import CHATML, save_byte_tokenizer, write_files

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from minillm_jax import InputError
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.token_width import Width
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.store.token_width import Width
 from tests.data.words import EOS, answer, save_byte_tokenizer, user, write_files
 from tests.support import TEXT, TINY, write_lines
 

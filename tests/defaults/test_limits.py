@@ -12,9 +12,10 @@ import pyarrow.parquet
 import pytest
 
 from minillm_jax import InputError
-from minillm_jax._data import files, json_values, pieces, tables
-from minillm_jax._data.tokenizer import Tokenizer
-from minillm_jax._documents import parse_json, parse_yaml, read_toml
+from minillm_jax._data.read import files, json_values, tables
+from minillm_jax._data.text import pieces
+from minillm_jax._data.text.tokenizer import Tokenizer
+from minillm_jax._io.documents import parse_json, parse_yaml, read_toml
 from tests.bridge.vocabularies import sentencepiece
 from tests.data.words import EOS, answer, call, save_byte_tokenizer, user, write_files
 from tests.support import ROOT, TEXT, TINY, write_lines

@@ -18,7 +18,7 @@ from flax import nnx
 
 import bridge
 from minillm_jax import CheckFailed, InputError, train
-from minillm_jax._storage import checkpoint
+from minillm_jax._checkpoint import checkpoint
 from tests.models import Bigram, Foreign, windowed
 from tests.support import (
     ROOT,

@@ -13,18 +13,16 @@ from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError, generate, layers, score, train
-from minillm_jax._bans import Bans
-from minillm_jax._model import probes
+from minillm_jax._inference.bans import Bans
+from minillm_jax._inference.sampler import Sampler
+from minillm_jax._model import decoding
 from minillm_jax._model.skeleton import Skeleton
-from minillm_jax._sampler import Sampler
-from minillm_jax._train.choose_recipe import choose_recipe
-from minillm_jax._train.matrices import hidden_matrices
-from minillm_jax._train.muon import muon
-from minillm_jax._train.optimizers import adamw
-from minillm_jax._train.placement import place
-from minillm_jax._train.recipe import Recipe
-from minillm_jax._train.resolve import Parts, resolve
-from minillm_jax._train.step import trace_step
+from minillm_jax._train.devices.placement import place
+from minillm_jax._train.optim.matrices import hidden_matrices
+from minillm_jax._train.optim.muon import muon
+from minillm_jax._train.optim.optimizers import adamw
+from minillm_jax._train.settings.recipe import Recipe, choose_recipe
+from minillm_jax._train.setup.job import resolve
 from tests.data.words import save_byte_tokenizer
 from tests.defaults.test_runs import as_format_4
 from tests.models import Bigram, Counting, swapped
@@ -144,9 +142,8 @@ def test_the_further_settings_allow_the_tokens_that_transformers_allows(stated):
 @pytest.mark.parametrize("precision", ["mixed", "float32"])
 def test_the_precision_reaches_every_product_of_the_users_layers(make, precision):
     given = {"precision": precision, "batch_size": 2, "seq_len": 8}
-    resolved = resolve(given, Parts(module=make()))
-    plan = resolved.plan(place(resolved.workload, jax.devices()))
-    program = trace_step(plan, (2, 8), False).lower().as_text()
+    job = resolve(given, model=make())
+    program = job.step(place(job, jax.devices())).trace((2, 8), False).lower().as_text()
     products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) >= 3
     assert all(("bf16" if precision == "mixed" else "HIGHEST") in line for line in products)
@@ -269,10 +266,10 @@ def test_a_stored_run_keeps_its_groups_and_its_adapters(monkeypatch):
     loras = {"model": with_a_subclass(), "lora_rank": 2, "out": "lora"}
     with monkeypatch.context() as patch:  # As the release before chose them.
         matrices = {"layers.0.ffn.places": (32, 48)}
-        patch.setattr("minillm_jax._train.resolve.hidden_matrices", lambda *_: matrices)
-        patch.setattr("minillm_jax._train.lora.EVERY_ONE", ("q",))
+        patch.setattr("minillm_jax._train.setup.job.hidden_matrices", lambda *_: matrices)
+        patch.setattr("minillm_jax._train.methods.lora.EVERY_ONE", ("q",))
         patch.setattr(
-            "minillm_jax._train.lora._chosen",
+            "minillm_jax._train.methods.lora._chosen",
             lambda x, _: {"layers.0.attention.q": x.layers[0].attention.q},
         )
         for options in (muons, loras):
@@ -293,7 +290,7 @@ def test_a_stored_run_keeps_its_groups_and_its_adapters(monkeypatch):
 )
 def test_lora_takes_pefts_names(targets, adapted):
     given = {"lora_rank": 2, "lora_targets": (targets,), "seq_len": 8}
-    names = resolve(given, Parts(module=sharp_model())).model.skeleton.weights
+    names = resolve(given, model=sharp_model()).model.skeleton.weights
     assert {x[len("layers.") : -len(".lora_a")] for x in names if x.endswith("_a")} == adapted
 
 
@@ -328,8 +325,8 @@ class Whole(Decoder):
 def test_the_trial_of_the_cache_gives_its_cause_and_runs_once(caplog, monkeypatch):
     generate(Whole(config(), rngs=nnx.Rngs(0)), IDS, 2)
     assert "test_settings.py, line" in caplog.text and "one token is too few" in caplog.text
-    model, trials, usual = swapped(Counting), [], probes._cached_trial
-    monkeypatch.setattr(probes, "_cached_trial", lambda *x: trials.append(1) or usual(*x))
+    model, trials, usual = swapped(Counting), [], decoding._cached_trial
+    monkeypatch.setattr(decoding, "_cached_trial", lambda *x: trials.append(1) or usual(*x))
     generate(model, IDS, 2), generate(model, IDS, 2)
     model.embed[...] *= 2
     generate(model, IDS, 2)

@@ -12,14 +12,14 @@ from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError, ModelConfig, activations, generate, layers, score
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
-from minillm_jax._model.binding import Binding, bind
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
+from minillm_jax._model.calls import set_context
 from minillm_jax._model.config import PRESETS
 from minillm_jax._model.probes import keeps_examples_apart
-from minillm_jax._model.pure import Split
 from minillm_jax._model.skeleton import named_arrays
 from minillm_jax._model.stack import repeats
-from minillm_jax._model.stock import what_differs
+from minillm_jax._model.traits import what_differs
+from minillm_jax._model.transforms import call_on_copy
 from minillm_jax._ops.execution import Execution
 from tests import models
 from tests.models import CHANGED, evaluating
@@ -208,15 +208,16 @@ def test_scanning_changes_nothing_when_layers_differ_and_keep_state(remat):
         block.attention.window = 3
 
     def run(execution, split):
-        binding = Binding(execution, jax.random.key(0))
-        return split.call(lambda copy: bind(copy, binding)(TOKENS))
+        context = layers.Context(execution, dropout_key=jax.random.key(0))
+        logits, changed = call_on_copy(nnx.merge(*split), lambda x: set_context(x, context)(TOKENS))
+        return logits, changed
 
     scanned = jax.jit(run, static_argnums=0).trace(
-        Execution(scan=True, remat=remat), Split.of(model)
+        Execution(scan=True, remat=remat), nnx.split(model)
     )
     assert re.findall(r"length=(\d+)", str(scanned.jaxpr)).count("2") == 1
-    logits, changed = scanned.lower().compile()(Split.of(model))
-    expected, expected_changes = run(Execution(), Split.of(model))
+    logits, changed = scanned.lower().compile()(nnx.split(model))
+    expected, expected_changes = run(Execution(), nnx.split(model))
     assert error(logits, expected) < 1e-6 and dict(changed) == dict(expected_changes)
     assert dict(changed)["layers", 3, "ffn", "tokens"][...] == TOKENS.size
 
@@ -289,7 +290,7 @@ def test_activations_are_those_of_transformers():
 
 
 def test_a_text_is_scored_token_by_token(tmp_path):
-    write_companions(tmp_path, Tokenizer.train([TEXT], 300).files)
+    write_sidecars(tmp_path, Tokenizer.train([TEXT], 300).files)
     model, text = models.subclass(models.Tempered, config(vocab_size=300)), "A naïve loop"
     scores = score(model, text, tokenizer=tmp_path)
     ids = np.array([Tokenizer.open(str(tmp_path)).encode(text)])

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from minillm_jax import Decoder, InputError, ModelConfig
-from minillm_jax._model.weights import count_parameters
+from minillm_jax._model.sizes import count_parameters
 from minillm_jax._ops import chunked_loss
 from minillm_jax._ops.execution import Execution
 from tests.support import config, error, random_tokens, sharp_model

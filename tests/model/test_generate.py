@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from minillm_jax import Decoder, InputError, _generate, generate
-from minillm_jax._generate import Sampler, stream
+from minillm_jax import Decoder, InputError, generate
+from minillm_jax._inference import generate as generation
+from minillm_jax._inference.generate import Sampler, stream
 from minillm_jax._model.traits import execution_for
 from tests.support import config, random_tokens, sharp_model
 
@@ -63,7 +65,7 @@ def test_each_row_stops_at_whichever_eos_it_meets():
 
 def test_prompts_of_similar_length_share_their_programs():
     generate(MODEL, random_tokens(1, 3), 10)
-    functions = _generate._prefill, _generate._decode
+    functions = generation._prefill, generation._decode
     programs = [function._cache_size() for function in functions]
     for length in (4, 9, 16):
         generate(MODEL, random_tokens(1, length), length // 2 + 2, seed=length)
@@ -74,8 +76,8 @@ def test_decoding_bfloat16_weights_makes_no_float32_copy_of_them():
     shape = config(vocab_size=4096, d_model=192, ffn_dim=1024)
     model = jax.tree.map(lambda weight: weight.astype("bfloat16"), sharp_model(shape))
     sampler, cache = Sampler(), model.new_cache(1, 16)
-    arguments = model, cache, sampler.start(random_tokens(1, 3), 4096, 0), 8, sampler
-    program = _generate._decode.lower(*arguments, execution_for(model, None)).compile()
+    arguments = nnx.flatten(model), cache, sampler.start(random_tokens(1, 3), 4096, 0), 8, sampler
+    program = generation._decode.lower(*arguments, execution_for(model, None)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 192 * 1024
 
 

@@ -25,7 +25,7 @@ LIMITS = {"float32": 2e-6, "mixed": 1e-2}
 
 
 def fast(precision="float32"):
-    run = ops.with_fast_forms(Execution(precision, shortcuts=True))
+    run = ops.with_fast_forms(Execution(precision, custom_vjp=True))
     assert run.forms == "cpu", cpu_library.obstacle()
     return run
 
@@ -80,7 +80,7 @@ def loss(run, time, width, vocab, cap=None, scale=1):
     targets[0, ::3], targets[1, -1], shares[1, ::4] = -100, vocab - 1, 0
 
     def total(hidden, head, shares):
-        if run.shortcuts:
+        if run.custom_vjp:
             return chunked_cross_entropy(
                 ops.loss_form(run), run, cap, hidden, head, targets, shares
             )

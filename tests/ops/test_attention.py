@@ -28,7 +28,7 @@ KERNELS = [("xla", 7), ("xla", 200), ("xla", 640), ("splash", 300)]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kernel", "time", "packed", "causal", "window", "shortcuts"),
+    ("kernel", "time", "packed", "causal", "window", "custom_vjp"),
     [
         *((*kernel, packed, True, None, True) for kernel in KERNELS for packed in (False, True)),
         *((*kernel, True, True, window, True) for kernel in KERNELS for window in (5, 130)),
@@ -40,7 +40,7 @@ KERNELS = [("xla", 7), ("xla", 200), ("xla", 640), ("splash", 300)]
     ],
 )
 def test_each_kernel_is_plain_attention_gradients_included(
-    kernel, time, packed, causal, window, shortcuts
+    kernel, time, packed, causal, window, custom_vjp
 ):
     *qkv, weights = inputs(time)
     segments = np.sort(np.random.default_rng(0).integers(4, size=(2, time), dtype=np.int32))
@@ -48,7 +48,7 @@ def test_each_kernel_is_plain_attention_gradients_included(
     mask = (abs(back) < (window or time)) & ((back >= 0) | (not causal))
     mask = mask & ((segments[:, :, None] == segments[:, None])[:, None] | (not packed))
     # The table keeps float32 from a fused kernel, which its interpreter can check more sharply.
-    run = Float32("mixed", kernel=kernel, shortcuts=shortcuts)
+    run = Float32("mixed", kernel=kernel, custom_vjp=custom_vjp)
 
     def ours(*qkv):
         visible = Visibility(causal, window, jnp.asarray(segments) if packed else None)
@@ -68,7 +68,7 @@ def test_each_kernel_is_plain_attention_gradients_included(
 @pytest.mark.parametrize(("kernel", "time"), KERNELS)
 def test_each_kernel_caps_the_scores(kernel, time):
     *qkv, weights = inputs(time)
-    run, visible = Float32("mixed", kernel=kernel, shortcuts=True), Visibility(window=130, cap=1.5)
+    run, visible = Float32("mixed", kernel=kernel, custom_vjp=True), Visibility(window=130, cap=1.5)
 
     def plain(q, k, v):
         scores = jnp.einsum("bthd,bshd->bhts", q, k.repeat(3, 2)) * 8**-0.5
@@ -84,9 +84,9 @@ def test_each_kernel_caps_the_scores(kernel, time):
     assert max(map(error, found, with_gradients(plain))) < 1e-5
 
 
-@pytest.mark.parametrize("shortcuts", [False, True])
+@pytest.mark.parametrize("custom_vjp", [False, True])
 @pytest.mark.slow
-def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
+def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(custom_vjp):
     q, k, v, weights = inputs(640)
     dropout = Dropout(0.3, jax.random.key(0))
 
@@ -94,7 +94,7 @@ def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(shortcuts):
     def total(scales):
         scaled = (x * scale for x, scale in zip((q, k, v), scales, strict=True))
         return (
-            attention(*scaled, Visibility(), dropout, Execution(shortcuts=shortcuts)) * weights
+            attention(*scaled, Visibility(), dropout, Execution(custom_vjp=custom_vjp)) * weights
         ).sum()
 
     slopes = [(total(1 + 0.01 * step) - total(1 - 0.01 * step)) / 0.02 for step in np.eye(3)]

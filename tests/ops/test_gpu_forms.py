@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from minillm_jax._data.batches import Batch
+from minillm_jax._data.batches.batch import Batch
 from minillm_jax._model.skeleton import Skeleton, named_arrays
-from minillm_jax._objective import Objective
 from minillm_jax._ops.execution import Execution
+from minillm_jax._train.objective import Objective
 from tests.ops import kernel_cases
 from tests.support import config, error, random_tokens, sharp_model
 
@@ -28,7 +28,7 @@ def loss_and_gradients(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "mixed", "bfloat16"])
 def test_a_whole_model_is_as_exact_as_with_the_plain_forms(precision):
-    runs = Execution(), Execution(precision), Execution(precision, shortcuts=True, forms="gpu")
+    runs = Execution(), Execution(precision), Execution(precision, custom_vjp=True, forms="gpu")
     (exact_loss, exact), (_, plain), (loss, lean) = map(loss_and_gradients, runs)
     assert error(loss, exact_loss) < (1e-6 if precision == "float32" else 1e-3)
     ours, usual = (np.array([error(x[name], exact[name]) for name in exact]) for x in (lean, plain))
@@ -40,11 +40,11 @@ def test_a_whole_model_is_as_exact_as_with_the_plain_forms(precision):
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 @pytest.mark.parametrize("sizes", [(37, 24, 2051), (9, 16, 97, 2.0)])
 def test_the_loss_is_the_plain_one(sizes, precision, forms):
-    case, run = (kernel_cases.loss, *sizes), Execution(precision, shortcuts=True, forms=forms)
+    case, run = (kernel_cases.loss, *sizes), Execution(precision, custom_vjp=True, forms=forms)
     kernel_cases.check(case, kernel_cases.result(case, run), precision)
 
 
 def test_the_softmax_of_one_pass_takes_huge_logits():
-    case, run = (kernel_cases.loss, 9, 16, 97, None, 1000), Execution(shortcuts=True, forms="gpu")
+    case, run = (kernel_cases.loss, 9, 16, 97, None, 1000), Execution(custom_vjp=True, forms="gpu")
     found, expected = (kernel_cases.result(case, one) for one in (run, Execution()))
     assert max(map(error, found, expected)) < 1e-5

@@ -9,7 +9,7 @@ from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError
-from minillm_jax._model import accuracy
+from minillm_jax._ops import accuracy
 from tests.pytorch import (
     any_module,
     assert_same_tensors,

@@ -45,11 +45,11 @@ def test_two_checkpoints_in_different_layouts(minillm):
 
 
 def test_verify_catches_a_bad_conversion(minillm, monkeypatch):
-    from bridge import _writing
+    from bridge._write import writing
 
-    write = _writing.write_shards
+    write = writing.write_shards
     monkeypatch.setattr(
-        _writing,
+        writing,
         "write_shards",
         lambda folder, tensors, size: write(
             folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, size

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bridge._tensors import on_host
+from bridge._files.tensors import on_host
 
 
 def norm(x, gain, eps):

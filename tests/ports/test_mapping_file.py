@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge._port.stored import load_weights
+from bridge._parity.stored import load_weights
 from minillm_jax import CheckFailed, InputError
 from tests.ports import fused
 from tests.ports.test_match import IDS, SMALL, assert_same_params

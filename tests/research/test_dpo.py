@@ -10,8 +10,8 @@ import pytest
 
 import bridge
 from minillm_jax import train
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.sequences import Sequences
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.store.prepared import open_prepared
 from tests.data.words import CHATML, save_byte_tokenizer
 from tests.pytorch import hugging_face
 from tests.support import error, metrics, write_lines

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import bridge
-from minillm_jax._files import locate
-from minillm_jax._storage.dynamics_files import read_dynamics
+from minillm_jax._checkpoint.dynamics_files import read_dynamics
+from minillm_jax._io.paths import locate
 from tests.data.words import save_byte_tokenizer
 from tests.research.on_eight_devices import METHODS, run
 from tests.support import config, error, finish, metrics, sharp_model, start, write_lines

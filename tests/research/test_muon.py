@@ -10,8 +10,8 @@ from flax import nnx
 
 import bridge
 from minillm_jax import InputError, train
-from minillm_jax._train.optimizers import Optimizer
-from minillm_jax._train.recipe import Recipe
+from minillm_jax._train.optim.optimizers import Optimizer
+from minillm_jax._train.settings.recipe import Recipe
 from tests.models import Foreign
 from tests.pytorch import hugging_face, loss_of, torch, twin
 from tests.support import error, metrics, random_tokens, sharp_model
@@ -106,7 +106,7 @@ def test_what_would_train_otherwise_is_refused():
     torch.save([one.state_dict() for one in both.values()], "phi3/optimizer.pt")
     with pytest.raises(InputError, match="stacks several matrices"):
         bridge.convert("phi3", "moved", "jax", with_optimizer=True)
-    with pytest.raises(InputError, match="muon_momentum cannot reach it"):
+    with pytest.raises(InputError, match="muon_momentum requires --optimizer muon"):
         train(model=sharp_model(), muon_momentum=0.9, batches=batch, out="other", steps=1)
     with pytest.raises(InputError, match="optimizer was muon, now adamw"):
         train(optimizer="adamw", batches=batch, out="run", steps=2)

@@ -9,9 +9,8 @@ import yaml
 
 import bridge
 from minillm_jax._cli.train import with_config_file
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._train.choose_recipe import choose_recipe
-from minillm_jax._train.recipe import PICO_RECIPE
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._train.settings.recipe import PICO_RECIPE, choose_recipe
 from tests.pytorch import loss_of, original, torch, twin
 from tests.support import error
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from minillm_jax import _files, _staging
+from minillm_jax._io import paths as _files
+from minillm_jax._io import staging
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate")
 _watchers = []
@@ -84,9 +85,9 @@ class Disk(Place):
                     if should_fail():
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        exchange, fsync = _staging.exchange, os.fsync
+        exchange, fsync = staging.exchange, os.fsync
         with self.monkeypatch.context() as patch:
-            patch.setattr(_staging, "exchange", lambda *paths: step() or exchange(*paths))
+            patch.setattr(staging, "exchange", lambda *paths: step() or exchange(*paths))
             patch.setattr(os, "fsync", lambda file: step() or fsync(file))
             _watchers.append(step)
             try:

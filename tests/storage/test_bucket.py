@@ -8,12 +8,13 @@ from pathlib import Path
 import jax
 import pytest
 
-from minillm_jax._copies import local_copy, upload
-from minillm_jax._data import integrity, sequences, token_files
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._files import bucket_of, locate
-from minillm_jax._storage.checkpoint import Checkpoint
-from minillm_jax._train.metrics import read_metrics
+from minillm_jax._checkpoint.checkpoint import Checkpoint
+from minillm_jax._data.batches import sequences
+from minillm_jax._data.store import integrity, token_files
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._io.paths import bucket_of, locate
+from minillm_jax._io.transfer import local_copy, upload
+from minillm_jax._train.logs.metrics import read_metrics
 from tests.data.words import save_byte_tokenizer, write_megatron
 from tests.support import (
     TEXT,

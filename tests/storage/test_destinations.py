@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import bridge
-from minillm_jax._files import locked
+from minillm_jax._io.paths import locked
 from tests.support import TINY, sharp_model
 
 CONVERT, PREPARE = "convert model {} --to llama --force", "prepare corpus.txt --out {} --force"

@@ -9,15 +9,16 @@ import pytest
 from flax import nnx
 
 import bridge
-from minillm_jax import InputError, _staging, train
+from minillm_jax import InputError, train
+from minillm_jax._base.errors import explained
+from minillm_jax._checkpoint.run_folder import RunFolder
+from minillm_jax._checkpoint.sidecars import sidecars_of
 from minillm_jax._cli.main import run as command
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.tokenizer import Tokenizer, write_companions
-from minillm_jax._errors import explained
-from minillm_jax._files import locate
-from minillm_jax._storage.companions import companions_of
-from minillm_jax._storage.run_folder import RunFolder
-from minillm_jax._train.metrics import read_metrics
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._data.text.tokenizer import Tokenizer, write_sidecars
+from minillm_jax._io import staging
+from minillm_jax._io.paths import locate
+from minillm_jax._train.logs.metrics import read_metrics
 from tests.models import Bigram
 from tests.support import TEXT, config, random_tokens, sharp_model
 
@@ -39,9 +40,9 @@ def saving(place):
 
     def check():
         run = RunFolder(locate(out))
-        assert run.steps() and run.claimed_steps() == run.steps()
+        assert run.steps() and run.steps_on_disk() == run.steps()
         for step in run.steps():
-            arrays = run.saved(str(step)).weights
+            arrays = run.snapshot(str(step)).weights
             assert {name: x.read() for name, x in arrays.items()}["head.kernel"].tobytes() == (
                 expected[step]
             )
@@ -83,7 +84,7 @@ def test_a_failure_at_each_step_of_a_save_and_a_prune(place, saving):
 
 def model_in(path):
     model = bridge.load(path)
-    return np.asarray(model.embed[...]).tobytes(), model.config, companions_of(model)
+    return np.asarray(model.embed[...]).tobytes(), model.config, sidecars_of(model)
 
 
 def store_in(path):
@@ -100,7 +101,7 @@ def replacing(request, place, minillm, monkeypatch):
     if request.param != kind:
         if "://" in str(place.root):
             pytest.skip("Only a disk renames.")
-        monkeypatch.setattr(_staging, "exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "exchange", lambda *_: False)
     if kind == "minillm":
         pytest.importorskip("torch")
     out, read, known = f"{place.root}/out", store_in if kind == "store" else model_in, {}
@@ -112,7 +113,7 @@ def replacing(request, place, minillm, monkeypatch):
         else:
             shape = config(n_layers=1, n_kv_heads=6, context_len=30 + seed)
             bridge.save(sharp_model(shape, seed), name)
-            write_companions(Path(name), Tokenizer.train([TEXT[:999]], 260 + seed).files)
+            write_sidecars(Path(name), Tokenizer.train([TEXT[:999]], 260 + seed).files)
         minillm(line)
         known[name] = read(out)
 

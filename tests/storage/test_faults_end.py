@@ -9,9 +9,10 @@ import pytest
 from flax import nnx
 
 import bridge
+from bridge._write import save
 from minillm_jax import Decoder, InputError, ModelConfig, generate, train
-from minillm_jax._storage import checkpoint_writer
-from minillm_jax._train import tfevents
+from minillm_jax._checkpoint import checkpoint_writer
+from minillm_jax._train.logs import tfevents
 from tests.models import Bigram
 from tests.support import TINY, error, metrics, random_tokens, sharp_model
 
@@ -98,8 +99,8 @@ def test_other_sizes_that_cannot_fit(corpus, minillm):
 
 def test_a_source_that_vanishes_leaves_no_output(minillm, monkeypatch):
     bridge.save(sharp_model(), "model")
-    real = bridge._save.fitted
-    monkeypatch.setattr(bridge._save, "fitted", lambda *x: shutil.rmtree("model") or real(*x))
+    real = save.fitted
+    monkeypatch.setattr(save, "fitted", lambda *x: shutil.rmtree("model") or real(*x))
     assert "model.safetensors" in minillm("convert model out --to llama", code=2).err
     assert not list(Path().iterdir())
 

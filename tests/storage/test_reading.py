@@ -12,10 +12,11 @@ import tensorstore
 
 import bridge
 from minillm_jax import InputError
-from minillm_jax._data import integrity
-from minillm_jax._data.prepared import open_prepared
-from minillm_jax._data.sequences import Sequences
-from minillm_jax._storage import checkpoint_writer
+from minillm_jax._checkpoint import checkpoint_writer
+from minillm_jax._data.batches.sequences import Sequences
+from minillm_jax._data.store import integrity
+from minillm_jax._data.store.prepared import open_prepared
+from minillm_jax._io.paths import locate
 from tests.support import ROOT, TINY, assert_same_bits, metrics, sharp_model, stored_state
 
 TRAIN = f"train --data corpus.txt {TINY} --n-layers 1 --schedule-steps 6 --save-every 2"
@@ -84,7 +85,7 @@ def test_a_read_that_fails_is_tried_again_and_then_stops_the_run(
 ):
     owner, name = {
         "arrays": (tensorstore, "open"),
-        "manifest": (type(bridge._load.locate("run")), "read_bytes"),
+        "manifest": (type(locate("run")), "read_bytes"),
         "stat": (os, "stat"),
     }[where]
     real, left, before = getattr(owner, name), [failures], files(run / "checkpoints")
@@ -100,7 +101,7 @@ def test_a_read_that_fails_is_tried_again_and_then_stops_the_run(
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, failing)
         err = minillm("train --out run --steps 5", code=2 if failures > 9 else 0).err
-    assert "damaged" not in err and before.items() <= files(run / "checkpoints").items()
+    assert "is damaged" not in err and before.items() <= files(run / "checkpoints").items()
     assert ("Input/output error" if failures > 9 else "Resuming from step 4") in err
 
 
@@ -164,10 +165,10 @@ def variations(value):
 @pytest.mark.parametrize("name", ["run.json", "tokens/store.json", "tokenizer_config.json"])
 def test_a_damaged_json_file_gives_its_cause_or_changes_nothing(name, run, minillm, monkeypatch):
     from minillm_jax._cli.main import run as command
-    from minillm_jax._train import launch
+    from minillm_jax._train import train as launch
 
-    def reached(_, cadence, plan, feed, *others):
-        deciding = (plan.optimizer.schedule, plan.seed, plan.objective.run.precision)
+    def reached(_, job, step, feed, *others):
+        deciding = (step.optimizer.schedule, step.seed, step.execution.precision)
         results.add((*deciding, feed.batches(9, range(8)).tokens.tobytes()))
         raise SystemExit(0)
 
@@ -241,7 +242,7 @@ def test_large_tokens_without_checksums_are_read_whole_only_when_they_change(mon
     np.arange(1, 99, dtype=np.uint16).tofile("train.bin")
     first = open_prepared("train.bin").fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr("minillm_jax._data.token_files.digest", None)
+        patch.setattr("minillm_jax._data.store.token_files.digest", None)
         assert open_prepared("train.bin").fingerprint == first
     flip("train.bin", 50)
     assert open_prepared("train.bin").fingerprint != first

@@ -6,15 +6,16 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from minillm_jax._data.batches import Batch, on_devices
+from minillm_jax._data.batches.batch import Batch, on_devices
 from minillm_jax._model.skeleton import Skeleton
-from minillm_jax._objective import Objective
 from minillm_jax._ops.execution import Execution
-from minillm_jax._sharding import MeshShape, make_mesh
-from minillm_jax._train.optimizers import Optimizer
-from minillm_jax._train.recipe import Recipe
+from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._train.devices.mesh import make_mesh
+from minillm_jax._train.objective import Objective
+from minillm_jax._train.optim.optimizers import Optimizer
+from minillm_jax._train.settings.recipe import Recipe
 from minillm_jax._train.state import TrainState, blank_arrays
-from minillm_jax._train.step import StepPlan, loss_and_gradients
+from minillm_jax._train.step import Step, loss_and_gradients
 from tests.ops.test_attention import Float32
 from tests.support import config, error, random_tokens, sharp_model
 
@@ -37,20 +38,20 @@ def main():
     batch = Batch(ids[:, :-1], ids[:, 1:], mask, np.sort(ids[:, 1:] % 3))
     skeleton, optimizer = Skeleton.of(model), Optimizer.of("adamw", Recipe(lr=0))
 
-    def compute(run, microbatches, weights, batch):
-        plan = StepPlan(Objective(skeleton, run), optimizer, microbatches)
+    def compute(run, weights, batch):
+        plan = Step(Objective(skeleton, run), optimizer)
         step = jax.jit(loss_and_gradients, static_argnums=0)
         return step(plan, TrainState(weights, {}, {}), batch, key)
 
-    expected = compute(Execution(), 1, model.weights(), batch)
+    expected = compute(Execution(), model.weights(), batch)
     results = {}
     for name, (axes, options, microbatches) in CASES.items():
         mesh = make_mesh(MeshShape.parse(axes), jax.devices())
         blanks = blank_arrays(skeleton.slots, mesh)
         placed = jax.device_put(model.weights(), {n: one.sharding for n, one in blanks.items()})
         rows = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], batch), 0, 16, mesh)
-        run = Float32("mixed", mesh=mesh, shortcuts=True, **options)
-        found = compute(run, microbatches, placed, rows)
+        run = Float32("mixed", mesh=mesh, custom_vjp=True, microbatches=microbatches, **options)
+        found = compute(run, placed, rows)
         gate = placed["layers.0.ffn.gate"]
         results[name] = {
             "error": max(jax.tree.leaves(jax.tree.map(error, found, expected))),

@@ -13,12 +13,11 @@ from flax import nnx
 
 import bridge
 from minillm_jax import Decoder, InputError, losses, train
-from minillm_jax._files import locate
+from minillm_jax._checkpoint.run_folder import RunFolder
+from minillm_jax._io.paths import locate
 from minillm_jax._model.skeleton import named_arrays
-from minillm_jax._storage.run_folder import RunFolder
-from minillm_jax._train.placement import place
-from minillm_jax._train.resolve import Parts, resolve
-from minillm_jax._train.step import trace_step
+from minillm_jax._train.devices.placement import place
+from minillm_jax._train.setup.job import resolve
 from tests import models
 from tests.models import CHANGED, Bigram
 from tests.support import (
@@ -248,8 +247,8 @@ def test_frozen_weights_stay_and_have_no_state(minillm):
 def test_a_frozen_weight_costs_no_gradient(scan):
     def matmuls(*freeze):
         given = {"batch_size": 2, "seq_len": 8, "scan_layers": scan, "freeze": freeze}
-        resolved = resolve(given, Parts(module=sharp_model(config(n_layers=4))))
-        step = trace_step(resolved.plan(place(resolved.workload, jax.devices())), (2, 8), False)
+        job = resolve(given, model=sharp_model(config(n_layers=4)))
+        step = job.step(place(job, jax.devices())).trace((2, 8), False)
         program = step.lower().compile().as_text()
         # A gradient of a feed-forward matrix is the one product of that shape.
         return len(re.findall(r"= f32\[(?:1,)?(?:64,48|48,64)\]\S* (?:dot|custom-call)\(", program))
@@ -331,7 +330,8 @@ class Pair(Bigram):
         ({"loss_fn": lambda model, batch: model(batch.tokens)}, "as a scalar"),
         ({"loss_fn": lambda model, batch: (0.0, {"lr": 1})}, "cannot log a metric as 'lr'"),
         ({"callbacks": print}, "list of functions"),
-        ({"model": Bigram}, "make an instance"),
+        ({"model": lambda width: None}, "needs width, but can be given only"),
+        ({"model": lambda: 3}, "must be a Flax NNX module"),
         ({"model": Pair(nnx.Rngs(0))}, "it returned a tuple"),
         ({"model": Growing()}, "variable mean from int32"),
         ({"model": nnx.eval_shape(lambda: Bigram(nnx.Rngs(0)))}, "no values"),

@@ -7,8 +7,7 @@ import pytest
 
 import bridge
 from minillm_jax import CheckFailed, InputError, train
-from minillm_jax._train.choose_recipe import default_recipe
-from minillm_jax._train.recipe import PICO_RECIPE
+from minillm_jax._train.settings.recipe import PICO_RECIPE, default_recipe
 from tests.support import (
     TINY,
     assert_same_bits,

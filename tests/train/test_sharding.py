@@ -7,7 +7,8 @@ import pytest
 
 import bridge
 from minillm_jax import InputError
-from minillm_jax._sharding import MeshShape, choose_mesh
+from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._train.devices.mesh import choose_mesh
 from tests.support import TINY, config, error, finish, metrics, start
 from tests.train.on_eight_devices import CASES
 

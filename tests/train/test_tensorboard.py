@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minillm_jax._train.board import Board
+from minillm_jax._train.logs.tensorboard import Board
 
 event_pb2 = pytest.importorskip("tensorboardX.proto.event_pb2")
 record_writer = pytest.importorskip("tensorboardX.record_writer")

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.hugging_face.families import FAMILIES, GEMMA3, LLAMA, MINISTRAL, MISTRAL
 from bridge._layouts.hugging_face.family import Family, Part
+from bridge._layouts.hugging_face.migrations import with_restored_windows
 from bridge._layouts.layout import Config, Fields, Layout
-from bridge._layouts.stated import Stated
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, Companions, companion_json
-from minillm_jax._errors import InputError, require
-from minillm_jax._model.config import shortest_pattern
-from minillm_jax._storage.snapshot import Snapshot
+from minillm_jax._base.errors import InputError, require
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.text.tokenizer import SOURCE_CONFIG, Sidecars, sidecar_json
 
 WITH_VISION, CLASS_WITH_VISION = "gemma3", "Gemma3ForConditionalGeneration"
 OF_VISION = ("text_config", "vision_config", "mm_tokens_per_image")
@@ -46,8 +46,8 @@ def refuse_other_models(config: Config, where: object, others: Sequence[str] = (
 
 
 class HuggingFace(Family):
-    def _variants(self, companions: Companions) -> Sequence[Layout]:
-        source = _family_of(companion_json(companions, SOURCE_CONFIG))
+    def _variants(self, sidecars: Sidecars) -> Sequence[Layout]:
+        source = _family_of(sidecar_json(sidecars, SOURCE_CONFIG))
         return sorted(FAMILIES.values(), key=lambda family: family is not source)
 
     def _spellings(self) -> Sequence[Layout]:
@@ -81,16 +81,7 @@ class HuggingFace(Family):
         return unsure
 
     def _prepared(self, snapshot: Snapshot) -> Snapshot:
-        """Before run format 4 a window capped the context, and only the source's config had it."""
-        config, source = snapshot.config, companion_json(snapshot.companions, SOURCE_CONFIG)
-        family = _family_of(source)
-        if config.windows or not family or source.get("sliding_window") != config.context_len:
-            return snapshot
-        stated, sizes = Stated(SOURCE_CONFIG, source, usual=family._usual()), vars(config)
-        windows = shortest_pattern(family.parts[-1].read(stated, sizes).get("windows", ()), 0)
-        context = max(config.context_len, source.get("max_position_embeddings", 0))
-        restored = dataclasses.replace(config, windows=windows, context_len=context)
-        return snapshot.replace(config=restored) if windows else snapshot
+        return with_restored_windows(snapshot, _family_of)
 
 
 def _family_of(config: Config) -> Family | None:
@@ -105,7 +96,7 @@ def _family_of(config: Config) -> Family | None:
     return MINISTRAL if by_layer else family
 
 
-def _read_nameless(stated: Stated, sizes: Fields) -> Fields:
+def _read_nameless(stated: ConfigReader, sizes: Fields) -> Fields:
     refuse_other_models(stated, stated.where)
     if stated.get("architectures"):
         raise stated.refusal("architectures", f"and no model_type; {', '.join(FAMILIES)} are read")

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.for_transformers import HARMLESS, NEUTRAL, ForTransformers
 from bridge._layouts.layout import Config, Fields
 from bridge._layouts.reading import is_harmless
-from bridge._layouts.stated import Stated
-from minillm_jax._data.tokenizer import SOURCE_CONFIG, Companions, companion_json
-from minillm_jax._errors import import_extra
-from minillm_jax._files import to_json
+from minillm_jax._base.errors import import_extra
+from minillm_jax._checkpoint.lazy_array import Lazy
+from minillm_jax._checkpoint.snapshot import Snapshot
+from minillm_jax._data.text.tokenizer import SOURCE_CONFIG, Sidecars, sidecar_json
+from minillm_jax._io.paths import to_json
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._storage.lazy_array import Lazy
-from minillm_jax._storage.snapshot import Snapshot
 
 SIZES = {
     "vocab_size": "vocab_size",
@@ -40,7 +40,7 @@ STALE = ("auto_map", "transformers_version", "_name_or_path")
 class Part(NamedTuple):
     """Some keys, in both directions."""
 
-    read: Callable[[Stated, Fields], Fields]
+    read: Callable[[ConfigReader, Fields], Fields]
     write: Callable[[ModelConfig], Config]
 
 
@@ -81,7 +81,7 @@ class Family(ForTransformers):
             object.__setattr__(self, name, value)
         super().__post_init__()
 
-    def _read(self, stated: Stated, sizes: Fields) -> Fields:
+    def _read(self, stated: ConfigReader, sizes: Fields) -> Fields:
         stated.get("model_type")  # It has chosen this table.
         for key in filter(stated.get, DROPOUTS):
             stated.notices.append(f"{stated.where} has {key}, which training here leaves out.")
@@ -99,25 +99,25 @@ class Family(ForTransformers):
     def _usual(self) -> Config:
         return {"hidden_act": "silu", **self.usual}
 
-    def _kept(self, config: Config) -> Companions:
+    def _kept(self, config: Config) -> Sidecars:
         return {SOURCE_CONFIG: to_json(config)} if config.get("model_type") else {}
 
-    def _config(self, config: ModelConfig, companions: Companions) -> dict[str, Any]:
-        """Of the source's keys, only those go out again that cannot contradict ours."""
+    def _config(self, config: ModelConfig, sidecars: Sidecars) -> dict[str, Any]:
+        """The config to write. It keeps those of the source's keys that cannot contradict ours."""
         kept = {
             key: value
-            for key, value in companion_json(companions, SOURCE_CONFIG).items()
+            for key, value in sidecar_json(sidecars, SOURCE_CONFIG).items()
             if key not in STALE
             and is_harmless(self, key, value)
             and (value is not None or key.endswith("_token_id"))
         }
         # Some classes would take an id of their own for padding, which may lie past the vocabulary.
-        return {"pad_token_id": None} | kept | super()._config(config, companions)
+        return {"pad_token_id": None} | kept | super()._config(config, sidecars)
 
     def _config_object(self, snapshot: Snapshot, stated: Config) -> Any:
         """transformers reads the file's own config if it can, so a fault in our reading shows."""
         config, is_whole = snapshot.config, "hidden_size" in stated
-        fields = dict(stated) if is_whole else self._config(config, snapshot.companions)
+        fields = dict(stated) if is_whole else self._config(config, snapshot.sidecars)
         fields |= {"model_type": self.model_type, "tie_word_embeddings": config.tie_embeddings}
         if config.attention_cap:  # Its default kernel leaves the cap out.
             fields["attn_implementation"] = "eager"
@@ -125,7 +125,7 @@ class Family(ForTransformers):
 
     def _folder_content(
         self, snapshot: Snapshot, tensors: Lazy
-    ) -> tuple[Lazy, dict[str, Any], Companions]:
+    ) -> tuple[Lazy, dict[str, Any], Sidecars]:
         tensors, config, files = super()._folder_content(snapshot, tensors)
         return tensors, config, {name: x for name, x in files.items() if name != SOURCE_CONFIG}
 

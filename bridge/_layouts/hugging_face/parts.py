@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.hugging_face.family import Part
 from bridge._layouts.hugging_face.rope import FULL, SLIDING
 from bridge._layouts.layout import Config, Fields
-from bridge._layouts.stated import Stated
-from minillm_jax._errors import require
+from minillm_jax._base.errors import require
 from minillm_jax._model.config import (
     ModelConfig,
     layer_windows,
@@ -24,7 +24,7 @@ ACTIVATIONS = {
 
 
 def activation(key: str) -> Part:
-    def read(stated: Stated, _: Fields) -> Fields:
+    def read(stated: ConfigReader, _: Fields) -> Fields:
         if stated[key] not in ACTIVATIONS:
             raise stated.refusal(key, f"and the decoder computes only {', '.join(ACTIVATIONS)}")
         return {"activation": ACTIVATIONS[stated[key]]}
@@ -35,10 +35,10 @@ def activation(key: str) -> Part:
     return Part(read, write)
 
 
-def windows(slides: Callable[[Stated, int], object], *, has_switch: bool = False) -> Part:
+def windows(slides: Callable[[ConfigReader, int], object], *, has_switch: bool = False) -> Part:
     """`slides` tells whether a layer does, where there are no `layer_types`."""
 
-    def read(stated: Stated, sizes: Fields) -> Fields:
+    def read(stated: ConfigReader, sizes: Fields) -> Fields:
         window = stated.number("sliding_window")
         is_on = not has_switch or stated.get("use_sliding_window")
         usual = [
@@ -63,28 +63,28 @@ def windows(slides: Callable[[Stated, int], object], *, has_switch: bool = False
     return Part(read, write)
 
 
-def _read_one_window(stated: Stated, _: Fields) -> Fields:
+def _read_one_window(stated: ConfigReader, _: Fields) -> Fields:
     return {"windows": (window,) if (window := stated.number("sliding_window")) else ()}
 
 
-def _read_no_window(stated: Stated, _: Fields) -> Fields:
+def _read_no_window(stated: ConfigReader, _: Fields) -> Fields:
     if set(stated.get("layer_types") or ()) - {FULL}:
         raise stated.refusal("layer_types", "which its family does not have")
     return {}
 
 
-def has_rope(stated: Stated, layer: int) -> bool:
+def has_rope(stated: ConfigReader, layer: int) -> bool:
     """In `no_rope_layers`, 1 means that a layer has it."""
     listed, interval = stated.get("no_rope_layers"), stated.number("no_rope_layer_interval")
     return bool(listed[layer] if listed else (layer + 1) % interval)
 
 
-def _read_rope_layers(stated: Stated, sizes: Fields) -> Fields:
+def _read_rope_layers(stated: ConfigReader, sizes: Fields) -> Fields:
     each = [has_rope(stated, layer) for layer in range(sizes["n_layers"])]
     return {"rope_layers": shortest_pattern(each, True)}
 
 
-def _read_gemmas_scales(stated: Stated, sizes: Fields) -> Fields:
+def _read_gemmas_scales(stated: ConfigReader, sizes: Fields) -> Fields:
     return {
         "embedding_scale": math.sqrt(sizes["d_model"]),
         "attention_scale": stated.number("query_pre_attn_scalar") ** -0.5,

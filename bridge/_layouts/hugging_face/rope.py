@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from bridge._layouts.config_reader import ConfigReader
 from bridge._layouts.hugging_face.family import Part
 from bridge._layouts.layout import Config, Fields
 from bridge._layouts.reading import unknown_keys
-from bridge._layouts.stated import Stated
-from minillm_jax._errors import InputError, require
+from minillm_jax._base.errors import InputError, require
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.rope_scaling import FIELDS_OF, RopeScaling, amplitude
 
@@ -28,7 +28,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def _settings(
-    stated: Stated, old: Any, new: Any, beside: Config, kinds: Mapping[str, str] | None = None
+    stated: ConfigReader, old: Any, new: Any, beside: Config, kinds: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     """`beside` is what stands at the top of the config. `kinds` renames."""
     spellings = []
@@ -60,9 +60,9 @@ def _settings(
 
 
 def _scaling(
-    stated: Stated, rope: dict[str, Any], original: int | None = None
+    stated: ConfigReader, rope: dict[str, Any], original: int | None = None
 ) -> dict[str, Any] | None:
-    """Of what is left in `rope`. An `original` from the top of the config wins."""
+    """Reads the scaling from what is left in `rope`. An `original` from the top level wins."""
     kind, inner = rope.pop("rope_type", "default"), rope.pop(ORIGINAL, None)
     require(
         kind == "default" or kind in FIELDS_OF,
@@ -97,7 +97,7 @@ def _scaling(
     return scaling
 
 
-def _without_ignored(stated: Stated, rope: dict[str, Any]) -> dict[str, Any]:
+def _without_ignored(stated: ConfigReader, rope: dict[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in rope.items() if key not in (stated.hints.ignore_keys or ())}
 
 
@@ -118,7 +118,7 @@ def _parameters(scaling: Config | None, theta: float) -> dict[str, Any]:
     return {**(scaling or {"rope_type": "default"}), "rope_theta": theta}
 
 
-def _read(stated: Stated, _: Fields) -> Fields:
+def _read(stated: ConfigReader, _: Fields) -> Fields:
     beside = {key: stated.get(key) for key in ("rope_theta", PARTIAL)}
     rope = _settings(stated, stated.get("rope_scaling"), stated.get("rope_parameters"), beside)
     rope = _without_ignored(stated, rope)
@@ -136,7 +136,7 @@ def _write(config: ModelConfig) -> Config:
     } | ({ORIGINAL: scaling[ORIGINAL]} if scaling and is_long else {})
 
 
-def _read_partial(stated: Stated, sizes: Fields) -> Fields:
+def _read_partial(stated: ConfigReader, sizes: Fields) -> Fields:
     beside = {key: stated.get(key) for key in ("rope_theta", PARTIAL)}
     old, new = stated.get("rope_scaling"), stated.get("rope_parameters")
     rope = _settings(stated, old, new, beside, dict.fromkeys(("su", "yarn"), "longrope"))
@@ -166,7 +166,7 @@ def _write_partial(config: ModelConfig) -> Config:
     return keys | {"rope_parameters": theirs | {PARTIAL: keys[PARTIAL]}}
 
 
-def _read_by_layer_type(stated: Stated, _: Fields) -> Fields:
+def _read_by_layer_type(stated: ConfigReader, _: Fields) -> Fields:
     nested = dict(stated.get("rope_parameters") or {})
     full, sliding = nested.pop(FULL, None), nested.pop(SLIDING, None)
     if nested:

@@ -1,0 +1,1 @@
+"""Compares a JAX port with a PyTorch module. Start at `runner.py`."""

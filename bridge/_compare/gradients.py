@@ -1,0 +1,189 @@
+"""Compares gradients without names: a weight's counterparts are those that hold its values."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from bridge._compare.reference import Reference, floors
+from bridge._compare.report.findings import Row
+from bridge._compare.sides.inputs import Inputs, is_float
+from bridge._compare.sides.jax_side import Port
+from bridge._compare.sides.outputs import Pair, pick, ruled_out
+from bridge._compare.sides.torch_side import Original, steady
+from bridge._files.tensors import on_host
+from minillm_jax._base.errors import InputError, require
+
+SAMPLE = 8192
+"""The most elements of each weight that are compared."""
+BUCKETS = 2**24 - 3
+
+
+def gradient_rows(
+    port: Port, original: Original, inputs: Inputs, reference: Reference, seed: int
+) -> tuple[list[Row], list[str]]:
+    """The rows, and the weights that have no counterpart to be compared with.
+
+    The loss is a random projection of the outputs, so it misses none of them.
+    """
+    random = np.random.default_rng(seed)
+    directions = {
+        pair: random.standard_normal(output.shape, np.float32) * ~ruled_out(output)
+        for pair, output in reference.expected.items()
+        if is_float(output)
+    }
+    require(directions, "Gradients need an output of floats.")
+    parameters = {
+        name: w for name, w in original.module.named_parameters() if w.is_floating_point()
+    }
+    weights = {name: on_host(weight) for name, weight in parameters.items()}
+    our_weights, our_gradients, our_inputs = _in_jax(port, inputs, directions)
+    keys = _Keys(weights, our_weights, random)
+
+    def in_torch() -> list[Any]:
+        of_weights, of_inputs = _in_torch(original, parameters, inputs, directions)
+        with torch.utils._python_dispatch._disable_current_modes():
+            sums = keys.sums(weights.values(), map(on_host, of_weights))
+            return [*sums, *(on_host(one).astype(np.float64) for one in of_inputs)]
+
+    places = [index for index, array in enumerate(inputs.arrays) if is_float(array)]
+    names = [*keys.of, *(f"input {index}" for index in places)]
+    require(
+        names,
+        "No weight of the module has a counterpart with the same values in the port, so gradients "
+        "cannot be paired. Give randomize=True (--randomize).",
+    )
+    expected, found = in_torch(), [*keys.sums(our_weights, our_gradients), *our_inputs]
+    judge, rows = reference.judge, []
+    noises = floors(original, in_torch, _apart) if judge.rtol is None else [0.0] * len(names)
+    usual = float(np.median([np.sqrt(np.mean(np.square(one))) for one in expected]))
+    for name, ours, theirs, noise in zip(names, found, expected, noises, strict=True):
+        # One that is zero but for rounding, as a key bias's gradient is, takes the others' size.
+        size = max(float(np.linalg.norm(theirs)), 1e-2 * usual * math.sqrt(theirs.size)) or 1.0
+        floor = max(noise / size, judge.rounding("gradient"))
+        tolerance = 2 * judge.margin * floor if judge.rtol is None else judge.rtol
+        measured = floor if judge.rtol is None else None
+        rows.append(Row("gradient", name, _apart(ours, theirs) / size, tolerance, None, measured))
+    partly = [f"a row of {name}" for name in keys.of if _has_a_zero_row(weights[name])]
+    return rows, [name for name in weights if name not in keys.of] + partly
+
+
+def _has_a_zero_row(weight: np.ndarray) -> bool:
+    """As `padding_idx` makes, whose gradient is the very thing that ports get wrong."""
+    return weight.ndim > 1 and weight.shape[1] > 1 and not weight.any(axis=1).all()
+
+
+class _Keys:
+    """Values that tell a weight's elements from all others, on both sides.
+
+    The gradients of equal elements are added, which covers tied, repeated and bfloat16 weights.
+    """
+
+    def __init__(
+        self, theirs: Mapping[str, np.ndarray], ours: list[np.ndarray], random: np.random.Generator
+    ) -> None:
+        drawn = {}
+        for name, weight in theirs.items():
+            places = random.choice(weight.size, min(weight.size, SAMPLE), replace=False)
+            values = np.unique(weight.reshape(-1)[places].astype(np.float32))
+            drawn[name] = values[values != np.round(values)]  # Zeros and ones are everywhere.
+        self.values = np.unique(np.concatenate([np.zeros(0, np.float32), *drawn.values()]))
+        self._may_hold = np.zeros(BUCKETS, bool)
+        self._may_hold[self.values.view(np.uint32) % BUCKETS] = True
+        there, here = (self._totals(side, None) for side in (theirs.values(), ours))
+        self.of = {}
+        for name, values in drawn.items():
+            keys = np.searchsorted(self.values, values)
+            if (there[keys] == 1).sum() >= len(keys) / 4:  # Then no other weight blurs this one.
+                keys = keys[there[keys] == 1]
+            copies = here[keys] / there[keys]
+            # A value that turns up more often than the rest is in some constant too, by chance.
+            if len(keys) and (usual := np.quantile(copies, 0.5, method="lower")) > 0:
+                self.of[name] = keys[copies == usual]
+
+    def sums(self, weights: Iterable[np.ndarray], gradients: Iterable[Any]) -> list[np.ndarray]:
+        totals = self._totals(weights, iter(gradients))
+        return [totals[keys] for keys in self.of.values()]
+
+    def _totals(self, weights: Iterable[np.ndarray], gradients: Iterator[Any] | None) -> np.ndarray:
+        totals = np.zeros(len(self.values))
+        for weight in weights if len(self.values) else ():
+            flat = np.asarray(weight).astype(np.float32, copy=False).reshape(-1)
+            [places] = np.nonzero(self._may_hold[flat.view(np.uint32) % BUCKETS])
+            keys = np.searchsorted(self.values, flat[places]) % len(self.values)
+            hit = self.values[keys] == flat[places]
+            terms = None
+            if gradients is not None:
+                terms = np.asarray(next(gradients)).reshape(-1)[places[hit]].astype(np.float64)
+            totals += np.bincount(keys[hit], terms, len(totals))
+        return totals
+
+
+def _in_jax(
+    port: Port, inputs: Inputs, directions: Mapping[Pair, np.ndarray]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """The port's weights, those in its closures included, their gradients, and the inputs'."""
+
+    def outputs(weights: Mapping[str, Any], arrays: list[Any]) -> list[Any]:
+        output = port.apply(weights, inputs.holding(arrays))
+        return [pick(output, pair.jax) for pair in directions]
+
+    arguments = port.tree.weights, list(map(jnp.asarray, inputs.arrays))
+    try:
+        with jax.disable_jit(not port.tree.weights):  # A jitted function hides its constants.
+            closed = jax.make_jaxpr(outputs)(*arguments)
+        given = [*closed.consts, *jax.tree.leaves(arguments)]
+        first = len(closed.consts) if port.tree.weights else 0
+        places = [index for index in range(first, len(given)) if is_float(given[index])]
+
+        def loss(floats: list[Any]) -> Any:
+            changed = dict(zip(places, floats, strict=True))
+            arrays = [changed.get(index, array) for index, array in enumerate(given)]
+            constants = len(closed.consts)
+            results = jax.core.eval_jaxpr(closed.jaxpr, arrays[:constants], *arrays[constants:])
+            terms = zip(results, directions.values(), strict=True)
+            return sum(jnp.where(way != 0, result * way, 0).sum() for result, way in terms)
+
+        with jax.default_matmul_precision("highest"):
+            gradients = jax.grad(loss)([jnp.asarray(given[index]) for index in places])
+    except Exception as error:  # The user's own code can raise anything.
+        raise InputError(
+            f"The port's gradients could not be taken ({type(error).__name__}: {error})."
+        ) from error
+    weights = sum(index < len(given) - len(inputs.arrays) for index in places)
+    return [given[index] for index in places[:weights]], gradients[:weights], gradients[weights:]
+
+
+@torch.enable_grad()
+def _in_torch(
+    original: Original,
+    parameters: Mapping[str, Tensor],
+    inputs: Inputs,
+    directions: Mapping[Pair, np.ndarray],
+) -> tuple[list[Tensor], list[Tensor]]:
+    tensors = original.tensors(inputs)
+    wanted = [*parameters.values(), *(x.requires_grad_() for x in tensors if x.is_floating_point())]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(steady(original.module))
+        for weight in parameters.values():
+            stack.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_()
+        output = original(inputs, [x.clone() for x in tensors])  # It may write to its inputs.
+        results = [(pick(output, pair.torch), way) for pair, way in directions.items()]
+        terms = [
+            (x, torch.from_numpy(np.asarray(way)).to(x)) for x, way in results if x.requires_grad
+        ]
+        require(terms, "The module's outputs have no gradients; is it run under torch.no_grad?")
+        ends, ways = zip(*terms, strict=True)
+        gradients = list(torch.autograd.grad(ends, wanted, ways, materialize_grads=True))
+    return gradients[: len(parameters)], gradients[len(parameters) :]
+
+
+def _apart(found: Any, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(found).astype(np.float64) - expected))

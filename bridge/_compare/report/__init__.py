@@ -1,0 +1,1 @@
+"""What a comparison found, the tolerances that judge it, and its HTML page."""

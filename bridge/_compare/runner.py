@@ -1,0 +1,162 @@
+"""The one comparison of any port: a verdict from the outputs, and on failure the place."""
+
+from typing import Any
+
+import numpy as np
+
+from bridge._compare.gradients import gradient_rows
+from bridge._compare.reference import Reference
+from bridge._compare.report.figures import logit_figures
+from bridge._compare.report.findings import Findings
+from bridge._compare.report.report import Report
+from bridge._compare.sides.inputs import Inputs, is_float
+from bridge._compare.sides.jax_side import Port
+from bridge._compare.sides.outputs import Pair, paired, pick, ruled_out
+from bridge._compare.sides.torch_side import Original, steady
+from bridge._compare.stock.check import StockCheck
+from bridge._compare.trace.locate import locate
+from bridge._compare.trace.program import Program
+from bridge._compare.trace.torch_trace import trace
+from bridge._files.tensors import on_host
+from minillm_jax._base.errors import some_of
+
+
+def compare(
+    port: Port,
+    original: Original,
+    inputs: Inputs,
+    stock: StockCheck | None = None,
+    *,
+    rtol: float | None = None,
+    gradients: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Runs both sides once, judges their outputs, and follows the values if those differ."""
+    inputs = as_the_module_takes(original, inputs)
+    tokens = inputs.ids[0].size if inputs.ids else 0
+    report = Report(type(original.module).__name__, original.precision, tokens, inputs=str(inputs))
+    if stock and stock.misfits:
+        # The same model may well have other names. Then only its outputs can tell.
+        options: dict[str, Any] = {"rtol": rtol, "gradients": gradients, "seed": seed}
+        if stock.renamed_share:
+            by_values = compare(port, original, inputs, **options)
+            if by_values.ok or stock.renamed_share > 1 / 4:
+                return by_values
+        stock.blame_misfits(report)
+        return report
+
+    theirs, calls = stock.recorded_call(inputs) if stock else (original(inputs), {})
+    ours = port(inputs)
+    pairs, alone = paired(ours, theirs)
+    reference = Reference(original, inputs, theirs, pairs, rtol)
+    found = [pick(ours, pair.jax) for pair in pairs]
+    if stock and stock.diagnose(report, ours, theirs, calls, lambda: reference.floors[pairs[0]]):
+        if gradients or stock.train_steps:
+            with steady(original.module):
+                stock.add_training(report, gradients)
+        if not all(row.ok for row in report.rows if row.level == "logits"):
+            _add_source_lines(report, port, original, inputs, pairs)
+        return report
+
+    report.rows = reference.rows(found)
+    if alone:
+        report.blind_spots.append(f"These outputs were not compared: {some_of(alone)}.")
+    _add_figures(report, original, inputs, reference, found[0])
+    _add_advice(report, reference, found)
+    if not report.ok:
+        failed = [pair for pair, row in zip(pairs, report.rows, strict=True) if not row.ok]
+        find_the_place(report, port, original, inputs, failed)
+    elif gradients:
+        _add_gradients(report, port, original, inputs, reference, seed)
+    return report
+
+
+def as_the_module_takes(original: Original, inputs: Inputs) -> Inputs:
+    """Floats in the module's dtype, so that both sides start from the same numbers."""
+    arrays = zip(inputs.arrays, original.tensors(inputs), strict=True)
+    return inputs.holding([on_host(tensor) if is_float(own) else own for own, tensor in arrays])
+
+
+def find_the_place(
+    report: Findings, port: Port, original: Original, inputs: Inputs, failed: list[Pair]
+) -> None:
+    try:
+        program = Program.of(port, inputs, failed)
+        ours = program.values(port.tree.weights)
+    except Exception as error:  # The verdict stands, whatever keeps JAX from tracing the port.
+        report.notes.append(
+            "The place could not be found, since JAX cannot trace the port "
+            f"({type(error).__name__}: {str(error).splitlines()[0]})."
+        )
+        return
+    theirs = trace(original, inputs, failed)
+    locate(report, theirs, [*theirs.outputs.values()], ours, [*program.outputs.values()])
+
+
+def _add_source_lines(
+    report: Findings, port: Port, original: Original, inputs: Inputs, pairs: list[Pair]
+) -> None:
+    """Adds them if following the values leads to the block that the names led to."""
+    found = Findings(report.reference, report.precision, report.tokens)
+    find_the_place(found, port, original, inputs, pairs)
+    if f"{found.first_divergence}.".startswith(f"{report.first_divergence}."):
+        report.torch_source, report.jax_source = found.torch_source, found.jax_source
+        report.last_agreed, report.neighbourhood = found.last_agreed, found.neighbourhood
+
+
+def _add_gradients(
+    report: Findings,
+    port: Port,
+    original: Original,
+    inputs: Inputs,
+    reference: Reference,
+    seed: int,
+) -> None:
+    rows, unpaired = gradient_rows(port, original, inputs, reference, seed)
+    report.rows += rows
+    if unpaired:
+        report.blind_spots.append(
+            f"The gradients of {some_of(unpaired, 3)} were not compared: their values are whole "
+            "numbers, or the port does not hold them."
+        )
+    if report.ok:
+        return
+    theirs = trace(original, inputs, [*reference.expected])
+    uses = theirs.first_uses
+    # A gradient's fault spreads towards the input, so it lies just after the last weight to fail.
+    last = max((uses.get(row.name, -1) for row in rows if not row.ok), default=-1)
+    report.cause = "the outputs agree, but the backward passes differ here or just after"
+    report.first_divergence = theirs.values[last].path if last >= 0 else ""
+    if last >= 0:
+        report.torch_source = theirs.values[last].source
+        ours = Program.of(port, inputs, [*reference.expected]).values(port.tree.weights).values()
+        twins = (v for v in ours if v.sketch is not None and last in theirs.twins.of(v.sketch))
+        report.jax_source = next((twin.source for twin in twins), None)
+
+
+def _add_figures(
+    report: Findings, original: Original, inputs: Inputs, reference: Reference, found: Any
+) -> None:
+    """Adds them if the first output has a row for each token."""
+    pair, expected = next(iter(reference.expected.items()))
+    by_token = expected.ndim == 3 and any(ids.shape == expected.shape[:2] for ids in inputs.ids)
+    if by_token and np.shape(found) == expected.shape and not ruled_out(expected).any():
+        figures, report.error_by_position = logit_figures(found, expected)
+        tables = (getattr(part, "num_embeddings", 0) for part in original.module.modules())
+        if pair.name == "logits" or expected.shape[-1] in tables:
+            report.logits = figures
+
+
+def _add_advice(report: Findings, reference: Reference, found: list[Any]) -> None:
+    judge = reference.judge
+    if judge.rtol is None and any(row.tolerance == judge.ceiling for row in report.rows):
+        report.notes.append(
+            "Rounding alone moves this module's outputs so far that the tolerance is at its limit "
+            f"of {judge.ceiling:g}. A correct port may fail; try other weights or a shorter input."
+        )
+    narrow = any(is_float(one) and one.dtype.itemsize < 4 for one in found)
+    if narrow and report.precision == "float32" and not report.ok:
+        report.notes.append(
+            "The port's outputs have 16 bits, and the module computes in float32. To allow for "
+            "that, give precision='mixed' (--precision mixed), or a bfloat16 module."
+        )

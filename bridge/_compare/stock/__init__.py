@@ -1,0 +1,1 @@
+"""What more can be told of the stock decoder, whose blocks are known by name."""

@@ -1,0 +1,1 @@
+"""Carries an optimizer's state and schedule between PyTorch and us."""

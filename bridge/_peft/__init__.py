@@ -1,1 +1,0 @@
-"""LoRA adapters in the format of the peft library."""

@@ -1,0 +1,1 @@
+"""From a `Snapshot` to any layout, adapter or GGUF file. Start at `save.py`."""

@@ -1,0 +1,1 @@
+"""What everything else rests on: errors, limits, the terminal and worker processes."""

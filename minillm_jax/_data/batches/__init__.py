@@ -1,0 +1,1 @@
+"""From a store to the batch of each step."""

@@ -1,0 +1,1 @@
+"""From a conversation to its text, and to the answers in it."""

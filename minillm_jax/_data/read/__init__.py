@@ -1,0 +1,1 @@
+"""From the names that `--data` gives to files, rows and records."""

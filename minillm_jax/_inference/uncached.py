@@ -1,0 +1,65 @@
+"""The next token's logits from a module that can only be called whole, with the ids alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from minillm_jax._model.calls import for_inference
+from minillm_jax._model.context import Context
+from minillm_jax._model.logits import logits_of
+from minillm_jax._model.probes import ROUNDING, agree
+from minillm_jax._ops.execution import Execution
+
+BFLOAT16_ROUNDING = 0.03
+
+
+class Rereader:
+    """Reads each row again for every new token.
+
+    Rows are padded on the right to a few widths, so that few programs are compiled. Whether the
+    module minds that is tried at each width, and if it does, rows are read at their own lengths.
+    """
+
+    def __init__(self, parts: Any, execution: Execution) -> None:
+        self._parts, self._execution = parts, execution
+        self._takes_padding: dict[int, bool] = {}
+
+    def __call__(self, rows: list[np.ndarray], width: int) -> Float[Array, "batch vocab"]:
+        if all(len(row) == width for row in rows):
+            return self._padded(rows, width)
+        if width not in self._takes_padding:
+            self._takes_padding[width] = self._ignores_padding(min(rows, key=len), len(rows), width)
+        if self._takes_padding[width]:
+            return self._padded(rows, width)
+        return jnp.concatenate([self._padded([row], len(row)) for row in rows])
+
+    def _ignores_padding(self, row: np.ndarray, batch: int, width: int) -> bool:
+        exact = self._padded([row], len(row))
+        try:
+            padded, otherwise = (self._padded([row] * batch, width, fill)[:1] for fill in (0, 1))
+        except (TypeError, ValueError, IndexError, AssertionError):  # Past its context, perhaps.
+            return False
+        rounding = ROUNDING if self._execution.precision == "float32" else BFLOAT16_ROUNDING
+        return bool((padded == otherwise).all() & agree(padded, exact, rounding))
+
+    def _padded(
+        self, rows: list[np.ndarray], width: int, fill: int = 0
+    ) -> Float[Array, "batch vocab"]:
+        tokens = np.stack(
+            [np.pad(row, (0, width - len(row)), constant_values=fill) for row in rows]
+        )
+        last = np.array([len(row) - 1 for row in rows], np.int32)
+        return _logits_at(self._parts, tokens, last, self._execution)
+
+
+@jax.jit(static_argnames="execution")
+def _logits_at(
+    parts: Any, tokens: Int[Array, "batch time"], places: Int[Array, " batch"], execution: Execution
+) -> Float[Array, "batch vocab"]:
+    with execution.as_default():
+        logits = logits_of(for_inference(nnx.unflatten(*parts), Context(execution)), tokens)
+    return logits[jnp.arange(len(places)), places].astype(jnp.float32)

@@ -1,1 +1,0 @@
-"""Models and runs at rest: what a checkpoint holds, and our own format for it."""

@@ -1,0 +1,1 @@
+"""The callbacks that settings turn on. The loop knows none of them."""

@@ -1,0 +1,1 @@
+"""Lays the step out on the devices: mesh, microbatches, kernel and memory."""

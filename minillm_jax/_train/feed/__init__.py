@@ -1,0 +1,1 @@
+"""Opens a run's data, and gives the loop its batches."""

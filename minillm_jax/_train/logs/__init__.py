@@ -1,0 +1,1 @@
+"""`metrics.jsonl`, the TensorBoard log and the plots."""

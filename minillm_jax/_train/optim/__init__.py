@@ -1,0 +1,1 @@
+"""AdamW, Muon and any optax transformation, behind one interface."""

@@ -1,0 +1,1 @@
+"""From the settings, the caller's code and a stored run to one `Job`."""

@@ -1,0 +1,78 @@
+"""Every field of `ModelConfig`: its flag, its place in a run, and its second writing in float64."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import bridge
+from minillm_jax import ModelConfig, RopeScaling
+from tests.support import TINY, config, error, random_tokens, sharp_model
+
+SIZES = ("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "ffn_dim")
+# Each field's flag, and the value that it stands for. They are all turned on together.
+OPTIONS = {
+    "head_dim": ("--head-dim 12", 12),
+    "tie_embeddings": ("--no-tie-embeddings", False),
+    "norm_eps": ("--norm-eps 0.01", 0.01),
+    "rope_theta": ("--rope-theta 50", 50),
+    "rope_scaling": ("--rope-scaling kind=linear factor=2", RopeScaling(kind="linear", factor=2)),
+    "qkv_bias": ("--qkv-bias", True),
+    "qk_norm": ("--qk-norm", True),
+    "dropout": ("--dropout 0.1", 0.1),
+    "init": ("--weight-init pico", "pico"),
+    "windows": ("--windows 0 5 0", (0, 5, 0)),
+    "rope_layers": ("--rope-layers 1 true false", (True, True, False)),
+    "window_rope_theta": ("--window-rope-theta 20", 20),
+    "rope_dim": ("--rope-dim 8", 8),
+    "qk_norm_across_heads": ("--qk-norm-across-heads", True),
+    "norm_place": ("--norm-place both", "both"),
+    "norm_offset": ("--norm-offset", True),
+    "activation": ("--activation gelu_tanh", "gelu_tanh"),
+    "attention_scale": ("--attention-scale 0.2", 0.2),
+    "attention_cap": ("--attention-cap 3", 3),
+    "embedding_scale": ("--embedding-scale 2", 2),
+    "residual_scale": ("--residual-scale 0.5", 0.5),
+    "logit_divisor": ("--logit-divisor 2", 2),
+    "logit_cap": ("--logit-cap 4", 4),
+}
+VALUES = {name: value for name, (_, value) in OPTIONS.items()}
+
+
+def test_every_field_is_listed():
+    assert {field.name for field in dataclasses.fields(ModelConfig)} == {*SIZES, *OPTIONS}
+
+
+def test_the_float64_model_and_the_cache_compute_every_option():
+    torch = pytest.importorskip("torch")
+    from bridge._compare.stock.exact import Exact
+
+    model, tokens = sharp_model(config(n_layers=3, **VALUES)), random_tokens(2, 12)
+    weights = {name: torch.tensor(np.asarray(x)) for name, x in model.weights().items()}
+    assert error(model(tokens), Exact(model.config, weights)(torch.tensor(tokens).long())) < 1e-5
+    first, cache = model.extend(tokens[:, :-1], model.new_cache(2, 12))
+    last, _ = model.extend(tokens[:, -1:], cache)
+    assert error(np.concatenate([first, last], 1), model(tokens)) < 1e-5
+
+
+def test_every_flag_reaches_the_model_and_is_fixed_for_the_run(corpus, minillm):
+    flags = " ".join(flag for flag, _ in OPTIONS.values())
+    minillm(f"train {TINY} --data corpus.txt --out run --steps 1 --eval-every 0 {flags}")
+    minillm(f"train --out run --steps 2 {flags}")
+    stored = bridge.load("run").config
+    assert {name: getattr(stored, name) for name in VALUES} == VALUES
+    for other in ("--no-qkv-bias", "--windows 4", "--rope-scaling kind=linear factor=3"):
+        assert "would change its result" in minillm(f"train --out run {other}", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--rope-scaling kind=linear factr=2", "Did you mean 'factor'"),
+        ("--rope-scaling kind=linear", "factor is missing"),
+        ("--rope-layers maybe", "rope_layers"),
+        ("--logit-cap -1", "logit_cap is -1"),
+    ],
+)
+def test_a_bad_option_is_named(flag, words, minillm):
+    assert words in minillm(f"train --data x --out run {flag}", code=2).err
