@@ -30,13 +30,20 @@ ALL_ON_THE_NEWEST = (
 )
 
 
+def pytest_configure(config):
+    if not config.getoption("all"):  # XLA's older emitters take half the time.
+        older = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ.setdefault("XLA_FLAGS", older)
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help=f"also run those marked {ONLY_WITH_ALL}")
     parser.addoption("--allowed-skips", help="a list in .ci/skips.toml; any other skip then fails")
 
 
 def is_optimized(item):
-    return any(map(item.get_closest_marker, ("optimized", "hub")))
+    """The quick tests all compile quickly. With --all, as in CI, some compile as users do."""
+    return item.config.getoption("all") and any(map(item.get_closest_marker, ("optimized", "hub")))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -67,7 +67,8 @@ def test_the_python_runs(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    prose = re.sub(r"(?ms)^```.*?^```$", "", PAGES[page])
+    for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = ((ROOT / page).parent / file).resolve() if file else ROOT / page
         assert target.exists(), file
         if anchor:

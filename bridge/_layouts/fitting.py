@@ -16,6 +16,7 @@ from minillm_jax._model.config_diff import differing_fields
 SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim")
 PLAIN = (*SIZES, *SETTINGS, "tie_embeddings")
 """The fields of a Llama with no options."""
+ELSEWHERE = "The llama layout holds more models, and the jax layout holds any."
 
 
 class Fit(NamedTuple):
@@ -97,11 +98,11 @@ def _why_not(fit: Fit, layout: Layout) -> str:
     if not layout._variants({})[1:]:
         return (
             f"The {layout.name} layout would compute another function: {'; '.join(fit.obstacles)}. "
-            "Convert to llama instead."
+            + ELSEWHERE
         )
     plain = {name: getattr(config, name) for name in PLAIN}
     options = differing_fields(config, ModelConfig(**plain))
     return (
-        f"No family in the {layout.name} layout has this model's {' and '.join(options)} together. "
+        f"No family in the {layout.name} layout has this model's options: {', '.join(options)}. "
         f"In the nearest, {'; '.join(fit.obstacles)}. Keep it in the jax layout."
     )

@@ -14,7 +14,7 @@ from bridge._layouts.layout import Layout
 from bridge._layouts.registry import LAYOUTS
 from bridge._read.load import Opened, live_source
 from bridge._write.save import state_dict
-from minillm_jax._base.errors import log
+from minillm_jax._base.errors import log, require
 from minillm_jax._base.user_code import building, required_arguments
 from minillm_jax._model.skeleton import check_shapes, shapes_of
 
@@ -82,6 +82,12 @@ def _closest_layout(opened: Opened) -> Layout:
     order = sorted(LAYOUTS.values(), key=lambda layout: layout.name != snapshot.config.init)
     fits = (best_fit(snapshot, layout) for layout in order if layout.module)
     exact = next((fit.layout for fit in fits if not (fit.obstacles or fit.changes)), None)
+    obstacles = [] if exact else best_fit(snapshot, HUGGING_FACE).obstacles
+    require(
+        not obstacles,
+        f"No layout's PyTorch module computes this model ({'; '.join(obstacles)}), so there is "
+        "nothing to compare it with. Give `minillm parity` your own as --torch-module.",
+    )
     return exact or fitted(snapshot.replace(optimizer=None), HUGGING_FACE)[1]
 
 

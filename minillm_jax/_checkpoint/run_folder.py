@@ -230,6 +230,7 @@ class RunFolder:
             variables=checkpoint.lazy(VARIABLES),
             differs=record.module,
             structure=record.structure,
+            factory_config=record.factory_config,
         )
 
     def _weights(self, record: RunRecord, checkpoint: Checkpoint) -> tuple[Lazy, Adapter | None]:
@@ -254,7 +255,11 @@ class RunFolder:
             settings = dict(optimizer.settings)
         write_streamed(self.checkpoint_path(step), arrays, step)
         record = RunRecord(
-            model=snapshot.config, module=snapshot.differs, settings=settings, has_saved=True
+            model=snapshot.config,
+            module=snapshot.differs,
+            factory_config=snapshot.factory_config,
+            settings=settings,
+            has_saved=True,
         )
         self.write(record, snapshot.sidecars)
 

@@ -35,6 +35,8 @@ class RunRecord:
     """By which a tracker knows the run again after a resume."""
     structure: dict[str, str] | None = None
     """The classes and settings of a changed module's parts."""
+    factory_config: ModelConfig | None = None
+    """The config that the module's factory was given, if it made another of it."""
     init: str | None = None
     """Where `--init` was found, whatever the working folder."""
     first_val_loss: pydantic.FiniteFloat | None = None

@@ -59,6 +59,8 @@ class Snapshot(Generic[Config]):
     """In words, how the module differs from the stock decoder."""
     structure: dict[str, str] | None = None
     """The classes and settings of such a module's parts."""
+    factory_config: ModelConfig | None = None
+    """The config that the module's factory was given, if it made another of it."""
 
     @staticmethod
     def of(module: Any) -> "AnySnapshot":

@@ -57,7 +57,7 @@ def command(
     use_compilation_cache()
     snapshot = open_snapshot(source, hints, "float32")
     model = Trainee(
-        snapshot.module_for(named_module(module, snapshot.config), source),
+        snapshot.module_for(named_module(module, snapshot), source),
         snapshot.config,
         snapshot.arrays,
     )

@@ -70,7 +70,7 @@ def command(
     require(chat or system is None, "--system needs --chat.")
     use_compilation_cache()
     snapshot = open_snapshot(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
-    own_module = named_module(module, snapshot.config)
+    own_module = named_module(module, snapshot)
     words = Tokenizer.of_model(snapshot.sidecars, tokenizer, source, snapshot.vocab_size)
     if words is None:
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")

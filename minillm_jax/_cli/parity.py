@@ -142,7 +142,9 @@ def _checkpoint(
     if "--jax-module" not in named.objects:
         return GivenPort(snapshot.to_model()), module, named_layout(other, torch_module)
     return (
-        GivenPort(snapshot.to_model(named.port(snapshot.config).model, source)),
+        GivenPort(
+            snapshot.to_model(named.port(snapshot.factory_config or snapshot.config).model, source)
+        ),
         module,
         None,
     )
@@ -158,7 +160,9 @@ def _users_port(
 
     if source and not stored.format_of(source):
         snapshot = open_snapshot(source, hints, None)
-        return GivenPort(snapshot.to_model(named.port(snapshot.config).model, source))
+        return GivenPort(
+            snapshot.to_model(named.port(snapshot.factory_config or snapshot.config).model, source)
+        )
     given = [name for name, value in vars(hints).items() if value is not None]
     require(not given, f"There is no checkpoint with a config for {', '.join(given)} to apply to.")
     port = named.port()

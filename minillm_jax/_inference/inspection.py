@@ -20,6 +20,7 @@ from minillm_jax._io.paths import PathLike
 from minillm_jax._model.calls import Options, compiled, execution_of, for_inference, set_context
 from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.decoding import INSIDE_A_TRANSFORM
 from minillm_jax._model.logits import Logits, logits_of
 from minillm_jax._model.traits import context_len, execution_for, require_autocast, vocab_size
 from minillm_jax._ops.execution import Execution
@@ -53,7 +54,12 @@ def activations(model: Decoder, tokens: Tokens, **options: Unpack[Options]) -> A
         isinstance(model, Decoder),
         f"activations needs a Decoder, not {type(model).__name__}; for that, see nnx.capture.",
     )
-    return compiled(_recorded)(model, tokens, **options)
+    try:
+        return compiled(_recorded)(model, tokens, **options)
+    except jax.errors.UnexpectedTracerError:
+        raise InputError(
+            f"The model's activations cannot be kept, as {INSIDE_A_TRANSFORM}."
+        ) from None
 
 
 def score(

@@ -18,11 +18,12 @@ T = TypeVar("T")
 DERIVED = ("n_kv_heads", "head_dim", "ffn_dim")
 """The sizes that follow the others when they are given as 0."""
 FREE_TO_CHANGE = ("dropout", "context_len")
-"""The fields that may change once a model has its weights."""
+"""The fields that a run may set anew for trained weights, which still compute the same logits."""
 POSITIVE = (
     *("rope_theta", "window_rope_theta", "attention_scale", "attention_cap", "logit_cap"),
     *("embedding_scale", "residual_scale", "logit_divisor"),
 )
+"""The fields that must be above 0, unless they are None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class ModelConfig:
     rope_theta: float = 10_000.0
     """RoPE's base."""
     rope_scaling: RopeScaling | None = None
-    """Slows RoPE for a longer context. As a flag, its fields, such as kind=yarn factor=4."""
+    """Slows RoPE for a longer context. As a flag, its fields, such as kind=linear factor=4."""
     qkv_bias: bool = False
     """Biases on the query, key and value projections, as in Qwen2."""
     qk_norm: bool = False

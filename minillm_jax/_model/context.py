@@ -22,7 +22,7 @@ UNSET: Any = None
 """Until `for_tokens` fills it in, which is before any block sees it."""
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_static  # Or Flax would take its arrays for those of a module that holds it.
 @dataclass(frozen=True, eq=False)
 class Context:
     """What a forward pass needs besides the weights. The decoder hands it to every block."""

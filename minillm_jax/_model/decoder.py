@@ -53,8 +53,7 @@ class Decoder(nnx.Module):
         require(sources.count(True) == 1, "Give Decoder either rngs= or weights=.")
         self._seed = stored.Seed()
         if rngs is not None:
-            rngs = nnx.Rngs(key := rngs.params())
-            self._seed = stored.Seed.of(key, abstract_decoder(shared_fields(config)))
+            rngs, self._seed = stored.numbered_keys(rngs, abstract_decoder(shared_fields(config)))
 
         table, axes = (config.vocab_size, config.d_model), ("vocab", "model")
         self.config = config
@@ -111,7 +110,10 @@ class Decoder(nnx.Module):
         return capped(times(logits, 1 / self.config.logit_divisor), self.config.logit_cap)
 
     def hidden_and_head(self, tokens: Tokens) -> tuple[Hidden, Head] | None:
-        """The two factors of the logits, from which a loss can take them a chunk at a time."""
+        """The two factors of the logits, from which a loss can take them a chunk at a time.
+
+        None if the logits are not simply `hidden @ head.T`.
+        """
         return None if self.config.logit_cap else self._uncapped_factors(tokens)
 
     def loss(

@@ -23,6 +23,8 @@ from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.token_ids import Tokens, check_length, checked_tokens
 
+INSIDE_A_TRANSFORM = "it calls its blocks inside a JAX transformation, such as lax.scan"
+
 
 def new_cache(
     model: Any, batch: int, capacity: int, precision: Precision | None, is_stock: bool
@@ -32,8 +34,8 @@ def new_cache(
     execution = execution_of(model, precision).unrolled()
     needed = cache_bytes(model.config, batch * capacity, execution)
     require_on_devices(needed, f"A cache of {batch:,} x {capacity:,} tokens", "make it smaller")
-    cache = _empty_cache(nnx.flatten(model), batch, capacity, execution)
     works = is_stock or require_cache_works(model, capacity)
+    cache = _empty_cache(nnx.flatten(model), batch, capacity, execution)
     return cache._replace(length=jnp.where(works, cache.length, capacity + 1))  # Gives NaN.
 
 
@@ -97,6 +99,8 @@ def require_cache_works(model: Any, length: int) -> bool | Bool[Array, ""]:
             works = _cached_trial(parts, tokens)
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
+    except jax.errors.UnexpectedTracerError:
+        raise NoCache(f"This model can have no KV cache, as {INSIDE_A_TRANSFORM}") from None
     except Exception as error:  # Whatever the caller's layers raise.
         raise NoCache(f"With a KV cache this model fails ({described(error)})") from error
     if isinstance(works, jax.core.Tracer):

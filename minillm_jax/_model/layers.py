@@ -1,7 +1,9 @@
 """One transformer block and its parts.
 
 Each part builds itself from a config and `rngs`. With `rngs=None` it is abstract, as after
-`nnx.eval_shape`: its weights have shapes and no values.
+`nnx.eval_shape`: its weights have shapes and no values. An optional part is assigned as
+`nnx.data(part or None)`, so that Flax lets a module take the place of None later. `_execution` is
+set by `set_context`, on a copy of the model.
 
 Matrices are (out, in), as in PyTorch. Within a query or key head, RoPE pairs row i with row
 i + head_dim / 2, because halves are contiguous and so cheaper to rotate than (even, odd) pairs.
@@ -48,17 +50,15 @@ class Block(nnx.Module):
         self.ffn_norm = norm("before")
         self.ffn = SwiGLU(config, rngs=rngs)
         self.ffn_post_norm = norm("after")
-        if rngs is not None:  # A seed has one key for each weight, and these vectors' come last.
-            for _ in range(3 * config.qkv_bias + 2 * config.qk_norm):
-                rngs.params()
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
         attended = self.attention(_normed(self.attention_norm, x), context.at(0))
-        attended = times(_normed(self.attention_post_norm, attended), self.residual_scale)
-        x += context.at(1).dropout(attended, self.dropout).astype(x.dtype)
+        x = self._add_branch(x, _normed(self.attention_post_norm, attended), context.at(1))
         fed = self.ffn(_normed(self.ffn_norm, x))
-        fed = times(_normed(self.ffn_post_norm, fed), self.residual_scale)
-        return x + context.at(2).dropout(fed, self.dropout).astype(x.dtype)
+        return self._add_branch(x, _normed(self.ffn_post_norm, fed), context.at(2))
+
+    def _add_branch(self, x: Hidden, branch: Hidden, context: Context) -> Hidden:
+        return x + context.dropout(times(branch, self.residual_scale), self.dropout).astype(x.dtype)
 
 
 class Attention(nnx.Module):
@@ -87,8 +87,7 @@ class Attention(nnx.Module):
 
         def norm(count: int) -> RMSNorm | None:
             size = count * dim if config.qk_norm_across_heads else dim
-            keyless = None if rngs is None else nnx.Rngs(0)  # `Block` counts its key.
-            return nnx.data(RMSNorm(config, size, rngs=keyless) if config.qk_norm else None)
+            return nnx.data(RMSNorm(config, size, rngs=rngs) if config.qk_norm else None)
 
         # Fused, these would take more memory on a TPU and lose their gradients' reduce-scatter.
         self.q = to_heads(config.n_heads)
@@ -142,8 +141,6 @@ class RMSNorm(nnx.Module):
     def __init__(
         self, config: ModelConfig, dim: int | None = None, *, rngs: nnx.Rngs | None
     ) -> None:
-        if rngs is not None:
-            rngs.params()  # A seed has one key for each weight.
         self.weight = vector(dim or config.d_model, 0.0 if config.norm_offset else 1.0, rngs)
         self.eps, self.offset = config.norm_eps, config.norm_offset
 
@@ -214,7 +211,8 @@ def matrix(
 def vector(size: int, value: float, rngs: nnx.Rngs | None) -> nnx.Param:
     """A vector that starts at one value, and is whole on every device."""
     abstract = jax.ShapeDtypeStruct((size,), jnp.float32)
-    return nnx.Param(abstract if rngs is None else jnp.full(size, value, jnp.float32), axes=(None,))
+    array = abstract if rngs is None else jnp.full(size, value, jnp.float32)
+    return nnx.Param(array, axes=(None,))
 
 
 def times(x: Float[Array, "*shape"], factor: float) -> Float[Array, "*shape"]:
@@ -245,6 +243,7 @@ def _checked_layer(config: ModelConfig, layer: int | None) -> int:
 
 
 def _shared_input(x: Hidden, *projections: Linear) -> Hidden:
+    """On a GPU, rounds an input once for all its projections. Any `Linear` may take the result."""
     is_stock = all(type(one) is Linear for one in projections)
     return ops.shared_input(projections[0]._execution or Execution(), x) if is_stock else x
 

@@ -43,7 +43,9 @@ class Skeleton:
         require_module(module)
         copy = nnx.clone(module)
         nnx.pop(copy, PASSING)
-        slots = {name: _slot(name, owner, leaf) for name, owner, leaf in named_leaves(copy)}
+        layers = (at for at, part in nnx.iter_modules(copy) if isinstance(part, Linear | RMSNorm))
+        ours = {stored_name((*at, name), True) for at in layers for name in ("weight", "bias")}
+        slots = {name: _spec(name, held, x, name in ours) for name, held, x in named_leaves(copy)}
         return cls(slots, jax.tree.structure(nnx.flatten(copy)))
 
     @property
@@ -154,7 +156,7 @@ def shapes_of(arrays: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
-def _slot(name: str, held: Any, leaf: Any) -> ArraySpec:
+def _spec(name: str, held: Any, leaf: Any, is_ours: bool) -> ArraySpec:
     require(
         not isinstance(leaf, str) and (hasattr(leaf, "shape") or np.isscalar(leaf)),
         f"{name} holds a {type(leaf).__name__}, but a module's variables must be arrays.",
@@ -167,5 +169,7 @@ def _slot(name: str, held: Any, leaf: Any) -> ArraySpec:
     if axes is None and isinstance(flaxs, tuple) and {*flaxs} <= {*AXES, None}:
         axes = flaxs  # As `nnx.with_partitioning` states them.
     if axes is not None:
+        if is_ours:  # `nnx.vmap` may have stacked our layers, along new axes in front.
+            axes = (None,) * (len(stored.shape) - len(axes)) + tuple(axes)
         check_axes(axes, stored.shape, name)
     return ArraySpec(tuple(stored.shape), dtype, is_weight, axes, key_kind(leaf))

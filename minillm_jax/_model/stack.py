@@ -24,30 +24,54 @@ def wrap_blocks(decoder: Any, context: Context) -> None:
 
     The blocks are the entries of `layers`, and any `Block` that the decoder keeps elsewhere.
     """
-    parts = dict(nnx.iter_modules(decoder))
-    listed = [part for part in decoder.layers if isinstance(part, nnx.Module) and callable(part)]
+    parts, listed = dict(nnx.iter_modules(decoder)), listed_blocks(decoder)
     paths = {at for at, x in parts.items() if isinstance(x, Block) or any(x is y for y in listed)}
+    is_needed = context.execution.remat != "none" or context.recorded is not None
     for path in paths:
-        is_nested = any(path[:end] in paths for end in range(len(path)))
-        is_needed = context.execution.remat != "none" or context.recorded is not None
-        if not is_nested and (is_needed or hasattr(parts[path], "_block_context")):
-            parts[path]._block_context = context  # type: ignore[attr-defined]
-            intercept(parts[path], _call_block)
+        block, is_nested = parts[path], any(path[:end] in paths for end in range(len(path)))
+        if callable(block) and not is_nested and (is_needed or hasattr(block, "_block_context")):
+            block._block_context = context  # type: ignore[attr-defined]
+            intercept(block, _call_block)
+
+
+def listed_blocks(decoder: Any) -> list[Any]:
+    """The entries of `layers`. A model with a loop of its own may have no such list."""
+    layers = getattr(decoder, "layers", None)
+    return list(layers) if isinstance(layers, nnx.List | list | tuple) else []
 
 
 def _call_block(call: Callable[..., Any], block: Any, *arguments: Any, **options: Any) -> Any:
     context: Context = block._block_context
-
-    def pure() -> tuple[Any, nnx.FlatState]:
-        return call_on_copy(block, lambda copy: call(copy, *arguments, **options))
-
     if policy := POLICIES.get(context.execution.remat):
-        is_scanned = getattr(block, "_is_scanned", False)
-        result, changed = jax.checkpoint(pure, policy=policy, prevent_cse=not is_scanned)()
-        write_back(block, changed)
-        return result
+        return _rematerialised(call, (block, *arguments), options, policy)
     result = call(block, *arguments, **options)
-    context._record("hidden_states", jax.tree.leaves(result)[0])  # It may return more than that.
+    if context.recorded is not None:  # A block may return more than the residual stream.
+        stream = context.recorded["hidden_states"][0]
+        alike = [x for x in jax.tree.leaves(result) if jnp.shape(x) == stream.shape]
+        context._record("hidden_states", (alike or jax.tree.leaves(result))[0])
+    return result
+
+
+def _rematerialised(call: Callable[..., Any], arguments: Any, options: Any, policy: Any) -> Any:
+    """The block, and any module among its arguments, may change its variables in the call."""
+
+    def is_stateful(x: object) -> bool:
+        return isinstance(x, nnx.Pytree | nnx.Variable)
+
+    structure: Any
+    leaves, structure = jax.tree.flatten((arguments, options), is_leaf=is_stateful)
+    stateful = {str(at): x for at, x in enumerate(leaves) if is_stateful(x)}
+
+    def with_copies(copies: dict[str, Any]) -> Any:
+        args, kwargs = structure.unflatten(copies.get(str(at), x) for at, x in enumerate(leaves))
+        return call(*args, **kwargs)
+
+    result, changed = jax.checkpoint(
+        lambda: call_on_copy(stateful, with_copies),
+        policy=policy,
+        prevent_cse=not getattr(arguments[0], "_is_scanned", False),
+    )()
+    write_back(stateful, changed)
     return result
 
 

@@ -1,8 +1,10 @@
 """A decoder's weights by their stored names, and the seed that they were drawn with."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -26,14 +28,20 @@ class Seed:
 
     key: PRNGKeyArray | None = field(default=None, compare=False)
 
-    @classmethod
-    def of(cls, key: PRNGKeyArray, abstract: nnx.Module) -> "Seed":
-        """Refuses a model that would not fit, before any of it is drawn."""
-        if isinstance(key, jax.core.Tracer):
-            return cls()
-        count = sum(math.prod(weight.shape) for weight in stock_weights(abstract).values())
+
+def numbered_keys(rngs: nnx.Rngs, abstract: nnx.Module) -> tuple[Any, Seed]:
+    """What a decoder's layers draw from: for each matrix, a key from its place among the weights.
+
+    That numbering is what a seed has meant in every release.
+    """
+    key, shapes = rngs.params(), shapes_of(stock_weights(abstract)).values()
+    if not (is_traced := isinstance(key, jax.core.Tracer)):
+        count = sum(map(math.prod, shapes))
         require_on_devices(4 * count, f"A model of {count:,} parameters", "choose a smaller one")
-        return cls(key)
+    places = [place for place, shape in enumerate(shapes) if len(shape) > 1]
+    numbers = itertools.chain(places, itertools.count(len(shapes)))
+    keys = SimpleNamespace(params=lambda: jax.random.fold_in(key, next(numbers)))
+    return keys, Seed(None if is_traced else key)
 
 
 def stock_weights(decoder: nnx.Module) -> dict[str, nnx.Param]:

@@ -69,7 +69,7 @@ def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
 
 def announce_placement(job: Job, step: Step, stored: Mapping[str, Any], done: int) -> None:
     execution, layout = step.execution, placement_settings(job, step.execution)
-    count = f"{step.objective.learning_parameters:,}"
+    count = f"{step.objective.trainable_parameters:,}"
     count += f" of {job.model.skeleton.parameters:,}" if job.frozen else ""
     log.info(
         "Training %s parameters on %d x %s, %d x %d tokens a step (%s).",

@@ -91,7 +91,7 @@ class Objective:
         return loss, Outcome(metrics, self._variables(model))
 
     @property
-    def learning_parameters(self) -> int:
+    def trainable_parameters(self) -> int:
         slots = self.skeleton.weights
         return sum(math.prod(slots[name].shape) for name in slots.keys() - self.frozen)
 

@@ -37,7 +37,7 @@ class TrainState(NamedTuple):
     def of_module(self) -> Arrays:
         return self.weights | self.variables
 
-    def learning(self, frozen: Container[str]) -> Arrays:
+    def trainable(self, frozen: Container[str]) -> Arrays:
         return {name: weight for name, weight in self.weights.items() if name not in frozen}
 
     def stored(self) -> Arrays:
@@ -48,7 +48,7 @@ class TrainState(NamedTuple):
     def parted(self, constants: Container[str]) -> tuple["TrainState", "TrainState"]:
         """What a run stores once, and what each checkpoint holds."""
         base = {name: weight for name, weight in self.weights.items() if name in constants}
-        return TrainState(base, {}, {}), self._replace(weights=self.learning(constants))
+        return TrainState(base, {}, {}), self._replace(weights=self.trainable(constants))
 
     def shardings(self) -> Any:
         return jax.tree.map(lambda array: array.sharding, self)
@@ -71,7 +71,7 @@ def blank_state(objective: Objective, optimizer: Optimizer) -> TrainState:
         owners = (slots[ending] for ending in endings if ending in slots)
         return next((slot.axes for slot in owners if slot.shape == shape), None)
 
-    shapes = jax.eval_shape(optimizer.init, state.learning(objective.frozen))
+    shapes = jax.eval_shape(optimizer.init, state.trainable(objective.frozen))
     return state._replace(
         optimizer={
             name: _blank(x.shape, x.dtype, axes_of(name, x.shape), mesh)
@@ -85,7 +85,7 @@ def first_state(arrays: Arrays, objective: Objective, optimizer: Optimizer) -> T
     weights, variables = ({name: arrays[name] for name in group} for group in blank[:2])
     state = TrainState(weights, variables, {})
     begin = jax.jit(optimizer.init, out_shardings=blank.shardings().optimizer)
-    return state._replace(optimizer=begin(state.learning(objective.frozen)))
+    return state._replace(optimizer=begin(state.trainable(objective.frozen)))
 
 
 def restored_state(

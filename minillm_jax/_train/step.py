@@ -63,31 +63,25 @@ def train_step(
 ) -> tuple[TrainState, StepResult]:
     """The state after one step. Its randomness follows from the seed and the step's number."""
     key = jax.random.fold_in(jax.random.split(jax.random.key(step.seed))[1], steps_done)
-    learning = state.learning(step.objective.frozen)
     (loss, outcome), gradients = loss_and_gradients(step, state, batch, key)
     metrics = outcome.metrics
-    if step.objective.has_own_loss:  # As with ours, a batch in which nothing counts adds nothing.
-        is_void = (step.objective.mean.count(batch) == 0) & jnp.isnan(loss)
-        loss, metrics, gradients = jax.tree.map(
-            lambda x: jnp.where(is_void, 0, x), (loss, metrics, gradients)
-        )
-    grad_norm, clipped = optax.tree.norm(gradients), gradients
-    if step.optimizer.clip_norm:
-        # PyTorch's formula. optax's has no 1e-6.
-        scale = jnp.minimum(1.0, step.optimizer.clip_norm / (grad_norm + 1e-6))
-        clipped = optax.tree.scale(scale, gradients)
+    if step.objective.has_own_loss:  # Its mean over a batch in which nothing counts may be NaN.
+        is_empty = (step.objective.mean.count(batch) == 0) & jnp.isnan(loss)
+        loss, metrics, gradients = _zero_if(is_empty, (loss, metrics, gradients))
+    clipped, grad_norm = _clipped(gradients, step.optimizer.clip_norm)
 
     def loss_at(weights: Arrays) -> Scalar:
         moved = state._replace(weights=state.weights | weights)
         return loss_and_gradients(step, moved, batch, key, differentiate=False)[0][0]
 
-    # What optax's line searches and plateau schedules ask for.
-    extras = {"value": loss, "grad": gradients, "value_fn": loss_at}
     if step.optimizer.is_ours:
-        extras = {"steps_done": steps_done, "lr": lr}
+        extras: dict[str, Any] = {"steps_done": steps_done, "lr": lr}
+    else:  # What optax's line searches and plateau schedules ask for.
+        extras = {"value": loss, "grad": gradients, "value_fn": loss_at}
     with jax.named_scope("optimizer"):
-        learnt, moments = step.optimizer.update(clipped, state.optimizer, learning, **extras)
-    after = TrainState(state.weights | learnt, outcome.variables, moments)
+        trainable = state.trainable(step.objective.frozen)
+        updated, moments = step.optimizer.update(clipped, state.optimizer, trainable, **extras)
+    after = TrainState(state.weights | updated, outcome.variables, moments)
     return after, StepResult(loss, grad_norm, metrics)
 
 
@@ -95,15 +89,15 @@ def loss_and_gradients(
     step: Step, state: TrainState, batch: Batch, key: PRNGKeyArray, differentiate: bool = True
 ) -> tuple[tuple[Scalar, Outcome], Arrays]:
     """Accumulates over the microbatches. The module's variables pass from each to the next."""
-    objective, learning = step.objective, state.learning(step.objective.frozen)
+    objective, trainable = step.objective, state.trainable(step.objective.frozen)
 
     def loss(weights: Arrays, variables: Arrays, *inputs: Any) -> tuple[Scalar, Outcome]:
         return objective(state.weights | weights | variables, *inputs, training=True)
 
     def of_microbatch(*inputs: Any) -> tuple[tuple[Scalar, Outcome], Arrays]:
         if differentiate:
-            return jax.value_and_grad(loss, has_aux=True)(learning, *inputs)
-        return loss(learning, *inputs), {}
+            return jax.value_and_grad(loss, has_aux=True)(trainable, *inputs)
+        return loss(trainable, *inputs), {}
 
     microbatches = step.execution.microbatches
     if microbatches == 1:
@@ -124,15 +118,28 @@ def loss_and_gradients(
 
     def split(x: Array) -> Array:
         # Rows are dealt out in turn, so that each stays on the device that it arrived on.
-        groups = x.reshape(-1, microbatches, objective.mean.together * x.shape[1])
+        group_size = objective.mean.together  # Such as the two rows of a preference pair.
+        groups = x.reshape(-1, microbatches, group_size * x.shape[1])
         parts = groups.swapaxes(0, 1).reshape(microbatches, -1, x.shape[1])
         return step.execution.shard(parts, None, "batch")
 
     inputs = (jax.tree.map(split, batch), jax.random.split(key, microbatches))
-    zero = optax.tree.zeros_like(learning if differentiate else {})
+    zero = optax.tree.zeros_like(trainable if differentiate else {})
     (gradients, variables), figures = jax.lax.scan(accumulate, (zero, state.variables), inputs)
     value, metrics = jax.tree.map(jnp.sum, figures)
     return (value, Outcome(metrics, variables)), gradients
+
+
+def _clipped(gradients: Arrays, clip_norm: float) -> tuple[Arrays, Scalar]:
+    """The gradients after clipping, and their norm before. optax's formula lacks PyTorch's 1e-6."""
+    norm = optax.tree.norm(gradients)
+    if not clip_norm:
+        return gradients, norm
+    return optax.tree.scale(jnp.minimum(1.0, clip_norm / (norm + 1e-6)), gradients), norm
+
+
+def _zero_if(condition: Array, tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.where(condition, 0, x), tree)
 
 
 def compile_step(step: Step) -> jax.stages.Wrapped:

@@ -39,6 +39,8 @@ class Trainee:
     sidecars: Sidecars = field(default_factory=dict)
     is_fresh: bool = False
     """Whether it has learnt no vocabulary yet, so that a tokenizer may be trained for it."""
+    factory_config: ModelConfig | None = None
+    """The config that its factory was given, if that made another of it."""
     wrapped: Any = None
     """What trains in its place: a copy with more weights, as LoRA and DPO make."""
     constants: frozenset[str] = frozenset()

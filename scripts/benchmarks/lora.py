@@ -25,8 +25,8 @@ def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> 
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype)
     settings = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     module: Any = peft.get_peft_model(base, settings).to(device).train()
-    learning = [weight for weight in module.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(learning, 2e-4, fused=True)
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, 2e-4, fused=True)
     ids = torch.tensor(work.ids(), device=device).long()
 
     def loss_of(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,7 @@ def theirs(work: training.Work, tuned: bool = False, compiled: bool = False) -> 
     def take() -> None:
         loss = forward(ids[:, :-1], ids[:, 1:])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(learning, 1.0)
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()

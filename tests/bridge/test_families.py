@@ -90,7 +90,7 @@ def test_a_model_of_ours_finds_its_family_or_is_refused():
     module = transformers.AutoModelForCausalLM.from_pretrained("out")
     assert type(module) is transformers.Qwen3ForCausalLM
     assert error(model(TOKENS), logits_of(module, TOKENS)) < 1e-5
-    with pytest.raises(InputError, match=r"No family .* qk_norm and residual_scale together"):
+    with pytest.raises(InputError, match=r"No family .* qk_norm, residual_scale"):
         bridge.save(sharp_model(config(qk_norm=True, residual_scale=0.5)), "mixed")
 
 

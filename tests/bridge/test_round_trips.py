@@ -95,7 +95,7 @@ def test_pico_gets_a_copy_of_a_tied_head():
         ("pico", {"head_dim": 16}, "head_dim is 16"),
         ("pico", {"qkv_bias": True}, "qkv_bias"),
         ("pico", {"rope_scaling": RopeScaling(kind="linear", factor=2)}, "rope_scaling"),
-        ("llama", {"qkv_bias": True, "qk_norm": True}, "qkv_bias and qk_norm"),
+        ("llama", {"qkv_bias": True, "qk_norm": True}, "qkv_bias, qk_norm"),
     ],
 )
 def test_a_setting_that_a_layout_cannot_hold_is_named(layout, changes, named, tmp_path):

@@ -1,12 +1,14 @@
 """Every field of `ModelConfig`: its flag, its place in a run, and its second writing in float64."""
 
 import dataclasses
+import importlib.util
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import bridge
-from minillm_jax import ModelConfig, RopeScaling
+from minillm_jax import ModelConfig, RopeScaling, layers
 from tests.support import TINY, config, error, random_tokens, sharp_model
 
 SIZES = ("vocab_size", "context_len", "d_model", "n_layers", "n_heads", "n_kv_heads", "ffn_dim")
@@ -43,13 +45,28 @@ def test_every_field_is_listed():
     assert {field.name for field in dataclasses.fields(ModelConfig)} == {*SIZES, *OPTIONS}
 
 
-def test_the_float64_model_and_the_cache_compute_every_option():
+def against_float64(model, tokens):
     torch = pytest.importorskip("torch")
     from bridge._compare.stock.exact import Exact
 
-    model, tokens = sharp_model(config(n_layers=3, **VALUES)), random_tokens(2, 12)
     weights = {name: torch.tensor(np.asarray(x)) for name, x in model.weights().items()}
-    assert error(model(tokens), Exact(model.config, weights)(torch.tensor(tokens).long())) < 1e-5
+    return error(model(tokens), Exact(model.config, weights)(torch.tensor(tokens).long()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_alone_is_the_float64_models(name):
+    needed = {"qk_norm_across_heads": {"qk_norm": True}, "window_rope_theta": {"windows": (5,)}}
+    shape = config(n_layers=3 if name in ("windows", "rope_layers") else 1, **needed.get(name, {}))
+    assert (
+        against_float64(sharp_model(shape.replace(**{name: VALUES[name]})), random_tokens(1, 12))
+        < 1e-5
+    )
+
+
+def test_the_float64_model_and_the_cache_compute_all_options_together():
+    model, tokens = sharp_model(config(n_layers=3, **VALUES)), random_tokens(2, 12)
+    assert against_float64(model, tokens) < 1e-5
     first, cache = model.extend(tokens[:, :-1], model.new_cache(2, 12))
     last, _ = model.extend(tokens[:, -1:], cache)
     assert error(np.concatenate([first, last], 1), model(tokens)) < 1e-5
@@ -63,6 +80,8 @@ def test_every_flag_reaches_the_model_and_is_fixed_for_the_run(corpus, minillm):
     assert {name: getattr(stored, name) for name in VALUES} == VALUES
     for other in ("--no-qkv-bias", "--windows 4", "--rope-scaling kind=linear factor=3"):
         assert "would change its result" in minillm(f"train --out run {other}", code=2).err
+    if importlib.util.find_spec("torch"):
+        assert "nothing to compare it with" in minillm("parity run", code=2).err
 
 
 @pytest.mark.parametrize(
@@ -70,9 +89,23 @@ def test_every_flag_reaches_the_model_and_is_fixed_for_the_run(corpus, minillm):
     [
         ("--rope-scaling kind=linear factr=2", "Did you mean 'factor'"),
         ("--rope-scaling kind=linear", "factor is missing"),
+        ("--rope-scaling kind=yarn factor=2", "needs original_context_len"),
         ("--rope-layers maybe", "rope_layers"),
         ("--logit-cap -1", "logit_cap is -1"),
     ],
 )
 def test_a_bad_option_is_named(flag, words, minillm):
     assert words in minillm(f"train --data x --out run {flag}", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [({}, {"rope_layers": (True, False)}), ({"windows": (4, 0)}, {"window_rope_theta": 10.0})],
+)
+def test_an_assigned_config_gives_each_layer_its_own_rope(before, change):
+    model = sharp_model(config(**before))
+    model.extra = layers.Block(config(), rngs=nnx.Rngs(0))
+    model.config = model.config.replace(dropout=0.3, **change)
+    expected = [block.attention.rope for block in sharp_model(model.config).layers]
+    assert [block.attention.rope for block in model.layers] == expected
+    assert expected[0] != expected[1] and model.extra.dropout == 0.3

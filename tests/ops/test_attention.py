@@ -104,7 +104,7 @@ def test_the_tiled_backward_pass_drops_what_the_forward_pass_dropped(custom_vjp)
 def test_the_tiled_form_returns_the_plain_ones_dtype():
     def dtype(time):
         attend = functools.partial(
-            attention, visible=Visibility(), dropout=Dropout(), run=Execution("mixed")
+            attention, visible=Visibility(), dropout=Dropout(), execution=Execution("mixed")
         )
         return jax.eval_shape(attend, *inputs(time)[:3]).dtype
 

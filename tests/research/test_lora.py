@@ -42,14 +42,14 @@ def test_training_takes_pefts_steps():
     model = train(model=bridge.load("base"), batches=batch, out="run", steps=4, **options)
     bridge.convert("run", "start", "peft", step=0)
     module = in_peft("base", "start", is_trainable=True)
-    learning = [x for x in module.parameters() if x.requires_grad]
-    optimizer, losses = torch.optim.AdamW(learning, 0.01, (0.9, 0.95), weight_decay=0), []
+    trainable = [x for x in module.parameters() if x.requires_grad]
+    optimizer, losses = torch.optim.AdamW(trainable, 0.01, (0.9, 0.95), weight_decay=0), []
     for step in range(4):
         optimizer.zero_grad()
         (loss := loss_of(module, batch(step)[:, :-1], batch(step)[:, 1:])).backward()
         optimizer.step()
         losses.append(loss.item())
-    assert len(learning) == 2 * 7 * 2
+    assert len(trainable) == 2 * 7 * 2
     np.testing.assert_allclose(metrics("run"), losses, rtol=1e-5)
     assert error(model(TOKENS), logits_of(module, TOKENS)) < 1e-3
     assert error(model(TOKENS), bridge.load("run")(TOKENS)) < 1e-5

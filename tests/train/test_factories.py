@@ -22,6 +22,7 @@ from minillm_jax._train.setup.job import resolve
 from tests import models
 from tests.accelerators.devices import TPU, pretending
 from tests.support import (
+    TINY,
     assert_same_bits,
     config,
     error,
@@ -90,6 +91,30 @@ def test_a_factory_that_cannot_be_traced_is_built_whole(factory, caplog):
     assert error(trained(IDS), factory(nnx.Rngs(3))(IDS)) < 1e-6
 
 
+def test_a_factory_that_caches_a_traced_array_is_told_so():
+    table = functools.cache(lambda: jnp.linspace(1, 2, 48))
+
+    def factory(rngs):
+        model, scale = Decoder(SHAPE, rngs=rngs), table()
+        model.layers[0].ffn = nnx.Sequential(model.layers[0].ffn, lambda x: x * scale)
+        return model
+
+    with pytest.raises(InputError, match=r"as functools\.cache does"):
+        train(model=factory, out="run", **STILL)
+
+
+def wider(config, rngs):
+    return Decoder(config.replace(ffn_dim=2 * config.ffn_dim), rngs=rngs)
+
+
+def test_a_factory_may_derive_its_config(corpus, minillm):
+    module = f"--module {__file__}:wider"
+    for steps in (1, 2):
+        minillm(f"train {TINY} --data corpus.txt --out run --eval-every 0 {module} --steps {steps}")
+    minillm(f"generate run {module} --prompt The --max-new-tokens 1")
+    assert bridge.load("run").config.ffn_dim == 128
+
+
 def test_a_factorys_weights_may_start_as_one_array_or_as_a_trained_model(corpus):
     trained = sharp_model(SHAPE)
 
@@ -127,28 +152,30 @@ def without_skips(model):
 
 
 class Foreign(nnx.Module, pytree=False):
-    """A block that is not ours, with a further argument, two results and a counter."""
+    """A block that is not ours, with further arguments, two results and a counter."""
 
     def __init__(self, rngs):
         self.parts = [nnx.Linear(48, 48, rngs=rngs)]
         self.calls = models.Counter(jnp.int32(0))
 
-    def __call__(self, x, context, twice):
+    def __call__(self, x, context, dropout, twice):
         self.calls[...] += 1
-        y = jnp.tanh(self.parts[0](x))
-        return x + (2 * y if twice else y), y
+        y = dropout(jnp.tanh(self.parts[0](x)))
+        return {"a number": y.mean(), "x": x + (2 * y if twice else y)}
 
 
 class Mixed(Decoder):
     def __init__(self, rngs):
         super().__init__(config(n_layers=1, dropout=0.1), rngs=rngs)
         self.layers.append(Foreign(rngs))
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
         self.extra = minillm_jax.layers.Block(self.config, rngs=rngs)
 
     def apply_blocks(self, x, context):
         assert isinstance(self.layers[1], Foreign)
-        x, y = self.layers[1](self.layers[0](x, context.at(0)), context.at(1), twice=True)
-        return self.extra(x + y, context.at(2))
+        x = self.layers[0](x, context.at(0))
+        found = self.layers[1](x, context.at(1), self.dropout, twice=True)
+        return self.extra(found["x"] + found["a number"], context.at(2))
 
 
 def test_each_block_of_an_own_loop_is_rematerialised():
@@ -159,6 +186,28 @@ def test_each_block_of_an_own_loop_is_rematerialised():
         trained = train(model=Mixed, out=remat, remat=remat, **STILL | {"steps": 2, "lr": 0.01})
         assert trained.layers[1].calls[...] == 2 and type(trained.layers[1]) is Foreign
     assert error(metrics("full", "grad_norm"), metrics("none", "grad_norm")) < 1e-5
+    assert [x.shape for x in activations(trained, IDS).hidden_states] == [(2, 9, 48)] * 4
+
+
+class Stacked(Decoder):
+    def __init__(self, rngs):
+        super().__init__(SHAPE, rngs=rngs)
+        keys = jax.random.split(rngs.params(), 2)
+        self.layers = nnx.vmap(lambda key: minillm_jax.layers.Block(SHAPE, rngs=nnx.Rngs(key)))(
+            keys
+        )
+
+    def apply_blocks(self, x, context):
+        return jax.lax.scan(lambda x, block: (block(x, context), None), x, self.layers)[0]
+
+
+def test_blocks_that_the_user_stacks_and_scans_train_but_have_no_cache(caplog):
+    trained = train(model=Stacked, out="run", remat="full", **STILL)
+    assert error(metrics("run"), [trained.loss(IDS[:, :-1], IDS[:, 1:])]) < 1e-5
+    generate(trained, [[1, 2]], 1)
+    assert "such as lax.scan, so it is sampled slowly" in caplog.text and "whole" not in caplog.text
+    with pytest.raises(InputError, match=r"such as lax\.scan"):
+        activations(trained, IDS)
 
 
 def test_an_own_loop_is_unrolled_unless_scanning_is_asked_for():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bridge._layouts.fitting import PLAIN
+from bridge._layouts.fitting import ELSEWHERE, PLAIN
 from bridge._layouts.reshape import changes_between, widened, within_its_windows
 from minillm_jax._base.errors import log, require
 from minillm_jax._checkpoint.snapshot import Snapshot
@@ -106,13 +106,13 @@ def architecture_of(snapshot: Snapshot) -> tuple[Snapshot, Architecture]:
         not differing,
         f"llama.cpp would compute another function. Its nearest architecture, {nearest.name}, has "
         + "; ".join(f"{name} {other}, not {one}" for name, (one, other) in differing.items())
-        + ". Convert to llama instead.",
+        + f". {ELSEWHERE}",
     )
     config = fit.config
     require(
         config.n_heads * config.head_dim == config.d_model or not nearest.needs_square_queries,
         f"llama.cpp's {nearest.name} needs heads that together are as wide as the model, and these "
-        f"are {config.n_heads} x {config.head_dim} for {config.d_model}. Convert to llama instead.",
+        f"are {config.n_heads} x {config.head_dim} for {config.d_model}. {ELSEWHERE}",
     )
     require(
         config.n_layers <= MOST_LAYERS,

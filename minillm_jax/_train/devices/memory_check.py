@@ -24,9 +24,9 @@ def require_memory(job: Job) -> None:
     training, smaller = f"Training {parameters:,} parameters", "choose a smaller model"
     execution, devices = place(job, jax.devices()), jax.local_device_count()
     step, shape, asked = job.step(execution), execution.mesh_shape, job.config.device
-    learning = step.objective.learning_parameters
+    trainable = step.objective.trainable_parameters
     blank = blank_state(step.objective, step.optimizer)
-    whole = 4 * learning + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blank))
+    whole = 4 * trainable + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blank))
     parts = shape.fsdp * shape.tensor
     remedy = f"{smaller}, or split it over more devices with --mesh"
     require_on_devices(whole // parts, training, remedy, devices)

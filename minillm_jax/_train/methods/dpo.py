@@ -47,11 +47,11 @@ def with_reference(model: Trainee, frozen: frozenset[str]) -> Trainee:
     """Only the weights that learn need a copy. Under LoRA those are its small factors."""
     copy = nnx.clone(model.trained)
     require(not hasattr(copy, FIRST_WEIGHTS), f"DPO needs the name {FIRST_WEIGHTS}; rename yours.")
-    learning = model.skeleton.weights.keys() - frozen
+    trainable = model.skeleton.weights.keys() - frozen
     first = {
         name: nnx.Param(leaf, axes=model.skeleton.slots[name].axes)
         for name, _, leaf in named_leaves(copy)
-        if name in learning
+        if name in trainable
     }
     setattr(copy, FIRST_WEIGHTS, nnx.Dict(first))
     copies = {f"{FIRST_WEIGHTS}.{name}": name for name in first}

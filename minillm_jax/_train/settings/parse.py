@@ -39,7 +39,11 @@ def read_settings(path: str) -> dict[str, Any]:
 
 def _respelt(name: str, value: Any, where: object) -> Any:
     is_switch = get_args(SETTINGS[name].type)[0] in (bool, bool | None)
-    require(is_switch or not isinstance(value, bool), f"{where}: {name} cannot be {value}.")
+    items = value if isinstance(value, list | tuple) else [value]
+    require(  # pydantic would take True for 1.
+        is_switch or name == "rope_layers" or not any(isinstance(x, bool) for x in items),
+        f"{where}: {name} cannot be {value}.",
+    )
     if name in TABLES and isinstance(value, Mapping):
         return [f"{key}={item}" for key, item in value.items()]
     if name in LISTS and isinstance(value, str | int | float):
@@ -56,4 +60,8 @@ def _respelt(name: str, value: Any, where: object) -> Any:
         value = {key: x.split(",") if key.endswith("_factors") else x for key, _, x in pairs}
     if name == "rope_scaling" and isinstance(value, Mapping):
         require_known(value, names(RopeScaling), f"{where}: rope_scaling", "field")
+        require(
+            value.get("kind", "linear") == "linear" or "original_context_len" in value,
+            f"{where}: rope_scaling needs original_context_len, the context before the scaling.",
+        )
     return value

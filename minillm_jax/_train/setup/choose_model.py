@@ -49,8 +49,12 @@ def choose_model(
 
     module: Any = None
     init = None
+    offered = (source and takes_config and source.factory_config) or config
     if factory:
-        module, init = factory.trace(config and _with_free_changes(config, changes), seed)
+        offered = offered and _with_free_changes(offered, changes)
+        module, init = factory.trace(offered, seed)
+        if takes_config:  # The factory has had the sizes, and may have derived others from them.
+            changes = {name: x for name, x in changes.items() if name in FREE_TO_CHANGE}
     elif source is None:
         module, init = trace_factory(lambda: _drawn_with(jax.random.key(seed), config))
     sidecars = source.sidecars if source else sidecars_of(module)
@@ -73,7 +77,9 @@ def choose_model(
         )
     stored = shared_arrays(module, source.arrays, where) if source and not is_resuming else {}
     config = decoder_config(module) or config
-    return Trainee(module, config, stored, init, sidecars or {}, is_fresh), preset
+    is_derived = takes_config and config and offered != shared_fields(config)
+    factory_config = offered if is_derived else None
+    return Trainee(module, config, stored, init, sidecars or {}, is_fresh, factory_config), preset
 
 
 def _drawn_with(key: PRNGKeyArray, config: Any) -> Decoder:

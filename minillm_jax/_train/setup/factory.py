@@ -7,15 +7,22 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.errors import UnexpectedTracerError
 
-from minillm_jax._base.errors import log, require
+from minillm_jax._base.errors import InputError, log, require
 from minillm_jax._base.user_code import building, described, named_object, required_arguments
+from minillm_jax._checkpoint.snapshot import AnySnapshot
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
-from minillm_jax._model.skeleton import require_module
+from minillm_jax._model.skeleton import Skeleton, require_module
 from minillm_jax._model.traits import traced_logits
 from minillm_jax._ops.execution import Execution
 from minillm_jax._train.sharded_init import InitProgram, trace_factory
+
+KEEPS_TRACERS = (
+    "{} is built under jit, and keeps a JAX array from one call to the next, as functools.cache "
+    "does. Make that array with NumPy, or give a module that is built already."
+)
 
 
 class ModelFactory:
@@ -59,9 +66,15 @@ class ModelFactory:
             return self._named, None
         try:
             module, init = trace_factory(lambda: self.build(config, seed))
-            _require_no_leak(module)
+            require(not _has_leak(module), "it keeps an array outside the module's attributes")
         except Exception as error:  # If it also fails untraced, that error is the one to show.
-            require_module(module := self.build(config, seed))
+            try:
+                Skeleton.of(module := self.build(config, seed))
+                is_poisoned = _has_leak(module)
+            except InputError as again:
+                if not (is_poisoned := isinstance(again.__cause__, UnexpectedTracerError)):
+                    raise again from again.__cause__
+            require(not is_poisoned, KEEPS_TRACERS.format(self._label))
             log.warning(
                 "%s cannot run under jit, so it is built whole on one device (%s).",
                 self._label,
@@ -71,19 +84,19 @@ class ModelFactory:
         return module, init
 
 
-def named_module(address: str | None, config: ModelConfig | None) -> nnx.Module | None:
+def named_module(address: str | None, snapshot: AnySnapshot) -> nnx.Module | None:
     """The module for a stored run's arrays to fill."""
+    config = snapshot.factory_config or snapshot.config
     return None if address is None else ModelFactory.at(address).trace(config, 0)[0]
 
 
-def _require_no_leak(module: nnx.Module) -> None:
-    """An array that the factory left in a closure, and not in the module, has no value now."""
+def _has_leak(module: nnx.Module) -> bool:
+    """Whether it uses an array that was traced and then kept in a closure or a cache."""
     try:
         constants = traced_logits(module, 2, Execution())[0].consts
-        has_leak = any(isinstance(x, jax.core.Tracer) for x in constants)
+        return any(isinstance(x, jax.core.Tracer) for x in constants)
     except Exception as error:  # Any other fault is for the real inputs to show.
-        has_leak = isinstance(error, jax.errors.UnexpectedTracerError)
-    require(not has_leak, "it keeps an array outside the module's attributes")
+        return isinstance(error, UnexpectedTracerError)
 
 
 def _arguments(function: Any) -> list[str]:

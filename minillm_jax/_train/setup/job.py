@@ -111,6 +111,7 @@ class Job:
             settings=self._settings_to_store(kind or self.config.recipe.optimizer),
             shuffle=self.shuffle_version,
             id=(before and before.id) or secrets.token_hex(8),
+            factory_config=model.factory_config or (before.factory_config if before else None),
             structure=structure_of(model.module) if model.differs else None,
             init=before.init if before else _found_at(self.config.model.init),
             first_val_loss=before.first_val_loss if before else None,
@@ -179,10 +180,10 @@ class Job:
 
     def _muons_matrices(self) -> dict[str, Shape]:
         """A run under way keeps the groups that it has."""
-        learning = {n: x for n, x in self.model.skeleton.weights.items() if n not in self.frozen}
-        matrices = hidden_matrices(self.model.trained, learning, self.batch_shape[1])
-        if had := [name for name in learning if f"momentum.{name}" in self.held]:
-            matrices = {name: matrices.get(name, learning[name].shape) for name in had}
+        trainable = {n: x for n, x in self.model.skeleton.weights.items() if n not in self.frozen}
+        matrices = hidden_matrices(self.model.trained, trainable, self.batch_shape[1])
+        if had := [name for name in trainable if f"momentum.{name}" in self.held]:
+            matrices = {name: matrices.get(name, trainable[name].shape) for name in had}
         require(
             matrices, "No hidden matrix learns, so Muon has nothing to do; give --optimizer adamw."
         )
@@ -222,7 +223,13 @@ def resolve(
     if run_dir and before:
         remembered = with_remembered(given, before, jax.device_count(), run_dir.path / RECORD)
         settings = only_trusted(remembered, given)
-        source = Snapshot(before.model, {}, run_dir.sidecars(), differs=before.module)
+        source = Snapshot(
+            before.model,
+            {},
+            run_dir.sidecars(),
+            differs=before.module,
+            factory_config=before.factory_config,
+        )
     else:
         settings, source = dict(given), open_init()
     where = str(run_dir.path if run_dir else given.get("init"))

@@ -52,7 +52,7 @@ def with_remembered(
         given = scaled(given, stored["schedule_steps"])
     now, before = (
         {**values, **{name: sorted(values.get(name, ())) for name in ("freeze", "lora_targets")}}
-        for values in (given, stored | as_settings(record.model))
+        for values in (given, stored | as_settings(record.factory_config or record.model))
     )
     differing = [
         f"{name} was {before.get(name)}, now {now[name]}"
