@@ -23,6 +23,7 @@ TOKENS = random_tokens(2, 290)
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_each_family_matches_transformers_and_comes_back(name):
     module = member(name)
     module.save_pretrained("theirs", max_shard_size="50KB")

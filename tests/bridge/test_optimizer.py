@@ -78,6 +78,7 @@ def test_the_state_comes_back_bit_for_bit(layout):
 @pytest.mark.parametrize(
     ("layout", "moments"), [("minillm", True), ("pico", True), ("llama", True), ("minillm", False)]
 )
+@pytest.mark.slow
 def test_a_run_moves_to_jax_and_back_in_mid_training(layout, moments):
     undisturbed = any_module(layout)
     expected = take_steps(undisturbed, adamw(undisturbed, layout), range(60))

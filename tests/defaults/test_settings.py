@@ -72,6 +72,7 @@ def test_picos_schedule_spans_the_run(given, warmup, end):
     assert (recipe.warmup_steps, recipe.schedule_steps) == (warmup, end)
 
 
+@pytest.mark.slow
 def test_generate_follows_the_generation_config_and_flags_win(minillm):
     save_byte_tokenizer()
     bridge.save(sharp_model(config(vocab_size=259)), "model", tokenizer="bytes")

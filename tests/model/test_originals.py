@@ -31,6 +31,7 @@ def random_shape(layout, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_logits_loss_and_every_gradient(layout, seed):
     shape = random_shape(layout, seed)
     module = original(layout, shape, seed)

@@ -164,6 +164,7 @@ def test_faults_are_found_in_mixed_precision_too(fault):
     assert report.first_divergence == path and cause in report.finding
 
 
+@pytest.mark.slow
 def test_a_wrong_model_cannot_widen_its_own_tolerance():
     module = twin("pico", SHAPE)
     model = bridge.from_torch(module)

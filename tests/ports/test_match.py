@@ -62,6 +62,7 @@ def test_a_small_models_mapping_converts_a_large_one_but_never_guesses_its_head_
     assert_same_tensors(large.to_torch(expected), module.state_dict())
 
 
+@pytest.mark.slow
 def test_numbered_names_carry_over_to_a_deeper_model():
     port, params, module, inputs = zoo.linen_encoder()
     mapping = bridge.match(port, module, inputs, params=params)

@@ -24,6 +24,7 @@ def contents(folder):
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
 
 
+@pytest.mark.slow
 def test_a_branch_is_the_run_that_would_have_cooled_down_there(corpus, minillm):
     line = f"{TRAIN} --schedule wsd --lr 0.01 --warmup-steps 2"
     minillm(f"{line} --out long --steps 10 --save-at 4 --keep 1 --save-every 2")
