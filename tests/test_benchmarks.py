@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 from scripts.benchmarks import race, record
 
 
@@ -33,3 +36,13 @@ def test_the_readmes_ratios_are_those_of_the_performance_page():
     page, readme = (x.read_text(encoding="utf-8") for x in (record.PAGE, record.README))
     assert record.readme_for(page) == readme
     assert all(work in readme for work in record.HEADLINES.values())
+
+
+def fills_its_cache():
+    Path(os.environ["JAX_COMPILATION_CACHE_DIR"], "compiled").mkdir()  # Fails if it is there.
+    return lambda: [0, 1, 2]
+
+
+def test_no_contender_finds_what_another_has_compiled():
+    results = race.race({"one": fills_its_cache, "two": fills_its_cache}, tokens=5, rounds=1)
+    assert [result.rate for result in results.values()] == [5, 5]

@@ -96,10 +96,11 @@ def alone(function: Callable[..., T], *arguments: Any) -> T:
 def race(contenders: Mapping[str, Contender], tokens: int, rounds: int) -> dict[str, Result]:
     """`tokens` are those of one unit. The first unit of a lap is not counted."""
     with contextlib.ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        # A cache each, or a second commit with the same program would not have to compile it.
+        caches = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in contenders}
         workers = {name: stack.enter_context(process()) for name in contenders}
         first = {
-            name: workers[name].submit(_begin, contender, cache).result()
+            name: workers[name].submit(_begin, contender, caches[name]).result()
             for name, contender in contenders.items()
         }
 
