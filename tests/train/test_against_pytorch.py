@@ -11,7 +11,7 @@ import pytest
 
 import bridge
 from minillm_jax import train
-from tests.pytorch import original_or_twin, torch
+from tests.pytorch import original_or_twin, torch, twins
 from tests.support import error, metrics, random_tokens
 
 pytestmark = pytest.mark.optimized
@@ -39,10 +39,13 @@ def batch(step):
 @functools.cache
 def in_pytorch(layout):
     module = original_or_twin(layout)
-    if layout == "minillm":
-        optimizer = module.configure_optimizer(LR, 0.1)
-    else:
+    if layout == "pico":
         optimizer = torch.optim.AdamW(module.parameters(), LR)
+    elif isinstance(module, twins.GPT):  # Only the original brings its recipe.
+        groups = [{"params": [x], "weight_decay": 0.1 * (x.ndim > 1)} for x in module.parameters()]
+        optimizer = torch.optim.AdamW(groups, LR, betas=(0.9, 0.95))
+    else:
+        optimizer = module.configure_optimizer(LR, 0.1)
     losses, norms = [], []
     for step in range(STEPS):
         gone = (step - WARMUP) / (STEPS - WARMUP)
