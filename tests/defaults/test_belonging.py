@@ -164,7 +164,8 @@ def test_an_adapter_and_a_checkpoint_know_their_base(minillm, monkeypatch):
         assert "trained on other weights" in minillm(line, code=2).err
 
 
-def test_an_adapter_for_a_base_with_vision_works_in_peft(minillm):
+def test_an_adapter_for_a_base_with_vision_works_in_peft(minillm, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or peft asks the Hub for the adapter's tokenizer.
     text = hugging_face("gemma3_text", pad_token_id=None, rope_parameters=None).config.to_dict()
     eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     eyes |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}

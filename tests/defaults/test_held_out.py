@@ -121,6 +121,7 @@ def test_a_width_that_is_left_open_is_asked_for():
     assert len(open_prepared("train.bin", 0, Width(128_256, "uint32")).train.tokens) == 100
 
 
+@pytest.mark.slow
 def test_losing_most_examples_stops_the_run(minillm):
     save_byte_tokenizer()
     rows = [{"prompt": f"{n} " + "long " * 9 * (n > 3), "completion": "yes"} for n in range(10)]

@@ -54,6 +54,7 @@ def as_format_4(folder="run"):
     edit(folder, ("structure", "init", "first_val_loss", "has_saved", "files"), format_version=4)
 
 
+@pytest.mark.slow
 def test_a_converted_run_goes_on_as_the_run_would(corpus, minillm):
     line = f"{TRAIN} --seq-len 16 --seed 5 --schedule-steps 4 --save-at 2 --keep 7"
     minillm(f"{line} --out run --steps 4 --validation-fraction 0.3")
@@ -64,6 +65,7 @@ def test_a_converted_run_goes_on_as_the_run_would(corpus, minillm):
 
 
 @pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.slow
 def test_a_changed_module_stops_a_resume(is_old):
     run(model=windowed(), steps=1)
     if is_old:
@@ -157,6 +159,7 @@ def test_a_link_in_a_run_is_not_written_through():
     assert Path("precious").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_fine_tune_tells_where_it_began(corpus, minillm):
     minillm(f"{TRAIN} --out base --steps 10")
     began = metrics("base", "val_loss")[-1]

@@ -45,6 +45,7 @@ def arrays_of(run):
         {"tokens": IDS[:, :-1], "targets": LABELS[:, 1:], "mask": np.ones((4, 8))},
     ],
 )
+@pytest.mark.slow
 def test_a_label_of_minus_100_is_left_out_of_the_mean(batch, caplog):
     model = sharp_model()
     options = {"model": model, "batches": lambda _: batch, "out": "run", "microbatch_size": 1}
