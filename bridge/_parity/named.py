@@ -11,6 +11,7 @@ from flax import nnx
 
 from minillm_jax._base.errors import InputError, require
 from minillm_jax._base.user_code import building, named_objects, required_arguments
+from minillm_jax._checkpoint.snapshot import AnySnapshot
 from minillm_jax._io.paths import exists, locate
 from minillm_jax._io.transfer import local_copy
 from minillm_jax._model.config import ModelConfig
@@ -50,6 +51,11 @@ class Named:
             with building(address):
                 made = made()
         return made
+
+    def port_holding(self, snapshot: AnySnapshot, where: object) -> GivenPort:
+        """The port, made from a checkpoint's config and filled with its arrays."""
+        module = self.port(snapshot.factory_config or snapshot.config).model
+        return GivenPort(snapshot.to_model(module, where))
 
     def port(self, config: ModelConfig | None = None) -> GivenPort:
         """A class, or a function of at most `config` and `rngs` or `key`, makes the port."""

@@ -141,13 +141,7 @@ def _checkpoint(
     snapshot = checked_cast(with_tokenizer(opened.snapshot, tokenizer), "float32")
     if "--jax-module" not in named.objects:
         return GivenPort(snapshot.to_model()), module, named_layout(other, torch_module)
-    return (
-        GivenPort(
-            snapshot.to_model(named.port(snapshot.factory_config or snapshot.config).model, source)
-        ),
-        module,
-        None,
-    )
+    return named.port_holding(snapshot, source), module, None
 
 
 def _users_port(
@@ -155,14 +149,10 @@ def _users_port(
 ) -> "GivenPort":
     from bridge._match.mapping import load_mapping
     from bridge._parity import stored
-    from bridge._parity.named import GivenPort
     from bridge._read.load import open_snapshot
 
     if source and not stored.format_of(source):
-        snapshot = open_snapshot(source, hints, None)
-        return GivenPort(
-            snapshot.to_model(named.port(snapshot.factory_config or snapshot.config).model, source)
-        )
+        return named.port_holding(open_snapshot(source, hints, None), source)
     given = [name for name, value in vars(hints).items() if value is not None]
     require(not given, f"There is no checkpoint with a config for {', '.join(given)} to apply to.")
     port = named.port()

@@ -17,11 +17,10 @@ from minillm_jax._data.text.coverage import encode_prompt
 from minillm_jax._data.text.detokenize import TextStream
 from minillm_jax._data.text.tokenizer import Tokenizer
 from minillm_jax._io.paths import PathLike
-from minillm_jax._model.calls import Options, compiled, execution_of, for_inference, set_context
-from minillm_jax._model.context import Context
+from minillm_jax._model.calls import Options, compiled, execution_of, set_context
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.decoding import INSIDE_A_TRANSFORM
-from minillm_jax._model.logits import Logits, logits_of
+from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.traits import context_len, execution_for, require_autocast, vocab_size
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import log_probs
@@ -108,6 +107,5 @@ def _recorded(model: Decoder, tokens: Tokens) -> Activations:
 def _log_probs(
     parts: Any, tokens: Tokens, targets: Tokens, execution: Execution
 ) -> Float[Array, "1 time"]:
-    with execution.as_default():
-        logits = logits_of(for_inference(nnx.unflatten(*parts), Context(execution)), tokens)
+    logits = inference_logits(nnx.unflatten(*parts), tokens, execution)
     return log_probs(logits, jnp.asarray(targets))

@@ -8,9 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from minillm_jax._model.calls import for_inference
-from minillm_jax._model.context import Context
-from minillm_jax._model.logits import logits_of
+from minillm_jax._model.logits import inference_logits
 from minillm_jax._model.probes import ROUNDING, agree
 from minillm_jax._ops.execution import Execution
 
@@ -60,6 +58,5 @@ class Rereader:
 def _logits_at(
     parts: Any, tokens: Int[Array, "batch time"], places: Int[Array, " batch"], execution: Execution
 ) -> Float[Array, "batch vocab"]:
-    with execution.as_default():
-        logits = logits_of(for_inference(nnx.unflatten(*parts), Context(execution)), tokens)
+    logits = inference_logits(nnx.unflatten(*parts), tokens, execution)
     return logits[jnp.arange(len(places)), places].astype(jnp.float32)

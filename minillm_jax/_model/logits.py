@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from minillm_jax._base.errors import require
+from minillm_jax._model.calls import for_inference
+from minillm_jax._model.context import Context
 from minillm_jax._ops import loss_form
 from minillm_jax._ops.chunked_loss import (
     Form,
@@ -35,6 +37,12 @@ def logits_of(model: Any, tokens: Tokens) -> Logits:
         f"[batch, time, vocab], but it returned {found}.",
     )
     return logits
+
+
+def inference_logits(model: Any, tokens: Tokens, execution: Execution) -> Logits:
+    """The logits of a copy that runs in this execution, without dropout."""
+    with execution.as_default():
+        return logits_of(for_inference(model, Context(execution)), tokens)
 
 
 def summed_loss(model: Any, tokens: Tokens, targets: Tokens, shares: PerToken) -> Float[Array, ""]:

@@ -14,10 +14,9 @@ from minillm_jax._base.user_code import described
 from minillm_jax._model.autocast import refuse_rounded_integers
 from minillm_jax._model.calls import execution_of, for_inference
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder, differences
 from minillm_jax._model.layers import Linear
-from minillm_jax._model.logits import logits_of, overrides
+from minillm_jax._model.logits import inference_logits, logits_of, overrides
 from minillm_jax._model.skeleton import Skeleton, require_module
 from minillm_jax._ops import with_fast_forms
 from minillm_jax._ops.execution import Execution
@@ -85,8 +84,7 @@ def traced_logits(
 
     def logits(tokens: jax.Array, *arrays: jax.Array) -> jax.Array:
         model = skeleton.fill(dict(zip(skeleton.slots, arrays, strict=True)))
-        with execution.as_default():
-            return logits_of(for_inference(model, Context(execution)), tokens)
+        return inference_logits(model, tokens, execution)
 
     shapes = (jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in skeleton.slots.values())
     program = jax.make_jaxpr(logits)(jax.ShapeDtypeStruct((1, time), jnp.int32), *shapes)

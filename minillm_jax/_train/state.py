@@ -80,12 +80,13 @@ def blank_state(objective: Objective, optimizer: Optimizer) -> TrainState:
     )
 
 
-def first_state(arrays: Arrays, objective: Objective, optimizer: Optimizer) -> TrainState:
-    blank = blank_state(objective, optimizer)
+def first_state(
+    arrays: Arrays, blank: TrainState, optimizer: Optimizer, frozen: Container[str]
+) -> TrainState:
     weights, variables = ({name: arrays[name] for name in group} for group in blank[:2])
     state = TrainState(weights, variables, {})
     begin = jax.jit(optimizer.init, out_shardings=blank.shardings().optimizer)
-    return state._replace(optimizer=begin(state.trainable(objective.frozen)))
+    return state._replace(optimizer=begin(state.trainable(frozen)))
 
 
 def restored_state(

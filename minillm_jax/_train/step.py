@@ -42,6 +42,11 @@ class Step:
         return self.objective.execution
 
     @functools.cached_property
+    def blank(self) -> TrainState:
+        """The state's shapes, dtypes and shardings, with no values."""
+        return blank_state(self.objective, self.optimizer)
+
+    @functools.cached_property
     def compiled(self) -> jax.stages.Wrapped:
         """`train_step` under jit. It is made once, so what is compiled ahead is not lost."""
         return compile_step(self)
@@ -54,8 +59,7 @@ class Step:
         )
         ids, mask = of_rows(jnp.int32), of_rows(jnp.float32)
         batch = Batch._make([ids, ids, mask, ids if packed else None, None])
-        state = blank_state(self.objective, self.optimizer)
-        return self.compiled.trace(state, batch, np.int32(0), np.float32(0))
+        return self.compiled.trace(self.blank, batch, np.int32(0), np.float32(0))
 
 
 def train_step(
@@ -146,6 +150,6 @@ def compile_step(step: Step) -> jax.stages.Wrapped:
     """`state, result = compiled(state, batch, steps_done, lr)`, which uses up the state given."""
     layout = None
     if (mesh := step.execution.mesh) is not None:
-        layout = (blank_state(step.objective, step.optimizer).shardings(), sharding(mesh))
+        layout = (step.blank.shardings(), sharding(mesh))
     function, options = functools.partial(train_step, step), dict(step.compiler_options)
     return jax.jit(function, donate_argnums=0, out_shardings=layout, compiler_options=options)

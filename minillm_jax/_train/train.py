@@ -35,7 +35,7 @@ from minillm_jax._train.setup.branch import branch, refuse_inside_its_source
 from minillm_jax._train.setup.job import Job, resolve
 from minillm_jax._train.setup.lock import locked_run, require_no_foreign_files
 from minillm_jax._train.setup.trusted import trust
-from minillm_jax._train.state import TrainState, blank_state, first_state, restored_state
+from minillm_jax._train.state import TrainState, first_state, restored_state
 from minillm_jax.losses import LossFn
 
 M = TypeVar("M", bound=nnx.Module)
@@ -154,11 +154,10 @@ def _checked_job(given: Mapping[str, Any], run_dir: RunFolder, code: Mapping[str
 
 def _first_or_restored_state(job: Job, feed: Feed, run_dir: RunFolder) -> tuple[TrainState, int]:
     """The state to go on from, and the steps that it has done."""
-    step = job.step(place(job, jax.devices(), packed=feed.packed))
-    blank = blank_state(step.objective, step.optimizer)
+    blank = job.step(place(job, jax.devices(), packed=feed.packed)).blank
     if job.before:
         return restored_state(run_dir, blank, job.model.constants)
-    return first_state(job.model.first_arrays(blank.of_module), step.objective, step.optimizer), 0
+    return first_state(job.model.first_arrays(blank.of_module), blank, job.optimizer, job.frozen), 0
 
 
 def _train(

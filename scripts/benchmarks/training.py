@@ -105,7 +105,7 @@ def bare_step(work: Work) -> Lap:
     from minillm_jax._train.devices.allocator import allocate_on_this_thread, keep_freed_memory
     from minillm_jax._train.devices.placement import place
     from minillm_jax._train.setup.job import resolve
-    from minillm_jax._train.state import blank_state, first_state
+    from minillm_jax._train.state import first_state
 
     allocate_on_this_thread()
     keep_freed_memory()
@@ -113,8 +113,8 @@ def bare_step(work: Work) -> Lap:
     plan = job.step(place(job, jax.devices()))
     mesh, step = plan.execution.mesh, plan.compiled
     assert mesh is not None
-    blank = blank_state(plan.objective, plan.optimizer).of_module
-    state = first_state(job.model.first_arrays(blank), plan.objective, plan.optimizer)
+    arrays = job.model.first_arrays(plan.blank.of_module)
+    state = first_state(arrays, plan.blank, job.optimizer, job.frozen)
     whole = Batch(ids[:, :-1], ids[:, 1:], np.ones(ids[:, 1:].shape, np.float32))
     batch = on_devices(lambda _, rows: jax.tree.map(lambda x: x[rows], whole), 0, len(ids), mesh)
 

@@ -58,7 +58,7 @@ def with_kernel(execution: Execution, job: Job, device: Any, packed: bool) -> Ex
 
 
 def _obstacle(execution: Execution, job: Job, device: Any, packed: bool) -> str | None:
-    model, seq_len = job.model.decoder_config, job.batch_shape[1]
+    model, seq_len = job.model.decoder_config, job.seq_len
     if execution.kernel == "xla":
         return None
     if model is None:

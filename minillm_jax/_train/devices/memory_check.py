@@ -10,7 +10,6 @@ from minillm_jax._base.types import Remat
 from minillm_jax._ops.sharding import MeshShape
 from minillm_jax._train.devices.placement import microbatch_sizes, place, placement_settings
 from minillm_jax._train.setup.job import Job
-from minillm_jax._train.state import blank_state
 
 BATCH_BYTES_PER_TOKEN = 16  # Ids, targets, mask and segments.
 
@@ -25,7 +24,7 @@ def require_memory(job: Job) -> None:
     execution, devices = place(job, jax.devices()), jax.local_device_count()
     step, shape, asked = job.step(execution), execution.mesh_shape, job.config.device
     trainable = step.objective.trainable_parameters
-    blank = blank_state(step.objective, step.optimizer)
+    blank = step.blank
     whole = 4 * trainable + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blank))
     parts = shape.fsdp * shape.tensor
     remedy = f"{smaller}, or split it over more devices with --mesh"
@@ -50,7 +49,7 @@ def least_activations(job: Job, shape: MeshShape, remat: Remat, microbatch: int)
     layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // shape.tensor)
     layers = 1 if job.config.method.freeze or job.config.method.lora_rank else config.n_layers
     kept = layers * (layer if remat == "none" else 2 * config.d_model)
-    return microbatch * job.batch_shape[1] * (kept + layer)
+    return microbatch * job.seq_len * (kept + layer)
 
 
 def _bytes_on_a_device(array: Any) -> int:

@@ -19,7 +19,7 @@ def tokens_at_peak(job: Job) -> float | None:
     elif not peak:
         unknown = f"the peak rate of {device.device_kind} is not known; give --peak-tflops"
     else:
-        return peak * jax.device_count() / flops_per_token(model, job.batch_shape[1])
+        return peak * jax.device_count() / flops_per_token(model, job.seq_len)
     if peak_tflops or device.platform != "cpu":
         log.warning("MFU is not logged, as %s.", unknown)
     return None

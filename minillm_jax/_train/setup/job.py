@@ -181,7 +181,7 @@ class Job:
     def _muons_matrices(self) -> dict[str, Shape]:
         """A run under way keeps the groups that it has."""
         trainable = {n: x for n, x in self.model.skeleton.weights.items() if n not in self.frozen}
-        matrices = hidden_matrices(self.model.trained, trainable, self.batch_shape[1])
+        matrices = hidden_matrices(self.model.trained, trainable, self.seq_len)
         if had := [name for name in trainable if f"momentum.{name}" in self.held]:
             matrices = {name: matrices.get(name, trainable[name].shape) for name in had}
         require(
