@@ -123,6 +123,8 @@ def test_the_first_releases_run_resumes_though_its_command_would_list_other_file
     shutil.copytree(FROZEN / "v1-folder", ".", dirs_exist_ok=True)
     line = expected("v1-folder", "command")
     assert "give only: minillm train --out run" in minillm(f"{line} --steps 4", code=2).err
+    shutil.copytree("run", "my run")
+    assert "--out 'my run'" in minillm(f"{line} --steps 4 --out", "my run", code=2).err
     for steps in (4, 6):
         assert "Skipped" not in minillm(f"train --out run --steps {steps}").err
     np.testing.assert_allclose(metrics("run"), expected("v1-folder", "losses"), atol=1e-5)

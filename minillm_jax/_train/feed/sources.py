@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -208,7 +209,8 @@ def _list(raw: Sequence[_Slot], how: Preparation, job: Job) -> None:
             slot.sources = how.kept_apart(listed, scored) if is_training else listed
             require(
                 not slot.kept or _is_made_of(slot.kept, slot.sources, how),
-                OTHER_DATA.format(some_of(slot.names)) + OR_ITS_OWN.format(job.config.run.out),
+                OTHER_DATA.format(some_of(slot.names))
+                + OR_ITS_OWN.format(shlex.quote(str(job.config.run.out))),
             )
         scored += [
             file for x in slot.sources for file in (x.validation if is_training else x.files)
