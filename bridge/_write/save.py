@@ -18,6 +18,7 @@ from bridge._layouts.registry import layout_named
 from bridge._layouts.table import Table
 from bridge._read.load import checked_cast, checked_weights, count_not_finite, open_checkpoint
 from bridge._write.gguf.file import gguf_writer, is_quantised
+from bridge._write.hosts import gathered, on_the_first_host
 from bridge._write.outputs import GGUF_FILE, PEFT_FOLDER, model_output
 from bridge._write.peft import peft_writer
 from bridge._write.writing import write_file, write_folder
@@ -62,13 +63,18 @@ def save(
     "minillm", "llama2c" and "gguf" are files; "jax", "llama", "pico", "meta" and "litgpt" folders.
     Only "jax" can hold another module than the stock decoder. A model that was loaded or
     trained here brings its tokenizer, and so does a copy of it. `tokenizer` names another.
+    On several hosts, each makes the same call, and the first one writes.
     """
-    source = Snapshot.of(model) if layout == "jax" else Snapshot.of_stock(model)
-    source = with_tokenizer(source, tokenizer)
-    source = source.replace(weights=checked_weights(source.weights, _cast_for(layout, dtype)))
-    if source.config and TOKENIZER not in source.sidecars and not tokenizer:
-        log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
-    write(source, path, layout, force, [tokenizer] if tokenizer else [], dtype)
+    model = gathered(model, path)
+    with on_the_first_host(path) as is_first:
+        if not is_first:
+            return
+        source = Snapshot.of(model) if layout == "jax" else Snapshot.of_stock(model)
+        source = with_tokenizer(source, tokenizer)
+        source = source.replace(weights=checked_weights(source.weights, _cast_for(layout, dtype)))
+        if source.config and TOKENIZER not in source.sidecars and not tokenizer:
+            log.warning("%s gets no tokenizer, since the model has none; see tokenizer=.", path)
+        write(source, path, layout, force, [tokenizer] if tokenizer else [], dtype)
 
 
 def convert(
@@ -84,22 +90,25 @@ def convert(
     **hints: Any,
 ) -> None:
     """From one layout to another a tensor at a time, keeping the dtype unless one is given."""
-    origin = locate(source)
-    if run := find_run(origin):
-        reads: list[PathLike] = [run[0].checkpoints]
-        require(
-            not holds(run[0].checkpoints, path),
-            f"{path} is among the source's checkpoints; choose another path.",
+    with on_the_first_host(path) as is_first:
+        if not is_first:
+            return
+        origin = locate(source)
+        if run := find_run(origin):
+            reads: list[PathLike] = [run[0].checkpoints]
+            require(
+                not holds(run[0].checkpoints, path),
+                f"{path} is among the source's checkpoints; choose another path.",
+            )
+        else:
+            reads = [origin]
+        opened = open_checkpoint(source, Hints(layout=source_layout, **hints))  # type: ignore[arg-type]
+        reads += [*opened.also_reads, *(opened.source.files if opened.source else ())]
+        snapshot = (
+            opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
         )
-    else:
-        reads = [origin]
-    opened = open_checkpoint(source, Hints(layout=source_layout, **hints))  # type: ignore[arg-type]
-    reads += [*opened.also_reads, *(opened.source.files if opened.source else ())]
-    snapshot = (
-        opened.with_optimizer() if with_optimizer else opened.snapshot.replace(optimizer=None)
-    )
-    snapshot = with_tokenizer(checked_cast(snapshot, _cast_for(layout, dtype)), tokenizer)
-    write(snapshot, path, layout, force, reads + ([tokenizer] if tokenizer else []), dtype)
+        snapshot = with_tokenizer(checked_cast(snapshot, _cast_for(layout, dtype)), tokenizer)
+        write(snapshot, path, layout, force, reads + ([tokenizer] if tokenizer else []), dtype)
 
 
 def to_torch(model: Decoder, layout: str | Layout = "llama") -> "dict[str, torch.Tensor]":

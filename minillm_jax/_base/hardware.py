@@ -34,6 +34,7 @@ RATES = {
     "TPU v5( lite|e)": Rates(197e12, 0.819e12),
     "TPU v5p?": Rates(459e12, 2.765e12),
     "TPU v6( lite|e)": Rates(918e12, 1.64e12),
+    "TPU7x": Rates(1155e12, 3.7e12),  # Each of a chip's two cores is a device.
 }
 
 

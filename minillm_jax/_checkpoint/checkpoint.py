@@ -24,6 +24,7 @@ from minillm_jax._base.errors import InputError, cause_of, is_storage_fault, req
 from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 from minillm_jax._checkpoint.migrations import was_left_unmerged
 from minillm_jax._checkpoint.plain_path import plain_path
+from minillm_jax._io.claim import PATIENCE, kvstore_spec
 from minillm_jax._io.documents import parse_json
 from minillm_jax._io.paths import is_local, require_place_for_a_run, retried, to_json
 
@@ -39,8 +40,6 @@ PROOF_OF_DAMAGE = re.compile(
     r"(NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|.*(Not enough data|Error decoding))",
     re.DOTALL,
 )
-# Its own default would wait a quarter of an hour for a bucket.
-PATIENCE = {"gcs_request_retries": {"max_retries": 3, "initial_delay": "0.2s", "max_delay": "2s"}}
 ARRAYS_AT_ONCE = 16
 
 
@@ -131,8 +130,7 @@ class Checkpoint:
         part = plain_path(self.folder) / entry.part
         base = {"driver": "file", "path": f"{part}/"}
         if not is_local(part):
-            bucket, _, path = str(part).removeprefix("gs://").partition("/")
-            base = {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
+            base = kvstore_spec(f"{part}/")
         elif was_left_unmerged(part):
             base["path"] += "ocdbt.process_0/"
         spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}

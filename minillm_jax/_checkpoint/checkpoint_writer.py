@@ -98,10 +98,15 @@ def write_streamed(folder: epath.Path, arrays: Lazy, step: int) -> None:
 
     make_folder(folder)
     entries: dict[str, Any] = {}
+    alone = ocp.options.MultiprocessingOptions()
+    if jax.distributed.is_initialized():  # Or Orbax would wait for the other hosts to write too.
+        this = ocp.multihost.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=this, active_processes={this})
     for index, names in enumerate(in_parts(arrays, PART_BYTES)):
         part, values = f"arrays-{index}", {name: arrays[name].read() for name in names}
         entries |= {name: _entry(value, part, checksum_of(value)) for name, value in values.items()}
-        with writing(f"The checkpoint {folder}"), ocp.Checkpointer(_handler()) as checkpointer:
+        checkpointer = ocp.Checkpointer(_handler(alone), multiprocessing_options=alone)
+        with writing(f"The checkpoint {folder}"), checkpointer:
             checkpointer.save(plain_path(folder) / part, args=ocp.args.PyTreeSave(_filled(values)))
         values.clear()
     _commit(folder, {"step": step, "val_loss": None, "base": None, "arrays": entries})
@@ -120,12 +125,17 @@ def in_parts(arrays: Lazy, most_bytes: int) -> list[list[str]]:
     return parts
 
 
-def _handler() -> "orbax.checkpoint.PyTreeCheckpointHandler":
+def _handler(hosts: Any = None) -> "orbax.checkpoint.PyTreeCheckpointHandler":
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").addFilter(_without_traceback)
     # Spelt out, since reading relies on them. Weights barely compress, and trying is slow.
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=True,
+        use_zarr3=False,
+        use_compression=False,
+        multiprocessing_options=hosts or ocp.options.MultiprocessingOptions(),
+    )
 
 
 def _filled(arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from minillm_jax._base.errors import require
 from minillm_jax._base.types import Shape
+from minillm_jax._ops.sharding import spans_hosts
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,9 @@ class LazyArray:
     @classmethod
     def of(cls, array: np.ndarray | jax.Array) -> "LazyArray":
         require(
-            not isinstance(array, jax.Array)
-            or array.is_fully_addressable
-            or array.is_fully_replicated,
-            "This model is split over several hosts, so none of them can read it whole. Take it "
-            "from its run folder: `minillm convert RUN OUT`, or bridge.load(RUN).",
+            not spans_hosts(array),
+            "This model is split over several hosts, so none of them can read it whole. Call "
+            "bridge.save on every host, or take it from its run folder with bridge.load(RUN).",
         )
         return cls(array.shape, np.dtype(array.dtype), lambda: np.asarray(array))
 

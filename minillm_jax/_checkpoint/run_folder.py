@@ -41,6 +41,7 @@ from minillm_jax._io.paths import (
     is_local,
     make_folder,
     remove,
+    remove_if_empty,
     sync,
     to_json,
     write_mark,
@@ -110,8 +111,9 @@ class RunFolder:
         return list(filter(self.is_on_disk, self.numbered()))
 
     def is_on_disk(self, step: int) -> bool:
-        names = children(self.checkpoint_path(step))
-        return MANIFEST in names or (UNFINISHED not in names and any(map(PART.fullmatch, names)))
+        names = children(folder := self.checkpoint_path(step))
+        arrays = (file for x in names if PART.fullmatch(x) for file in files_under(folder / x))
+        return MANIFEST in names or (UNFINISHED not in names and any(arrays))
 
     def array_names(self) -> set[str]:
         """The names of the arrays in the newest checkpoint whose manifest is whole."""
@@ -189,8 +191,7 @@ class RunFolder:
     def _close(self, step: int) -> None:
         folder = self.checkpoint_path(step)
         remove(folder / UNFINISHED)
-        if is_local(folder) and not children(folder):
-            Path(folder).rmdir()
+        remove_if_empty(folder)
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
         """`which` is a step, "latest", "best" or "base"."""

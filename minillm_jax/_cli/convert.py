@@ -44,7 +44,10 @@ def command(
     from bridge._write.save import convert
 
     if verify:
+        from minillm_jax._train.cluster import require_one_host
+
         import_extra("torch", "torch", "--verify")
+        require_one_host("--verify")
     options = {
         "dtype": dtype,
         "with_optimizer": with_optimizer,

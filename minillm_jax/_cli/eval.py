@@ -4,10 +4,19 @@ from collections.abc import Sequence
 
 from minillm_jax._base.errors import CheckFailed, log, require, some_of
 from minillm_jax._base.types import Precision, TokenDtype
-from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, show, use_compilation_cache
+from minillm_jax._cli._common import (
+    NO_HINTS,
+    ONE_HOST,
+    HintFlags,
+    HostFlags,
+    on_every_host,
+    parse,
+    show,
+)
 from minillm_jax._data.store.token_width import Width
 
 
+@on_every_host
 def command(
     source: str,
     /,
@@ -23,6 +32,8 @@ def command(
     columns: tuple[str, ...] = (),
     token_dtype: TokenDtype | None = None,
     hints: HintFlags = NO_HINTS,
+    *,
+    host: HostFlags = ONE_HOST,
 ) -> None:
     """Score a model: loss, perplexity, tokens and, where there is text, bits per byte.
 
@@ -54,7 +65,6 @@ def command(
     from minillm_jax._train.trainee import Trainee
 
     require(data, "Give --data, the files or the store to score.")
-    use_compilation_cache()
     snapshot = open_snapshot(source, hints, "float32")
     model = Trainee(
         snapshot.module_for(named_module(module, snapshot), source),

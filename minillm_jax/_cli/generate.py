@@ -6,9 +6,10 @@ import tyro
 from minillm_jax._base.errors import InputError, log, require
 from minillm_jax._base.terminal import echo_text
 from minillm_jax._base.types import Precision
-from minillm_jax._cli._common import NO_HINTS, HintFlags, parse, use_compilation_cache
+from minillm_jax._cli._common import NO_HINTS, ONE_HOST, HintFlags, HostFlags, on_every_host, parse
 
 
+@on_every_host
 def command(
     source: str,
     /,
@@ -30,6 +31,8 @@ def command(
     stop: tuple[str, ...] | None = None,
     generation_config: bool = True,
     hints: HintFlags = NO_HINTS,
+    *,
+    host: HostFlags = ONE_HOST,
 ) -> None:
     """Continue a prompt, printing the text as it is made.
 
@@ -64,11 +67,11 @@ def command(
     from minillm_jax._inference.generate import stream
     from minillm_jax._inference.sampler import Sampler
     from minillm_jax._model.traits import context_len, decoder_config, vocab_size
+    from minillm_jax._train.devices.spread import loaded_to_fit
     from minillm_jax._train.setup.factory import named_module
 
     require(prompt, "Give --prompt, the text to continue.")
     require(chat or system is None, "--system needs --chat.")
-    use_compilation_cache()
     snapshot = open_snapshot(source, hints, "bfloat16" if precision == "bfloat16" else "float32")
     own_module = named_module(module, snapshot)
     words = Tokenizer.of_model(snapshot.sidecars, tokenizer, source, snapshot.vocab_size)
@@ -76,7 +79,7 @@ def command(
         raise InputError(f"{source} has no tokenizer.json; name one with --tokenizer.")
     words = words.with_chat_template(chat_template)
     warn_about_tokenizer(words)
-    model = snapshot.to_model(own_module, source)
+    model = loaded_to_fit(snapshot, own_module, source)
     # A module that states no context reads no further back than it learnt to.
     context = None if decoder_config(model) else snapshot.seq_len
     rows = [prompt_ids(text, words, chat, system) for text in prompt]
@@ -115,10 +118,11 @@ def command(
         for row, text in zip(rows, prompt, strict=True)
     ]
     for new, _ in stream(
-        model, rows, use.new_tokens(longest), sampler, seed, precision, 1, context
+        model, rows, use.new_tokens(longest), sampler, seed, precision, None, context
     ):
-        for output, [token] in zip(outputs, new.tolist(), strict=True):
-            output.add(token)
+        for output, tokens in zip(outputs, new.tolist(), strict=True):
+            for token in tokens:
+                output.add(token)
         echo_text(outputs[0].take())  # The other rows wait their turn.
         if all(output.has_stopped for output in outputs):
             break

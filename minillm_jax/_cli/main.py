@@ -24,6 +24,7 @@ COMMANDS = {
     "parity": "Compare JAX with PyTorch, and say where they first differ.",
     "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
     "plan": "Compile a training step for GPUs or a TPU slice, without having them.",
+    "launch": "Start training, or a script of your own, on every host of a Cloud TPU slice.",
     "plot": "Draw the loss, learning rate and throughput of runs.",
     "completion": "Print a script that makes your shell complete commands, flags and their values.",
 }

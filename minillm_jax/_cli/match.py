@@ -40,7 +40,9 @@ def command(
     from bridge._write.outputs import model_output
     from minillm_jax._io.destination import Destination
     from minillm_jax._io.paths import holds, locate
+    from minillm_jax._train.cluster import require_one_host
 
+    require_one_host("match")
     use_compilation_cache()
     given = None if mapping is None else bridge.load_mapping(mapping)
     named = Named(jax_module, torch_module, inputs, seed)

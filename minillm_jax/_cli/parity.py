@@ -68,6 +68,7 @@ def command(
     import_extra("torch", "torch", "A parity check")
     from bridge._parity.check import parity
     from bridge._parity.named import Named
+    from minillm_jax._train.cluster import require_one_host
 
     require(
         report is None or report.lower().endswith((".html", ".htm")), "--report must end in .html."
@@ -80,6 +81,7 @@ def command(
         not (source and mapping), "--mapping gives the port its weights, so give no checkpoint."
     )
     require(seed >= 0, "--seed cannot be negative.")
+    require_one_host("parity")
     use_compilation_cache()
     named = Named(jax_module, torch_module, inputs, seed)
     layout = None

@@ -87,22 +87,29 @@ def _memory_use(facts: Mapping[str, Any]) -> str:
 
 def _in_words(facts: Mapping[str, Any], layout: Mapping[str, Any], steps: int) -> dict[str, Any]:
     estimate, moved, roofline = facts["estimate"], facts["bytes_outside_matmuls"], facts["roofline"]
-    words = {
+    words: dict[str, Any] = {
         "topology": f"{facts['topology']}, {facts['chips']} chip{'s' * (facts['chips'] > 1)}",
         "memory": f"{_memory_use(facts)}: {'fits' if facts['fits'] else 'does not fit'}",
         "layout": layout,
         "attention": f"{facts['attention']} ({facts['why_this_attention']})",
         "collectives": facts["collectives"] or None,
     }
+    if sent := facts["bytes_sent"]:
+        words["  sent"] = f"{_in_gigabytes(sent)} GB a step from each chip"
     if moved:
-        scopes = (f"{name} {_gigabytes(count)}" for name, count in moved["by_scope"].items())
         words["traffic"] = f"{_gigabytes(moved['total'])} GB a step on each chip, outside matmuls"
-        words["  by scope"] = ", ".join(scopes)
+        words["  by scope"] = _in_gigabytes(moved["by_scope"])
+        words["  in matmuls"] = _in_gigabytes(facts["bytes_in_matmuls"])
         words["roofline"] = (
             f"at most {roofline['tokens_per_s']:,.0f} tokens/s, with "
             f"{1e3 * roofline['matmul_seconds']:,.1f} ms of matmuls at the peak rate and "
             f"{1e3 * roofline['memory_seconds']:,.1f} ms of that traffic"
         )
+        for part, seconds in roofline["waiting_seconds"].items():
+            if seconds >= 5e-5:
+                words["roofline"] += (
+                    f"; matmuls in the {part} wait {1e3 * seconds:,.1f} ms for memory"
+                )
     words["estimate"] = (
         f"{estimate['tokens_per_s']:,.0f} tokens/s, {estimate['step_seconds']:.3g} s a step and "
         f"{estimate['step_seconds'] * steps / 3600:.3g} h for {steps:,} steps, "
@@ -111,6 +118,10 @@ def _in_words(facts: Mapping[str, Any], layout: Mapping[str, Any], steps: int) -
     if facts["stand_ins"]:
         words["stand-ins"] = "; ".join(facts["stand_ins"])
     return words | {"command": facts["command"]}
+
+
+def _in_gigabytes(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {_gigabytes(count)}" for name, count in counts.items())
 
 
 def _gigabytes(count: int) -> str:

@@ -1,13 +1,8 @@
-import os
-import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bridge._hints import Hints
-from minillm_jax._base.errors import CheckFailed, HostFault, InputError, explained
-from minillm_jax._base.terminal import tell
 from minillm_jax._cli._common import parse, typed, use_compilation_cache
 from minillm_jax._train.settings.config import TrainConfig
 from minillm_jax._train.settings.declare import names
@@ -59,22 +54,9 @@ def open_init(given: Mapping[str, Any]) -> "AnySnapshot | None":
 
 def main(arguments: Sequence[str]) -> None:
     given = with_config_file(typed(parse(Train, "train", arguments), arguments))
-    import jax
-
+    from minillm_jax._train.cluster import leaving_together
     from minillm_jax._train.train import launch
 
     use_compilation_cache()
-    try:
+    with leaving_together():
         launch(given, open_init=lambda: open_init(given))
-    except Exception as error:
-        is_shared = isinstance(error, InputError | CheckFailed) and not isinstance(error, HostFault)
-        if is_shared or not jax.distributed.is_initialized():
-            raise
-        # An orderly exit would wait for the other hosts, which are gone or waiting for this one.
-        try:
-            sentence = explained(error)
-            tell(f"error: {sentence}" if sentence else traceback.format_exc(-1))
-            tell("Training stopped; start every host again to resume the run.")
-            sys.stderr.flush()
-        finally:
-            os._exit(2 if explained(error) else 1)

@@ -1,5 +1,6 @@
 """Continuing prompts, with a KV cache and a compiled loop wherever the model allows them."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,12 +24,15 @@ from minillm_jax._model.decoding import NoCache, require_cache_works
 from minillm_jax._model.logits import LAST_STEPS, overrides
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import check_ids, check_length
 
 Prompts = Int[Array | np.ndarray, "batch time"] | Sequence[Sequence[int]]
 Chunk = tuple[Int[np.ndarray, "batch new"], Bool[np.ndarray, " batch"]]
 
 SHORTEST_BUCKET = 16
+TURNS = {"gpu": 8}
+"""Tokens between two looks at whether to go on. For each look, a GPU waits for the host."""
 
 
 def generate(
@@ -71,10 +75,13 @@ def stream(
     sampler: Sampler,
     seed: int = 0,
     precision: Precision | None = None,
-    chunk_size: int = 1,
+    chunk_size: int | None = None,
     context_len: int | None = None,
 ) -> Iterator[Chunk]:
-    """Yield the new tokens, at most `chunk_size` a row at a time, and the rows finished so far."""
+    """Yield the new tokens, at most `chunk_size` a row at a time, and the rows finished so far.
+
+    By default they come as soon as the device lets them.
+    """
     execution, rows = traits.execution_for(model, precision), _checked_rows(prompts)
     require(max_new_tokens >= 0, f"max_new_tokens is {max_new_tokens}; it cannot be negative.")
     require(0 <= seed < 2**32, f"seed is {seed}; choose one from 0 to 2**32 - 1.")
@@ -99,9 +106,12 @@ def stream(
     made, cache, cached_until, reread = 0, None, 0, Rereader(parts, execution)
     while made < max_new_tokens:
         if cache is not None and made < cached_until:
-            stop = min(made + chunk_size, cached_until)
-            state, cache, buffer = _decode(parts, cache, state, stop, sampler, execution)
-            new = np.asarray(buffer)[:, : int(state.made) - made]
+            turn = TURNS.get(execution.platform, 1)
+            stop = min(made + (chunk_size or turn), cached_until)
+            # A turn that goes past the stop spoils the cache, so it must be the cache's last.
+            turn = turn if stop == cached_until or (stop - made) % turn == 0 else 1
+            state, cache, buffer = _decode(parts, cache, state, stop, sampler, execution, turn)
+            new = on_host(buffer)[:, : int(state.made) - made]
         else:
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
             # one. A rolling cache would give other logits.
@@ -116,9 +126,9 @@ def stream(
                 state, cache = _prefill(parts, *padded, state, sampler, capacity, execution)
             else:
                 state = sampler.draw(reread(windows, width), state)
-            new = np.asarray(state.last)[:, None]
+            new = on_host(state.last)[:, None]
         require(state.finite, "The model's logits are not finite; check its weights for NaN.")
-        made, finished = made + new.shape[1], np.array(state.finished)
+        made, finished = made + new.shape[1], on_host(state.finished).copy()
         rows = [np.concatenate([row, more]) for row, more in zip(rows, new, strict=True)]
         yield new, finished
         if finished.all():
@@ -195,9 +205,15 @@ def _prefill(
     return sampler.draw(_next_logits(parts, tokens, cache, execution), state), cache.close()
 
 
-@jax.jit(static_argnames=("sampler", "execution"), donate_argnames="cache")
+@jax.jit(static_argnames=("sampler", "execution", "turn"), donate_argnames="cache")
 def _decode(
-    parts: Any, cache: KVCache, state: Progress, stop: int, sampler: Sampler, execution: Execution
+    parts: Any,
+    cache: KVCache,
+    state: Progress,
+    stop: int,
+    sampler: Sampler,
+    execution: Execution,
+    turn: int,
 ) -> tuple[Progress, KVCache, Int[Array, "batch capacity"]]:
     Carry = tuple[Progress, KVCache, Array]
 
@@ -208,7 +224,15 @@ def _decode(
         before, cache, new = carry
         opened = OpenCache(cache, cache.capacity, 1)
         after = sampler.draw(_next_logits(parts, before.last[:, None], opened, execution), before)
-        return after, opened.close(), new.at[:, before.made - state.made].set(after.last)
+        new = new.at[:, before.made - state.made].set(after.last)
+        if turn > 1:
+            after = jax.tree.map(
+                functools.partial(jax.lax.select, unfinished(carry)), after, before
+            )
+        return after, opened.close(), new
+
+    def one_turn(carry: Carry) -> Carry:
+        return jax.lax.fori_loop(0, turn, lambda _, carry: one_token(carry), carry)
 
     new = jnp.zeros((len(state.last), cache.capacity), jnp.int32)
-    return jax.lax.while_loop(unfinished, one_token, (state, cache, new))
+    return jax.lax.while_loop(unfinished, one_turn if turn > 1 else one_token, (state, cache, new))

@@ -24,6 +24,7 @@ from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.traits import context_len, execution_for, require_autocast, vocab_size
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.plain import log_probs
+from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import Tokens, checked_tokens
 
 
@@ -91,7 +92,7 @@ def score(
     inputs = checked_tokens(ids[:, :-1], 2**31, context_len(model))
     require_autocast(model, inputs.shape[1], execution)
     found = _log_probs(nnx.flatten(model), inputs, ids[:, 1:], execution)
-    return TokenScores(np.asarray(ids[0, 1:]), np.asarray(found[0]), pieces)
+    return TokenScores(np.asarray(ids[0, 1:]), on_host(found)[0], pieces)
 
 
 def _recorded(model: Decoder, tokens: Tokens) -> Activations:

@@ -84,7 +84,7 @@ class Destination:
 
     def _require_only_ours(self, refusal: str) -> None:
         path = self.path
-        if is_local(path) and exists(path / LOCK):
+        if exists(path / LOCK):
             with locked(path, f"A trainer is running in {path}; choose another path."):
                 pass
         for file in files_under(path):

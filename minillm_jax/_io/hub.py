@@ -2,19 +2,26 @@
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from minillm_jax._base.errors import HostFault, InputError
+from minillm_jax._base.errors import HostFault, InputError, log
+from minillm_jax._io.documents import read_json
+from minillm_jax._io.paths import to_json, write_whole
 
 FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
 DATA_SETS = "hf://datasets/"
 
 HubFile = tuple[int, str, Callable[[], Path]]
 """Its size, its version, and a function that downloads it."""
+
+
+class HubUnreachable(HostFault):
+    """The Hub gave no answer, as opposed to a refusal."""
 
 
 def is_hub_id(source: str) -> bool:
@@ -44,20 +51,32 @@ def data_set_files(source: str) -> tuple[str, str, dict[str, HubFile]]:
 
 @functools.cache
 def _listed(root: str, repository: str, revision: str | None) -> dict[str, HubFile]:
-    """All from one commit, even if the data set changes while it is read."""
+    """All from one commit, even if the data set changes. Offline, it is the one last listed."""
     with _asking(root) as hub:
-        commit = hub.HfApi().dataset_info(repository, revision=revision).sha
-        where = {"repo_type": "dataset", "revision": commit}
-        tree = list(hub.HfApi().list_repo_tree(repository, recursive=True, **where))
+        folder = hub.cached_assets_path("minillm-jax", repository)
+    kept = folder / f"{quote(revision or 'main', safe='')}.json"
+    try:
+        with _asking(root) as hub:
+            commit = hub.HfApi().dataset_info(repository, revision=revision).sha
+            tree = hub.HfApi().list_repo_tree(
+                repository, recursive=True, repo_type="dataset", revision=commit
+            )
+            files = {x.path: (x.size, x.blob_id) for x in tree if hasattr(x, "blob_id")}
+        with contextlib.suppress(OSError):  # A cache that others fill may be read-only.
+            write_whole(kept, to_json({"commit": commit, "files": files}))
+    except HubUnreachable:
+        if not kept.exists():
+            raise
+        commit, files = operator.itemgetter("commit", "files")(read_json(kept))
+        log.warning("The Hub cannot be reached, so %s is read as it was at %.7s.", root, commit)
 
     def download(name: str) -> Path:
         with _asking(f"{root}/{name}") as hub:
-            return Path(hub.hf_hub_download(repository, name, **where))
+            return Path(hub.hf_hub_download(repository, name, repo_type="dataset", revision=commit))
 
     return {
-        file.path: (file.size, file.blob_id, functools.partial(download, file.path))
-        for file in tree
-        if hasattr(file, "blob_id")
+        name: (size, version, functools.partial(download, name))
+        for name, (size, version) in files.items()
     }
 
 
@@ -68,7 +87,15 @@ def _asking(source: str) -> Iterator[Any]:
     try:
         yield huggingface_hub
     except Exception as error:  # Its errors, and those of its HTTP library, share no narrower base.
-        raise HostFault(
-            f"{source} is not a path here, and the Hugging Face Hub did not supply it "
-            f"({str(error).partition(chr(10))[0]}). Check the name, the revision and your access."
+        lines = [x for x in map(str.strip, str(error).splitlines()) if x]
+        cause = " ".join(lines)[:600] or type(error).__name__
+        if isinstance(error, huggingface_hub.errors.GatedRepoError):
+            raise HostFault(
+                f"{source} is gated on the Hugging Face Hub ({cause}). Accept its terms on its "
+                "page there, and then run `hf auth login` or set HF_TOKEN."
+            ) from None
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise (HostFault if status and status < 500 else HubUnreachable)(
+            f"{source} is not a path here, and the Hugging Face Hub did not supply it ({cause}). "
+            "Check the name, the revision and your access."
         ) from None

@@ -17,6 +17,7 @@ import fsspec
 from etils import epath
 
 from minillm_jax._base.errors import InputError, is_storage_fault, require
+from minillm_jax._io.claim import claimed, require_still_claimed
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -171,7 +172,7 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
 
 
 def make_folder(folder: epath.Path) -> None:
-    """A bucket has no folders, and asking for one there needs rights to the bucket itself."""
+    """A bucket needs none, and asking for one there needs rights to the bucket itself."""
     if is_local(folder):
         Path(folder).mkdir(parents=True, exist_ok=True)
 
@@ -184,9 +185,26 @@ def remove(path: epath.Path) -> None:
         else:
             Path(path).unlink(missing_ok=True)
         return
-    for file in [path] if kind_of(path) == "file" else list(files_under(path)):
+    kind = kind_of(path)
+    for file in [path] if kind == "file" else list(files_under(path)):
+        require_still_claimed(file)
         with contextlib.suppress(FileNotFoundError):
             bucket_of(file).rm_file(str(file))  # `rm` would read the name as a pattern.
+    if kind == "folder":
+        for name in children(path):  # Only folders are left.
+            remove(path / name)
+        remove_if_empty(path)
+
+
+def remove_if_empty(folder: epath.Path) -> None:
+    """With a hierarchical namespace, a bucket's folders outlive their objects, as a disk's do."""
+    if children(folder):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        if is_local(folder):
+            Path(folder).rmdir()
+        elif "/" in str(folder).partition("://")[2].strip("/"):  # Never the bucket itself.
+            bucket_of(folder).rmdir(str(folder))
 
 
 def read_bytes(path: epath.Path | Path) -> bytes:
@@ -219,6 +237,7 @@ def size_of(path: PathLike) -> int:
 def write_whole(path: epath.Path | Path, content: bytes) -> None:
     """Readers see the old content or the new, also after a power cut."""
     if not is_local(path):
+        require_still_claimed(path)
         path.write_bytes(content)
         return
     partial = Path(path.parent, f".{path.name}.writing")
@@ -239,7 +258,7 @@ def write_mark(path: epath.Path) -> None:
     if is_local(path):
         open(path, "wb", opener=_not_through_a_link).close()
     else:
-        path.write_bytes(b"")
+        write_whole(path, b"")
 
 
 def _not_through_a_link(path: str, flags: int) -> int:
@@ -264,7 +283,11 @@ def sync(path: PathLike, *, deep: bool = False) -> None:
 
 @contextlib.contextmanager
 def locked(folder: PathLike, refusal: str | None) -> Iterator[None]:
-    """Holds a folder on a disk against other processes. With no `refusal`, it waits its turn."""
+    """Holds a folder against other processes. On a disk, with no `refusal`, it waits its turn."""
+    if not is_local(folder):
+        with claimed(os.fspath(folder).rstrip("/"), LOCK, refusal):
+            yield
+        return
     with open(Path(folder, LOCK), "a", opener=_not_through_a_link) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))

@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from minillm_jax._base.errors import log, require
+from minillm_jax._io.claim import require_still_claimed
 from minillm_jax._io.paths import (
     bucket_of,
     cache_folder,
@@ -42,6 +43,7 @@ def require_complete(path: epath.Path) -> None:
 
 
 def upload(file: Path | epath.Path, target: epath.Path) -> None:
+    require_still_claimed(target)
     # gcsfs's `put_file` sends a small file in a form that can lose a last byte of "\r".
     with file.open("rb") as source, target.open("wb") as copy:
         shutil.copyfileobj(source, copy)

@@ -14,7 +14,11 @@ from minillm_jax._model.transforms import call_on_copy, intercept, write_back
 from minillm_jax._ops.execution import Execution
 
 POLICIES = {
-    "minimal": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
+    "minimal": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.save_only_these_names("projection", "attention"),
+        # cuDNN's softmax statistic never leaves JAX's own rule, so it cannot be given a name.
+        lambda primitive, *_, **__: primitive.name.startswith("dot_product_attention_fwd"),
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 

@@ -19,6 +19,9 @@ from minillm_jax._ops.plain import counted
 from minillm_jax._ops.visibility import capped, slope_of_cap
 
 LOGITS_PER_DEVICE = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
+# A chunk moves 12 bytes for each entry of the head, and so does rows / 2 FLOPs for each byte. A
+# v6e needs 560 to keep its matrix unit busy, and an H100 needs 300.
+FEWEST_ROWS = {"cpu": 1, "gpu": 1024, "tpu": 2048}
 
 Hidden = Float[Array, "batch time d_model"]
 Head = Float[Array, "vocab d_model"]
@@ -48,6 +51,14 @@ class Form(NamedTuple):
     """Whether a pass that takes the gradient rounds the logits, as PyTorch's autocast does."""
 
 
+def _count_chunks(execution: Execution, rows: float, vocab: int) -> int:
+    """A power of two. `rows` are those of one device."""
+    logits = rows * vocab / execution.mesh_shape.tensor
+    wanted = math.ceil(math.log2(logits / LOGITS_PER_DEVICE[execution.platform]))
+    most = math.floor(math.log2(rows / FEWEST_ROWS[execution.platform]))
+    return 2 ** max(min(wanted, most), 0)
+
+
 @jax.named_scope("loss")
 def _sweep(
     form: Form,
@@ -64,13 +75,11 @@ def _sweep(
     `learns` is None where no gradient at all is wanted.
     """
     (batch, time), vocab = targets.shape, len(head)
-    devices = 1 if execution.mesh is None else execution.mesh.size
-    wanted = math.ceil(batch * time * vocab / devices / LOGITS_PER_DEVICE[execution.platform])
-    chunks = min(time, 2 ** math.ceil(math.log2(wanted)))
+    parts = execution.batch_shards
+    chunks = min(time, _count_chunks(execution, batch * time / parts, vocab))
     # The head is gathered once, and each part of the batch sums its own share of the gradient.
     # Otherwise both would cross the network for every chunk.
     rounded_head = execution.shard(head.astype(execution.matmul_dtype), "vocab")
-    parts = execution.batch_shards
     width = execution.matmul_dtype if form.rounds and learns is not None else jnp.float32
     einsum = functools.partial(form.einsum, execution)
 

@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from minillm_jax._base.errors import require
-from minillm_jax._base.types import Precision, Remat
+from minillm_jax._base.types import Precision, Remat, Shape
 from minillm_jax._ops.sharding import MeshShape, sharding
 
 Kernel = Literal["xla", "cpu", "cudnn", "splash"]
@@ -49,6 +49,10 @@ class Execution:
     """Which device's fast forms the other operations take."""
     microbatches: int = 1
     """How many parts a step's batch is cut into. Their gradients are accumulated."""
+    sums_locally: bool = False
+    """Each replica along `data` takes its rows apart from the others', and then sends its sum."""
+    is_replica: bool = False
+    """Inside that, where a batch is one replica's rows."""
     why_this_kernel: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
@@ -79,7 +83,7 @@ class Execution:
 
     @property
     def batch_shards(self) -> int:
-        return self.mesh_shape.batch_shards
+        return self.mesh_shape.fsdp if self.is_replica else self.mesh_shape.batch_shards
 
     def unrolled(self) -> "Execution":
         """Without scan or remat, through which Python could fill no cache and keep no record."""
@@ -107,10 +111,15 @@ class Execution:
             preferred_element_type=out or self.matmul_dtype,
         )
 
+    def sharding(self, shape: Shape, *axes: str | None) -> NamedSharding:
+        assert self.mesh is not None
+        own = ("batch of a replica" if self.is_replica and x == "batch" else x for x in axes)
+        return sharding(self.mesh, *own, shape=shape)
+
     def shard(self, x: Array, *axes: str | None) -> Array:
         if self.mesh is None:
             return x
-        return jax.lax.with_sharding_constraint(x, sharding(self.mesh, *axes, shape=x.shape))
+        return jax.lax.with_sharding_constraint(x, self.sharding(x.shape, *axes))
 
     def as_residual(self, x: Array) -> Array:
         """In the residual stream's dtype, and sharded by the batch."""

@@ -2,23 +2,25 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import importlib
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution, Kernel
 from minillm_jax._ops.plain import Keys, Queries
-from minillm_jax._ops.sharding import sharding
 from minillm_jax._ops.visibility import Visibility
 
 FEATURES = {
     "dropout": "has no dropout",
     "repeatable dropout": "draws dropout from a counter of its own, which serves only the stock "
-    "decoder and loss, without --deterministic, --scan-layers or --remat",
+    "decoder and loss, without --deterministic, --scan-layers, --remat or a loop over "
+    "microbatches that the compiler may unroll",
     "float32": "does not keep float32's precision",
     "segments": "cannot keep packed examples apart",
     "window": "has no window",
@@ -74,6 +76,7 @@ class Use(NamedTuple):
     packed: bool = False
     dropout: float = 0.0
     cap: float | None = None
+    rows: int = 1
 
 
 _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses", default=None)
@@ -100,13 +103,21 @@ def fused_attention(
     execution: Execution,
 ) -> Queries:
     """Each device runs the kernel on its own part of the batch and the heads."""
+    if execution.is_replica:
+        whole = dataclasses.replace(execution, is_replica=False)
+        return _on_the_rows_of_all_replicas(
+            lambda q, k, v, segments: fused_attention(
+                q, k, v, visible._replace(segments=segments), dropout, whole
+            )
+        )(q, k, v, visible.segments)
     # Imported only now, as Pallas is slow to load.
     kernel = importlib.import_module(f"minillm_jax._ops.{ACCELERATORS[execution.kernel]}").attention
 
     def on_one_device(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         if (uses := _uses.get()) is not None:
             asked = (visible.window, segments is not None, dropout.rate * dropout.active)
-            uses.append(Use(q.shape[1], q.shape[2], k.shape[2], k.shape[3], *asked, visible.cap))
+            rows, time, heads, dim = q.shape
+            uses.append(Use(time, heads, k.shape[2], dim, *asked, visible.cap, rows))
         return kernel(q, k, v, visible._replace(segments=segments), dropout, execution)
 
     q, k, v = (
@@ -115,8 +126,8 @@ def fused_attention(
     if execution.mesh is None:
         return on_one_device(q, k, v, visible.segments)
     # Left to split cuDNN's call itself, JAX puts a pointer in the program, and no cache knows it.
-    heads = sharding(execution.mesh, "batch", None, "heads", shape=k.shape).spec
-    rows = sharding(execution.mesh, "batch", shape=k.shape).spec
+    heads = execution.sharding(k.shape, "batch", None, "heads").spec
+    rows = execution.sharding(k.shape, "batch").spec
     return jax.shard_map(
         on_one_device,
         mesh=execution.mesh,
@@ -124,3 +135,18 @@ def fused_attention(
         out_specs=heads,
         check_vma=False,
     )(q, k, v, visible.segments)
+
+
+def _on_the_rows_of_all_replicas(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Under `vmap` it is one call with more rows. JAX's own rule for cuDNN fails on a mask."""
+    mapped = jax.custom_batching.custom_vmap(function)
+
+    @mapped.def_vmap
+    def joined(replicas: int, is_mapped: Any, *arrays: Any) -> tuple[Array, bool]:
+        def rows(x: Array, has_axis: bool) -> Array:
+            return jax.lax.collapse(x if has_axis else jnp.stack([x] * replicas), 0, 2)
+
+        out = function(*jax.tree.map(rows, list(arrays), list(is_mapped)))
+        return out.reshape(replicas, -1, *out.shape[1:]), True
+
+    return mapped

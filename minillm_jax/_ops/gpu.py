@@ -2,13 +2,14 @@
 
 import functools
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 # `jax.nn.dot_product_attention` calls this too, but passes no dropout on.
-from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._base.types import Activation
@@ -32,27 +33,28 @@ def attention(
     execution: Execution,
 ) -> Queries:
     """On one device's part of the batch and the heads."""
-    time, dim, window = q.shape[1], q.shape[3], visible.window
+    time, dim = q.shape[1], q.shape[3]
     padding = time % 2  # The backward pass wants an even length. Nothing sees what comes after it.
     q, k, v = (jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))) for x in (q, k, v))
     # Packed rows take a mask, which all heads and layers share. cuDNN's offsets need Hopper, and
     # keep a softmax statistic of the row's whole length for every example, which takes more memory.
     mask = None
     if visible.segments is not None:
-        visible = visible._replace(segments=jnp.pad(visible.segments, ((0, 0), (0, padding))))
-    if visible.segments is not None or (window and dropout.active):
-        mask, window = visible.mask(time + padding)[:, None], None  # It has no window with either.
-    out = dot_product_attention(
-        q,
-        k,
-        v,
-        mask=mask,
-        scale=dim**-0.5,
-        mask_type=MaskType.CAUSAL,
-        sliding_window_length=window,
-        dropout_rate=dropout.rate if dropout.active else 0.0,
-        seed=zlib.crc32(repr((execution.tuning.dropout_seed, dropout.place)).encode()) >> 1,
-    )
+        segments = jnp.pad(visible.segments, ((0, 0), (0, padding)))
+        mask = Visibility(segments=segments).mask(time + padding)[:, None]
+    # JAX 0.10 would ask for the mask's gradient, which takes cuDNN quadratic memory for each head.
+    with mock.patch.object(cudnn, "should_export_dbias", lambda *_: False, create=True):
+        out = cudnn.dot_product_attention(
+            q,
+            k,
+            v,
+            mask=mask,
+            scale=dim**-0.5,
+            mask_type=cudnn.MaskType.CAUSAL,
+            sliding_window_length=visible.window,
+            dropout_rate=dropout.rate if dropout.active else 0.0,
+            seed=zlib.crc32(repr((execution.tuning.dropout_seed, dropout.place)).encode()) >> 1,
+        )
     return out[:, :time]
 
 

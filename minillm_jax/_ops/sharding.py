@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from minillm_jax._base.errors import require
@@ -14,6 +17,7 @@ Axes = tuple[str | None, ...]
 
 AXES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
+    "batch of a replica": ("fsdp",),
     "model": ("fsdp",),
     "heads": ("tensor",),
     "ffn": ("tensor",),
@@ -80,10 +84,24 @@ def parameter_sharding(mesh: Mesh, axes: Axes | None, shape: Sequence[int]) -> N
 
 
 def check_axes(axes: Axes, shape: Sequence[int], name: str) -> None:
-    known = [axis for axis in AXES if axis != "batch"]
+    known = ["model", "heads", "ffn", "vocab"]
     split = [AXES.get(axis) for axis in axes if axis is not None]
     require(
         len(axes) == len(shape) and {*axes} <= {*known, None} and len({*split}) == len(split),
         f"{name} has the shape {tuple(shape)} and the logical axes {axes}. Give each dimension "
         f"None or one of {known}, with at most one 'model' and one of the others.",
     )
+
+
+def spans_hosts(array: object) -> bool:
+    """Whether this host lacks a part of it."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return False
+    return not (array.is_fully_addressable or array.is_fully_replicated)
+
+
+def on_host(array: jax.Array) -> np.ndarray:
+    """The whole of it. If it spans hosts, each of them must ask."""
+    if spans_hosts(array):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)

@@ -13,7 +13,7 @@ from jax._src import xla_bridge
 from jax.experimental import topologies
 
 from minillm_jax._base.errors import InputError, require
-from minillm_jax._plan.stand_in import WHAT_IT_IS, stand_in_for_cudnn
+from minillm_jax._plan.cudnn import VERSION, cudnn_for
 
 NODE = 8  # Cards.
 MOST = 1024
@@ -60,7 +60,8 @@ class Card(NamedTuple):
         device = " ".join(f"{name}: {value}" for name, value in fields.items())
         return (
             f'gpu_device_info {{{device}}} platform_name: "CUDA" '
-            f'dnn_version_info {{major: 9 minor: 10}} device_description_str: "{self.kind}"'
+            f"dnn_version_info {{major: {VERSION[0]} minor: {VERSION[1]}}} "
+            f'device_description_str: "{self.kind}"'
         )
 
 
@@ -114,6 +115,10 @@ class Cards(NamedTuple):
         return f"{self.model}-{self.chips}"
 
     @property
+    def nodes(self) -> int:
+        return -(-self.chips // NODE)
+
+    @property
     def kind(self) -> str:
         return CARDS[self.model].kind
 
@@ -122,18 +127,18 @@ class Cards(NamedTuple):
         """The share that JAX takes of a card."""
         names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
         share = next(filter(None, map(os.environ.get, names)), "0.75")
-        require(re.fullmatch(r"0?\.\d+|1\.?0*", share), f"{names[1]} is {share!r}; give 0.9, say.")
+        require(re.fullmatch(r"0?\.\d+|1\.?0*", share), f"{names[0]} is {share!r}; give 0.9, say.")
         return int(float(share) * CARDS[self.model].memory)
 
     def stand_ins(self, kernel: str) -> list[str]:
         """Where this compilation differs from one on the card."""
         untuned = "matmul kernels are not tuned, so a card may choose and fuse others"
-        return ([WHAT_IT_IS] if kernel == "cudnn" else []) + [untuned]
+        return [untuned] + ["cuDNN's workspace is calculated"] * (kernel == "cudnn")
 
     @contextlib.contextmanager
     def devices(self) -> Iterator[list[jax.Device]]:
         """Devices to compile for, on which nothing can run."""
-        card, layout = CARDS[self.model], f"1x{-(-self.chips // NODE)}x{min(self.chips, NODE)}"
+        card, layout = CARDS[self.model], f"{self.nodes}x1x{min(self.chips, NODE)}"
         plugins = {x.name for x in importlib.metadata.entry_points(group="jax_plugins")}
         if not any("cuda" in name for name in plugins):
             raise InputError(
@@ -152,6 +157,6 @@ class Cards(NamedTuple):
             mock.patch.object(
                 xla_bridge, "canonicalize_platform", lambda x: "cuda" if x == "gpu" else usual(x)
             ),
-            stand_in_for_cudnn(),
+            cudnn_for(float(card.capability)),
         ):
             yield found.devices

@@ -15,9 +15,9 @@ COLLECTIVE = re.compile(
     r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?"
 )
 MATMULS = ("dot", "convolution")
+KERNEL = re.compile(r'custom_call_target="(__cublas|__cudnn|tpu_custom_call)')
 MOVERS = ("fusion", "copy", "copy-start")
 SCOPES = (
-    "stand-in",
     "kernel",
     "rope",
     "norm",
@@ -66,10 +66,23 @@ class Program:
         found = (COLLECTIVE.fullmatch(one.operation) for one in everything)
         return dict(collections.Counter(match[1] for match in found if match))
 
-    def bytes_by_scope(self, whole: bool = False) -> dict[str, int]:
-        """On each device, the largest first. With `whole`, a slice counts as all of its array."""
+    def bytes_sent(self) -> dict[str, int]:
+        """What each device hands to the collectives of each kind, in a whole step."""
+        sent: collections.Counter[str] = collections.Counter()
+        for parts, one, times in self._executed("ENTRY", 1):
+            if kind := COLLECTIVE.fullmatch(one.operation):
+                sent[kind[1]] += times * sum(_bytes_of(parts[name].shape) for name in one.reads)
+        return dict(sent)
+
+    def bytes_by_scope(self, whole: bool = False, matmuls: bool = False) -> dict[str, int]:
+        """On each device, the largest first. With `whole`, a slice counts as all of its array.
+
+        They are those of the fusions and copies with no matmul in them, or else of the `matmuls`.
+        """
         moved: collections.Counter[str] = collections.Counter()
-        for parts, one, times in self._movers("ENTRY", 1):
+        for parts, one, times in self._executed("ENTRY", 1):
+            if self._multiplies(one) != matmuls or not (matmuls or one.operation in MOVERS):
+                continue
             count = sum(_bytes_of(x.shape) for x in [one, *(parts[name] for name in one.reads)])
             spared = (
                 0 if whole else sum(_untouched(self._computations[x]) for x in one.named("calls"))
@@ -77,15 +90,15 @@ class Program:
             moved[one.scope] += times * (count - spared)
         return dict(moved.most_common())
 
-    def _movers(self, name: str, times: int) -> Iterator[tuple[Parts, Instruction, int]]:
-        """Each fusion and copy with no matmul in it, and how often a step runs it."""
-        for one in (parts := self._computations[name]).values():
+    def _executed(self, name: str, times: int) -> Iterator[tuple[Parts, Instruction, int]]:
+        """Each instruction outside the fusions, and how often a step runs it."""
+        for one in (parts := self._computations.get(name, {})).values():
             if one.operation == "while":
-                yield from self._movers(one.named("body")[0], times * self._trips(one))
+                yield from self._executed(one.named("body")[0], times * self._trips(one))
             elif one.operation in ("call", "async-start", "conditional"):
                 for inner in self._called(one):
-                    yield from self._movers(inner, times)
-            elif one.operation in MOVERS and not self._multiplies(one):
+                    yield from self._executed(inner, times)
+            else:
                 yield parts, one, times
 
     def _called(self, one: Instruction) -> list[str]:
@@ -94,7 +107,7 @@ class Program:
 
     def _multiplies(self, one: Instruction) -> bool:
         inside = (x for name in one.named("calls") for x in self._computations[name].values())
-        is_matmul = one.operation in MATMULS or '_target="__cublas' in one.attributes
+        is_matmul = one.operation in MATMULS or bool(KERNEL.search(one.attributes))
         return is_matmul or any(map(self._multiplies, inside))
 
     def _trips(self, loop: Instruction) -> int:

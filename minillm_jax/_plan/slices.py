@@ -26,6 +26,8 @@ class Chip(NamedTuple):
     cores: int
     """How many of the number in a slice's name each chip accounts for."""
     grids: tuple[str, ...]
+    devices: int = 1
+    """How many devices JAX makes of it. The memory is that of one."""
 
 
 CHIPS = {
@@ -33,6 +35,7 @@ CHIPS = {
     "v5e": Chip(int(15.75 * GIB), "TPU v5 lite", 1, FLAT),
     "v5p": Chip(int(95.74 * GIB), "TPU v5", 2, CUBES),
     "v6e": Chip(int(31.25 * GIB), "TPU v6 lite", 1, FLAT),
+    "tpu7x": Chip(int(94.75 * GIB), "TPU7x", 2, CUBES, devices=2),
 }
 
 
@@ -46,11 +49,17 @@ class Slice(NamedTuple):
 
     @property
     def chips(self) -> int:
-        return math.prod(map(int, self.grid.split("x")))
+        """As JAX counts them."""
+        return math.prod(map(int, self.grid.split("x"))) * self.chip.devices
 
     @property
     def name(self) -> str:
-        return f"{self.generation}-{self.chips * self.chip.cores}"
+        return f"{self.generation}-{self.chips * self.chip.cores // self.chip.devices}"
+
+    @property
+    def nodes(self) -> int:
+        """Its own links join all its chips."""
+        return 1
 
     @property
     def kind(self) -> str:
@@ -72,7 +81,7 @@ class Slice(NamedTuple):
         os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # Its lock guards chips, and we take none.
         import_extra("libtpu", "tpu", "Compiling for a TPU")
         options: dict[str, object] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
-        if self.chip.cores == 2:
+        if self.chip.cores > self.chip.devices:
             options["chip_config_name"] = "megacore"
         name = f"{self.generation}:{self.grid}"
         yield topologies.get_topology_desc(name, "tpu", **options).devices

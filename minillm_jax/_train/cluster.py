@@ -1,19 +1,25 @@
 """Finds out whether this process is one of several, and joins the others."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 
-# JAX has no public way to ask either of these without starting the devices.
+# JAX has no public way to ask any of these without starting the devices.
 from jax._src import hardware_utils, xla_bridge
+from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 from jax.experimental.compilation_cache import compilation_cache
 
-from minillm_jax._base.errors import require
+from minillm_jax._base.errors import CheckFailed, HostFault, InputError, explained, log, require
+from minillm_jax._base.terminal import tell
 
 HEARTBEAT_SECONDS = 30
+LISTS_OF_HOSTS = ("TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
 NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
@@ -48,11 +54,12 @@ def join_hosts(
         )
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    log.info("Joining the other hosts, on each of which the same command must be started.")
     on_loopback = (coordinator or "").startswith(("127.", "localhost:"))
     try:
         jax.distributed.initialize(
             *explicit,
-            local_device_ids=slurm_gpus(os.environ),
+            local_device_ids=own_gpus(os.environ),
             cluster_detection_method="deactivate" if is_explicit else None,
             coordinator_bind_address=coordinator if on_loopback else None,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
@@ -67,6 +74,47 @@ def join_hosts(
         )
 
 
+def _is_shared(error: Exception) -> bool:
+    return isinstance(error, InputError | CheckFailed) and not isinstance(error, HostFault)
+
+
+@contextlib.contextmanager
+def leaving_together(is_shared: Callable[[Exception], bool] = _is_shared) -> Iterator[None]:
+    """Around a whole program. After an error that only this host has met, it ends at once.
+
+    An orderly exit would wait for the other hosts, which are gone or waiting for this one.
+    """
+    try:
+        yield
+    except Exception as error:
+        if is_shared(error) or not jax.distributed.is_initialized():
+            raise
+        sentence = explained(error)
+        try:
+            tell(f"error: {sentence}" if sentence else traceback.format_exc())
+            tell("This host has stopped. Start every host again; a run then resumes.")
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(2 if sentence else 1)
+
+
+def is_part_of_a_slice() -> bool:
+    """Whether starting JAX here would wait for a TPU's other hosts."""
+    if not _on_tpu_hosts():
+        return False
+    is_stated = any(map(os.environ.get, (*LISTS_OF_HOSTS, "MEGASCALE_NUM_SLICES")))
+    return is_stated or (GceTpuCluster.is_env_present() and GceTpuCluster.get_process_count() > 1)
+
+
+def require_one_host(what: str) -> None:
+    require(
+        not is_part_of_a_slice(),
+        f"{what} runs on one host, and this TPU would wait for its others forever. Use a slice "
+        "with a single VM, such as a v5e-8, or set JAX_PLATFORMS=cpu.",
+    )
+
+
 def compile_alike() -> None:
     """Only the first host writes JAX's cache, so only it may find a program there.
 
@@ -78,32 +126,40 @@ def compile_alike() -> None:
         compilation_cache.reset_cache()
 
 
-def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
+def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """This task's share of the GPUs that it sees. JAX would take one, by the task's number."""
-    if "SLURM_STEP_TASKS_PER_NODE" not in environment or environment.get("JAX_LOCAL_DEVICE_IDS"):
-        return None
-    if environment.get("JAX_PLATFORMS") == "cpu":
+    if environment.get("JAX_LOCAL_DEVICE_IDS") or environment.get("JAX_PLATFORMS") == "cpu":
         return None
     if "CUDA_VISIBLE_DEVICES" in environment:
         visible = len(re.findall(r"[^,]+", environment["CUDA_VISIBLE_DEVICES"]))
     else:
         visible = len(list(NVIDIA_GPUS.glob("*")))
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:  # Also where mpirun runs inside a Slurm job.
+        task, tasks = (int(environment[f"OMPI_COMM_WORLD_LOCAL_{x}"]) for x in ("RANK", "SIZE"))
+        return _share_of(visible, task, tasks)
+    if "SLURM_STEP_TASKS_PER_NODE" not in environment:
+        return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
-    tasks = by_node[int(environment["SLURM_NODEID"])]
+    task, tasks = int(environment["SLURM_LOCALID"]), by_node[int(environment["SLURM_NODEID"])]
     asked = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
-    if visible <= 1 or visible * tasks <= on_node or asked == str(visible):
-        return list(range(visible)) or None  # Slurm hides the others' GPUs.
-    if visible < on_node == tasks:  # As with --gpu-bind=closest, where neighbours see the same.
-        return [int(environment["SLURM_LOCALID"]) % visible]
+    if visible * tasks <= on_node or asked == str(visible):
+        return _share_of(visible, 0, 1)  # Slurm hides the others' GPUs.
+    if 0 < visible < on_node == tasks:  # As with --gpu-bind=closest: neighbours see the same.
+        return [task % visible]
+    return _share_of(visible, task, tasks)
+
+
+def _share_of(visible: int, task: int, tasks: int) -> list[int] | None:
+    if visible <= 1:
+        return [0] if visible else None
     require(
         visible % tasks == 0,
         f"{tasks} tasks cannot share this node's {visible} GPUs equally; start one task for each "
         "GPU or for each node, or set JAX_LOCAL_DEVICE_IDS for each task.",
     )
-    first = int(environment["SLURM_LOCALID"]) * visible // tasks
-    return list(range(first, first + visible // tasks))
+    return list(range(task * visible // tasks, (task + 1) * visible // tasks))
 
 
 def _slurm_tasks() -> int:
@@ -117,6 +173,8 @@ def _on_tpu_hosts() -> bool:
         return False
     if int(os.environ.get("MEGASCALE_NUM_SLICES", "1")) > 1:
         return True
-    if listed := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # It is told to use this host alone.
+        return False
+    if listed := next(filter(None, map(os.environ.get, LISTS_OF_HOSTS)), None):
         return "," in listed
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0

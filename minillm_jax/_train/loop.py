@@ -79,11 +79,11 @@ class Loop:
                 self._prune_the_fallback()
             self.writer.wait()
             hosts.gather(0)  # No host may return before the first has committed.
-        if done < self.job.steps or stop.failure:
-            log.warning(STOPPED, done)
-            if stop.failure:
-                raise stop.failure
-            raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
+            if done < self.job.steps or stop.failure:  # Here, so that `on_end` can see the cause.
+                log.warning(STOPPED, done)
+                if stop.failure or signalled == signal.SIGINT:
+                    raise stop.failure or KeyboardInterrupt
+                raise SystemExit(128 + signalled)
         first, last = self.record.first_val_loss, self.last_val_loss
         if first is not None and last is not None and last > first:
             log.warning(ENDS_WORSE, last, first, min(self.best_loss, last))

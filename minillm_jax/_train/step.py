@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int
 
 from minillm_jax._data.batches.batch import Batch
 from minillm_jax._model.skeleton import Arrays
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.sharding import sharding
-from minillm_jax._train.objective import Objective, Outcome
+from minillm_jax._train.gradients import loss_and_gradients
+from minillm_jax._train.objective import Objective
 from minillm_jax._train.optim.optimizers import Optimizer
 from minillm_jax._train.state import TrainState, blank_state
 from minillm_jax.losses import Scalar
@@ -67,16 +68,12 @@ def train_step(
 ) -> tuple[TrainState, StepResult]:
     """The state after one step. Its randomness follows from the seed and the step's number."""
     key = jax.random.fold_in(jax.random.split(jax.random.key(step.seed))[1], steps_done)
-    (loss, outcome), gradients = loss_and_gradients(step, state, batch, key)
-    metrics = outcome.metrics
-    if step.objective.has_own_loss:  # Its mean over a batch in which nothing counts may be NaN.
-        is_empty = (step.objective.mean.count(batch) == 0) & jnp.isnan(loss)
-        loss, metrics, gradients = _zero_if(is_empty, (loss, metrics, gradients))
+    (loss, outcome), gradients = loss_and_gradients(step.objective, state, batch, key)
     clipped, grad_norm = _clipped(gradients, step.optimizer.clip_norm)
 
     def loss_at(weights: Arrays) -> Scalar:
         moved = state._replace(weights=state.weights | weights)
-        return loss_and_gradients(step, moved, batch, key, differentiate=False)[0][0]
+        return loss_and_gradients(step.objective, moved, batch, key)[0][0]
 
     if step.optimizer.is_ours:
         extras: dict[str, Any] = {"steps_done": steps_done, "lr": lr}
@@ -86,52 +83,7 @@ def train_step(
         trainable = state.trainable(step.objective.frozen)
         updated, moments = step.optimizer.update(clipped, state.optimizer, trainable, **extras)
     after = TrainState(state.weights | updated, outcome.variables, moments)
-    return after, StepResult(loss, grad_norm, metrics)
-
-
-def loss_and_gradients(
-    step: Step, state: TrainState, batch: Batch, key: PRNGKeyArray, differentiate: bool = True
-) -> tuple[tuple[Scalar, Outcome], Arrays]:
-    """Accumulates over the microbatches. The module's variables pass from each to the next."""
-    objective, trainable = step.objective, state.trainable(step.objective.frozen)
-
-    def loss(weights: Arrays, variables: Arrays, *inputs: Any) -> tuple[Scalar, Outcome]:
-        return objective(state.weights | weights | variables, *inputs, training=True)
-
-    def of_microbatch(*inputs: Any) -> tuple[tuple[Scalar, Outcome], Arrays]:
-        if differentiate:
-            return jax.value_and_grad(loss, has_aux=True)(trainable, *inputs)
-        return loss(trainable, *inputs), {}
-
-    microbatches = step.execution.microbatches
-    if microbatches == 1:
-        return of_microbatch(state.variables, batch, key)
-    total = objective.mean.count(batch)
-
-    def accumulate(
-        carried: tuple[Arrays, Arrays], inputs: tuple[Batch, PRNGKeyArray]
-    ) -> tuple[tuple[Arrays, Arrays], Any]:
-        summed, variables = carried
-        (value, outcome), gradients = of_microbatch(variables, *inputs)
-        share = jnp.where(total == 0, 1 / microbatches, objective.mean.count(inputs[0]) / total)
-        # The mean over a microbatch in which nothing counts may well be NaN.
-        gradients, figures = jax.tree.map(
-            lambda x: jnp.where(share == 0, 0, share * x), (gradients, (value, outcome.metrics))
-        )
-        return (optax.tree.add(summed, gradients), outcome.variables), figures
-
-    def split(x: Array) -> Array:
-        # Rows are dealt out in turn, so that each stays on the device that it arrived on.
-        group_size = objective.mean.together  # Such as the two rows of a preference pair.
-        groups = x.reshape(-1, microbatches, group_size * x.shape[1])
-        parts = groups.swapaxes(0, 1).reshape(microbatches, -1, x.shape[1])
-        return step.execution.shard(parts, None, "batch")
-
-    inputs = (jax.tree.map(split, batch), jax.random.split(key, microbatches))
-    zero = optax.tree.zeros_like(trainable if differentiate else {})
-    (gradients, variables), figures = jax.lax.scan(accumulate, (zero, state.variables), inputs)
-    value, metrics = jax.tree.map(jnp.sum, figures)
-    return (value, Outcome(metrics, variables)), gradients
+    return after, StepResult(loss, grad_norm, outcome.metrics)
 
 
 def _clipped(gradients: Arrays, clip_norm: float) -> tuple[Arrays, Scalar]:
@@ -140,10 +92,6 @@ def _clipped(gradients: Arrays, clip_norm: float) -> tuple[Arrays, Scalar]:
     if not clip_norm:
         return gradients, norm
     return optax.tree.scale(jnp.minimum(1.0, clip_norm / (norm + 1e-6)), gradients), norm
-
-
-def _zero_if(condition: Array, tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.where(condition, 0, x), tree)
 
 
 def compile_step(step: Step) -> jax.stages.Wrapped:

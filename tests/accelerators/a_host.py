@@ -11,9 +11,9 @@ from flax import nnx
 from jax._src import hardware_utils
 from jax._src.clusters import cloud_tpu_cluster, cluster
 
-import bridge
 import minillm_jax
 from minillm_jax._ops import tpu
+from minillm_jax._train.cluster import is_part_of_a_slice
 from minillm_jax._train.devices import autotune
 from tests.support import config
 
@@ -31,18 +31,15 @@ autotune.free_on_device = lambda: 2**23 if "little-memory" in sys.argv else 2**3
 if "started" in sys.argv:
     jax.devices()
 with mock.patch.dict(jax.config._value_holders, jax_platforms=mock.Mock(value=None)):
+    is_a_part = is_part_of_a_slice()
     minillm_jax.join_hosts()  # As where no platform is named. The devices are CPUs all the same.
-found = {"host": jax.process_index(), "hosts": jax.process_count()}
+found = {"host": jax.process_index(), "hosts": jax.process_count(), "is a part": is_a_part}
 if "train" in sys.argv:
     ids = np.ones((64, 129), np.int32)
-    model = minillm_jax.train(
+    minillm_jax.train(
         **{"model": minillm_jax.Decoder(config(n_layers=1), rngs=nnx.Rngs(0)), "out": "run"},
         **{"batches": lambda _: ids, "steps": 1, "mesh": "fsdp=2"},
         **{"precision": "mixed", "attention": "splash"},
     )
     found["cache"] = jax.config.jax_enable_compilation_cache
-    try:
-        bridge.save(model, f"export-{jax.process_index()}", "llama")
-    except minillm_jax.InputError as refusal:
-        found["refusal"] = str(refusal)
 print("found", json.dumps(found))

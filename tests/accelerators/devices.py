@@ -16,6 +16,7 @@ def gpu(kind, capability):
 
 
 H100, A100, T4 = gpu("NVIDIA H100", "9.0"), gpu("A100-SXM4-40GB", "8.0"), gpu("Tesla T4", "7.5")
+B200 = gpu("NVIDIA B200", "10.0")
 MI300 = gpu("AMD Instinct MI300X", "gfx942")
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")

@@ -44,7 +44,8 @@ CASES = [
 CASES += [
     Case("fsdp=8", packed=True, settings=(("remat", "full"), ("scan_layers", True))),
     Case("data=8", settings=(("remat", "minimal"), ("microbatch_size", 1))),
-    Case("data=8", dropout=0.1),
+    Case("data=8", dropout=0.1, window=200),
+    Case("data=8", dropout=0.1, settings=(("microbatch_size", 1),)),
     Case(head_dim=256),
 ]
 TUNED = Case(settings=(("attention_block", 384), ("fused_backward", True)))

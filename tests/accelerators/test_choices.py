@@ -7,11 +7,13 @@ import pytest
 
 from minillm_jax import Decoder, InputError
 from minillm_jax._base.hardware import stated_rates
+from minillm_jax._ops.chunked_loss import _count_chunks
+from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.sharding import MeshShape
 from minillm_jax._train.devices.mesh import choose_mesh, device_grid
-from minillm_jax._train.devices.placement import place
+from minillm_jax._train.devices.placement import mesh_for, mesh_shape, place
 from minillm_jax._train.setup.job import resolve
-from tests.accelerators.devices import A100, CPU, H100, MI300, T4, TPU, pretending
+from tests.accelerators.devices import A100, B200, CPU, H100, MI300, T4, TPU, pretending
 from tests.support import config
 
 
@@ -36,6 +38,9 @@ def placed(device, packed=False, **settings):
         (H100, {"head_dim": 12}, "xla"),
         (H100, {"head_dim": 256}, "cudnn"),
         (A100, {"head_dim": 256}, "xla"),
+        (B200, {"head_dim": 256}, "xla"),
+        (H100, {"dropout": 0.1, "microbatch_size": 2}, "cudnn"),
+        (H100, {"dropout": 0.1, "microbatch_size": 2, "compiler_options": ["a=O1"]}, "xla"),
         (H100, {"attention": "xla"}, "xla"),
         (H100, {"dropout": 0.1}, "cudnn"),
         (H100, {"dropout": 0.1, "deterministic": True}, "xla"),
@@ -90,7 +95,7 @@ def test_no_option_of_libtpu_is_set_unasked_and_cudnns_dropout_is_never_replayed
         *(("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA GB200", 2500)),
         *(("NVIDIA B200", 2250), ("TPU v5 lite", 197), ("TPU v5", 459), ("TPU v5p", 459)),
         *(("NVIDIA RTX A1000", None), ("TPU v4 lite", None), ("cpu", None)),
-        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        *(("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None), ("TPU7x", 2310 / 2)),
     ],
 )
 def test_a_peak_is_known_only_for_the_very_device(kind, teraflops):
@@ -111,7 +116,7 @@ def slices_of_v5e(count, grid):
 @pytest.mark.parametrize("grid", [(2, 2), (2, 4), (4, 4)])
 def test_only_the_batch_is_split_across_tpu_slices(grid):
     devices = slices_of_v5e(2, grid)
-    usual = choose_mesh(None, len(devices), config(), 64, large=True, slices=2)
+    usual = choose_mesh(None, len(devices), config(), 64, fsdp=len(devices) // 2)
     assert usual == MeshShape(2, len(devices) // 2)
     for shape in (usual, MeshShape(1, len(devices) // 2, 2)):
         laid_out = device_grid(shape, devices)
@@ -119,3 +124,31 @@ def test_only_the_batch_is_split_across_tpu_slices(grid):
         assert [x.slice_index for x in laid_out.flat] == [x.slice_index for x in devices]
     with pytest.raises(InputError, match="across the 2 slices"):
         device_grid(MeshShape(tensor=len(devices)), devices)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "mesh"),
+    [
+        ({"preset": "minillm-124m"}, 4, MeshShape(32)),
+        ({"preset": "llama3-8b"}, 1, MeshShape(1, 8)),
+        ({"preset": "llama3-8b"}, 4, MeshShape(4, 8)),
+        ({"preset": "llama3-8b", "n_layers": 64}, 4, MeshShape(2, 16)),
+        ({"preset": "llama3-8b", "n_layers": 200}, 4, MeshShape(1, 32)),
+    ],
+)
+def test_fsdp_stays_inside_a_node_where_the_model_fits(settings, nodes, mesh, monkeypatch):
+    job, memory = resolve(settings | {"batch_size": 32}), 60 * 2**30
+    monkeypatch.setattr("minillm_jax._train.devices.placement.least_memory", lambda: memory)
+    cards = [SimpleNamespace(**vars(H100), id=n, slice_index=n // 8) for n in range(8 * nodes)]
+    assert mesh_shape(job, cards, None) == mesh_for(job, None, 8 * nodes, nodes, memory) == mesh
+    for replica in device_grid(mesh, cards[::-1]):
+        assert len({card.slice_index for card in replica.flat}) == -(-mesh.fsdp // 8)
+
+
+@pytest.mark.parametrize("vocab", [32_000, 128_256, 262_144])
+@pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v6 lite", "TPU7x", "NVIDIA H100"])
+def test_the_losss_chunks_do_more_arithmetic_than_the_memory_can_hold_up(kind, vocab):
+    rates = stated_rates(kind)
+    with pretending(TPU if "TPU" in kind else H100):
+        rows = 8192 / _count_chunks(Execution(), 8192, vocab)
+    assert 6 * rows / 12 > rates.flops / rates.bandwidth

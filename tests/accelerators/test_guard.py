@@ -22,8 +22,10 @@ from minillm_jax._train import loop
 from minillm_jax._train.devices import autotune, choose_kernel, kernel_check
 from minillm_jax._train.devices.compiled import Compiled, compile_ahead
 from minillm_jax._train.devices.kernel_check import check_kernel
+from minillm_jax._train.devices.placement import place
 from minillm_jax._train.devices.search import search
 from minillm_jax._train.setup.job import resolve
+from tests.accelerators.devices import H100, pretending
 from tests.support import TINY, assert_same_bits, config, metrics, sharp_model, stored_state
 
 TRAIN = f"train --data corpus.txt {TINY} --n-layers 1 --steps 2 --eval-every 0"
@@ -87,8 +89,7 @@ def cudnn_on_a_cpu(counts=(1, 1), rescales=True):
     calls = [0, 0]
 
     def attention(q, k, v, *, mask, scale, mask_type, sliding_window_length, dropout_rate, seed):
-        assert mask_type == gpu.MaskType.CAUSAL and q.shape[1] % 2 == 0
-        assert not (sliding_window_length and (dropout_rate or mask is not None))
+        assert mask_type == gpu.cudnn.MaskType.CAUSAL and q.shape[1] % 2 == 0
         back = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
         seen = (back >= 0) & (back < (sliding_window_length or np.inf))
         seen = seen[None, None] & (True if mask is None else mask)
@@ -133,7 +134,7 @@ def cudnn_on_a_cpu(counts=(1, 1), rescales=True):
     ],
 )
 def test_what_cudnn_is_given_and_the_check_of_its_dropout(use, flaws, failing, monkeypatch):
-    monkeypatch.setattr(gpu, "dot_product_attention", cudnn_on_a_cpu(**flaws))
+    monkeypatch.setattr(gpu.cudnn, "dot_product_attention", cudnn_on_a_cpu(**flaws))
     assert failures(Execution("mixed", "cudnn", tuning=Tuning(dropout_seed=0)), use) == failing
 
 
@@ -227,11 +228,30 @@ def test_the_search_takes_the_least_recomputation_and_then_the_most_rows(
     def compile_for(work):
         tried.append(layout := (work.remat, work.microbatch_size))
         peak = 20 + {"none": 10, "minimal": 4, "full": 1}[work.remat] * work.microbatch_size
-        return Compiled(layout, peak * 2**30 if peak < 700 else math.inf, 0, "program")
+        step = SimpleNamespace(layout=layout, execution=Execution())
+        return Compiled(step, peak * 2**30 if peak < 700 else math.inf, 0, "program")
 
     tried, job = [], resolve({"batch_size": 64, "seq_len": 1})
     found = search(job, [MeshShape()], int(memory * 2**30 / 1.02), compile_for)
-    assert found.step == layout and len(tried) <= most_tries
+    assert found.step.layout == layout and len(tried) <= most_tries
+
+
+@pytest.mark.parametrize(
+    ("attention", "workspace", "kernel"),
+    [("auto", 1, "cudnn"), ("auto", 99, "xla"), ("cudnn", 99, "cudnn")],
+)
+def test_xlas_attention_is_tried_where_cudnns_workspace_does_not_fit(attention, workspace, kernel):
+    def compile_for(choices):
+        execution = place(job, [H100], choices=choices)
+        peak = 5 + workspace * (execution.kernel == "cudnn")
+        return Compiled(job.step(execution), peak * 2**30, 0, "program")
+
+    job = resolve({"batch_size": 2, "attention": attention, "deterministic": True})
+    with pretending(H100):
+        execution = search(job, [MeshShape()], 10 * 2**30, compile_for).step.execution
+        remedies = autotune.remedies(job, execution)
+    assert execution.kernel == kernel and "XLA_CLIENT_MEM_FRACTION" in remedies
+    assert ("--attention xla or --no-deterministic" in remedies) == (kernel == "cudnn")
 
 
 @pytest.mark.parametrize("kind", ["stock", "changed"])

@@ -6,12 +6,16 @@ import re
 import socket
 import threading
 from pathlib import Path
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
-from minillm_jax import InputError
-from minillm_jax._train.cluster import slurm_gpus
-from tests.support import finish, start
+import bridge
+from minillm_jax import InputError, generate, score
+from minillm_jax._train.cluster import own_gpus
+from tests.support import TINY, assert_same_bits, error, finish, start
 
 EIGHT = "0,1,2,3,4,5,6,7"
 
@@ -19,7 +23,7 @@ EIGHT = "0,1,2,3,4,5,6,7"
 def gpus(tasks, task, visible, node=0, **more):
     places = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": task, "SLURM_NODEID": node}
     everything = places | {"CUDA_VISIBLE_DEVICES": visible} | more
-    return slurm_gpus({name: str(value) for name, value in everything.items()})
+    return own_gpus({name: str(value) for name, value in everything.items()})
 
 
 def test_under_slurm_every_gpu_is_used_once():
@@ -38,6 +42,25 @@ def test_under_slurm_every_gpu_is_used_once():
         gpus("3", 0, EIGHT)
 
 
+def test_under_mpirun_every_gpu_is_used_once():
+    def of(task, tasks, visible=EIGHT, **more):
+        places = {"OMPI_COMM_WORLD_LOCAL_RANK": str(task), "OMPI_COMM_WORLD_LOCAL_SIZE": str(tasks)}
+        return own_gpus(places | {"CUDA_VISIBLE_DEVICES": visible} | more)
+
+    assert [of(0, 1), of(1, 2), of(5, 8), of(5, 8, "5")] == [[*range(8)], [4, 5, 6, 7], [5], [0]]
+    assert of(5, 8, SLURM_STEP_TASKS_PER_NODE="1", SLURM_LOCALID="0", SLURM_NODEID="0") == [5]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["parity run", "match --jax-module a.py:A --torch-module a.py:B --out a.toml"],
+)
+def test_what_cannot_run_on_a_slice_is_refused_at_once(line, minillm, monkeypatch):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost,localhost")
+    monkeypatch.setitem(jax.config._value_holders, "jax_platforms", mock.Mock(value=None))
+    assert "would wait for its others forever" in minillm(line, code=2).err
+
+
 @pytest.fixture
 def host(monkeypatch):
     """Starts one. JAX's detection may look for a metadata server, so only loopback may be there."""
@@ -49,12 +72,12 @@ def host(monkeypatch):
     for name in ("TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES"):
         monkeypatch.delenv(name)
 
-    def begin(words, **environment):
+    def begin(words, devices=1, module="tests.accelerators.a_host", **environment):
         environment |= {"JAX_COORDINATOR_PORT": port}
         with monkeypatch.context() as patches:
             for name, value in environment.items():
                 patches.setenv(name, str(value))
-            return start(words, module="tests.accelerators.a_host")
+            return start(words, devices, module)
 
     return begin
 
@@ -79,14 +102,44 @@ def test_slurms_tasks_all_follow_the_one_with_a_wrong_kernel_and_little_memory(h
     assert "splash kernel failed on host 1" in first["output"]
     assert "splash kernel differs" in second["output"]
     assert json.loads(Path("run/run.json").read_text())["settings"]["microbatch_size"] < 32
-    assert not first["cache"] and "minillm convert RUN" in first["refusal"]
+    assert not first["cache"]
+
+
+@pytest.mark.isolated
+def test_a_split_model_is_sampled_scored_and_saved_as_on_one_host(host, corpus, minillm):
+    minillm(f"train --data corpus.txt {TINY} --out run --steps 2")
+    sampling = "run --prompt The --prompt a --temperature 0 --max-new-tokens 9"
+    module = "tests.accelerators.on_two_hosts"
+    first, second = map(found, [host(sampling, 2, module, **under_srun(n)) for n in (0, 1)])
+    model = bridge.load("run")
+    for name in ("llama", "jax", "converted", "first-alone"):
+        assert_same_bits(bridge.load(name).weights(), model.weights())
+    text = minillm(f"generate {sampling}").out
+    assert text in first["output"] and text not in second["output"]
+    [figures] = re.findall(r'{"loss".*', first["output"] + second["output"])
+    assert json.loads(figures) == pytest.approx(
+        json.loads(minillm("eval run --data corpus.txt --json").out), rel=1e-5
+    )
+    for one in (first, second):
+        assert one["tokens"] == generate(model, [[1, 2], [3]] * 2, 6, top_k=1)[0].tolist()
+        assert error(one["scores"], score(model, np.arange(9)).log_probs) < 1e-5
+        assert "already exists" in one["taken"] and "Not every host came" in one["alone"]
+
+
+@pytest.mark.isolated
+def test_hosts_that_cannot_go_on_together_end(host):
+    lines = ["eval a --data b", "eval a --data c"]
+    processes = [host(x, module="minillm_jax", **under_srun(n)) for n, x in enumerate(lines)]
+    assert "different arguments" in "".join(finish(x, code=None) for x in processes)
+    assert all(x.returncode for x in processes)
 
 
 @pytest.mark.isolated
 def test_a_model_made_before_joining_is_refused_only_where_there_are_others(host):
     assert "minillm_jax.join_hosts() first" in finish(host("started", **under_srun(0)), code=1)
     assert found(host("tpu-vm started"))["hosts"] == 1
-    assert found(host("tpu-vm", TPU_SKIP_MDS_QUERY=1))["hosts"] == 1
+    alone = found(host("tpu-vm", TPU_SKIP_MDS_QUERY=1))
+    assert alone["hosts"] == 1 and not alone["is a part"]
     in_a_batch_script = under_srun(0)
     del in_a_batch_script["SLURM_STEP_NUM_TASKS"]
     assert found(host("", **in_a_batch_script))["hosts"] == 1
@@ -121,4 +174,5 @@ def test_the_hosts_of_a_tpu_find_each_other(kind, host):
 
     words = "tpu-vm asks-the-server" if kind == "plain VMs" else "tpu-vm"
     processes = [host(words, **environment(number)) for number in (0, 1)]
-    assert [(x["host"], x["hosts"]) for x in map(found, processes)] == [(0, 2), (1, 2)]
+    ours = [(x["host"], x["hosts"], x["is a part"]) for x in map(found, processes)]
+    assert ours == [(0, 2, True), (1, 2, True)]

@@ -15,7 +15,9 @@ KERNELS = {
 
 def faults(program, case, platform):
     anywhere, *passes = KERNELS[platform]
-    is_fused = case.precision != "float32" and not (case.dropout and platform == "tpu")
+    # Unrolled over microbatches, cuDNN would repeat its dropout.
+    lacks_dropout = case.dropout and (platform == "tpu" or case.settings)
+    is_fused = case.precision != "float32" and not lacks_dropout
     if is_fused != (anywhere in program) or is_fused != all(re.search(x, program) for x in passes):
         yield "the kernel"
     # cuDNN's mask for packed examples has no axis of heads, and is never in float32.
@@ -53,10 +55,12 @@ def test_every_path_lowers_to_the_right_program(platform, tmp_path):
         assert "splash_mha_dq" in programs[CASES[0]] and "splash_mha_dq" not in tuned
         return
     for case, text in programs.items():
-        if case.precision != "float32":
+        if "__cudnn" in text:
+            backward = re.findall(r"custom_call @\S*fmha\w*Backward.* -> \((.*)\)", text)
+            assert {results.count("tensor<") for results in backward} == {4}  # None for the mask.
             assert ("fmhaScaleBias" in text) == case.packed
             window = re.search(r"sliding_window_length\\22: 200", text)
-            assert bool(window) == (bool(case.window) and not case.packed)
-    [dropping] = [text for case, text in programs.items() if case.dropout]
+            assert bool(window) == bool(case.window)
+    [dropping] = [text for case, text in programs.items() if case.dropout and case.window]
     seeds = re.findall(r"dropout_rate\\22: 0.1.*?seed\\22: (\d+)", dropping)
     assert sorted(map(seeds.count, set(seeds))) == [2, 2]  # Each layer's own, in both passes.

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -152,6 +153,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             )
         elif path in ("/api/datasets/owner/set", "/api/datasets/owner/set/revision/v1"):
             body = json.dumps({"id": "owner/set", "sha": self.commit})
+        elif "/owner/gated" in path:
+            body, status = json.dumps({"error": "Access to it is restricted. Please log in."}), 401
         elif name in self.files:
             body = self.files[name]
             self.downloaded.add(name)
@@ -159,6 +162,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body, status = "", 404
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Error-Code", "GatedRepo" * (status == 401))
         self.send_header("X-Repo-Commit", self.commit)
         self.send_header("ETag", hashlib.sha256(body.encode()).hexdigest()[:40])
         self.end_headers()
@@ -170,6 +174,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_a_data_set_on_the_hub(monkeypatch):
     save_byte_tokenizer()
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -188,5 +193,17 @@ def test_a_data_set_on_the_hub(monkeypatch):
         assert prepare("owner/set") == ["AB", "V"]
         assert prepare("owner/set@v1/f*/*.jsonl") == ["B"]
         assert "did not supply" in prepare("owner/other", code=2)
+        said = finish(start("inspect owner/gated"), 2)
+        assert all(x in said for x in ("is gated", "Please log in", "hf auth login"))
+        train = (
+            f"train --data hf://datasets/owner/set --tokenizer bytes {TINY} --seq-len 1 --out run"
+        )
+        finish(start(f"{train} --steps 1 --eval-every 0"))
         server.shutdown()
     assert "en/test-0.jsonl" not in Hub.downloaded
+    assert prepare("owner/set@v1/f*/*.jsonl") == ["B"]  # With no server, from the cache.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert prepare("owner/set") == ["AB", "V"]
+    shutil.rmtree("hub")
+    assert "Resuming from step 1" in finish(start(f"{train} --steps 2"))
+    assert "did not supply" in finish(start(f"{train.replace('/set', '/other')} --steps 3"), 2)

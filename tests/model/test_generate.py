@@ -114,3 +114,20 @@ def test_nan_weights_give_an_error_and_not_tokens():
     broken = Decoder(MODEL.config, weights=MODEL.weights() | {"norm": jnp.full(48, jnp.nan)})
     with pytest.raises(InputError, match="not finite"):
         generate(broken, [[1]], 3)
+
+
+@pytest.mark.optimized
+def test_a_gpus_turns_of_several_tokens_give_the_same_tokens(monkeypatch):
+    prompts = random_tokens(2, 19)
+    free = generate(MODEL, prompts, 25, repetition_penalty=1.2)[0]  # It passes the context.
+    cases = [{}, {"eos_id": [free[0, 2], free[1, 11]]}]
+    expected = [generate(MODEL, prompts, 25, repetition_penalty=1.2, **x) for x in cases]
+    assert expected[1][0].shape[1] <= 12
+    monkeypatch.setitem(generation.TURNS, "cpu", generation.TURNS["gpu"])
+    for case, wanted in zip(cases, expected, strict=True):
+        np.testing.assert_equal(generate(MODEL, prompts, 25, repetition_penalty=1.2, **case), wanted)
+    for size, widths in ((None, [1, 8, 8, 5, 1, 1, 1]), (10, [1, 10, 10, 1, 1, 1, 1])):
+        sampler = Sampler(repetition_penalty=1.2)
+        pieces = [x for x, _ in stream(MODEL, prompts, 25, sampler, chunk_size=size)]
+        assert [x.shape[1] for x in pieces] == widths
+        np.testing.assert_array_equal(np.concatenate(pieces, 1), free)

@@ -1,7 +1,9 @@
 """Samples, callbacks that hear of the start and the end, plots, and Weights & Biases."""
 
+import contextlib
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -58,25 +60,58 @@ def test_runs_are_plotted_by_step_tokens_or_time(corpus, minillm, monkeypatch):
     assert ends[2] == pytest.approx([minutes[0]] * 3 + [minutes[1]] * 3)
 
 
-@pytest.mark.isolated
-def test_wandb_goes_on_with_the_same_run(corpus, monkeypatch):
-    pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-
+@pytest.fixture
+def wandb(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path("home").resolve()))
+    return pytest.importorskip("wandb")
+
+
+def wandb_records(run):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files = sorted(Path(run, "wandb").glob("offline-run-*/*.wandb"))
+    return [Record.FromString(x) for file in files for x in records_in(file.read_bytes())]
+
+
+@pytest.mark.isolated
+def test_wandb_hears_how_a_run_ended_and_the_callers_own_goes_on(wandb):
+    def ending(out, callback=lambda event: None, lr=1e-3):
+        with contextlib.suppress(SystemExit, CheckFailed):
+            settings = {"out": out, "steps": 3, "lr": lr, "warmup_steps": 0, "wandb": "tests"}
+            train(model=sharp_model(), batches=lambda _: ids, callbacks=[callback], **settings)
+        assert wandb.run is own
+        return out
+
+    ids, own = random_tokens(2, 9), wandb.init(project="mine")
+    preempt = lambda event: signal.raise_signal(signal.SIGTERM)  # noqa: E731
+    runs = [ending("finished"), ending("diverged", lr=1e30), ending("preempted", preempt)]
+    own.log({"still": 1})
+    wandb.teardown()
+    found = [
+        [
+            x.exit.exit_code if x.HasField("exit") else "preempting"
+            for x in wandb_records(run)
+            if x.WhichOneof("record_type") in ("exit", "preempting")
+        ]
+        for run in runs
+    ]
+    assert found == [[0], [1], ["preempting", 1]]
+
+
+@pytest.mark.isolated
+def test_wandb_goes_on_with_the_same_run(corpus, wandb):
     finish(start(f"{TRAIN} --out run --steps 3 --wandb team/tests --sample-prompts The"))
     finish(start("train --out run --steps 5"))
     runs, rows = [], []
-    for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")):
-        for record in map(Record.FromString, records_in(file.read_bytes())):
-            runs += [(record.run.entity, record.run.project, record.run.run_id)] * record.HasField(
-                "run"
-            )
-            items = {x.key or x.nested_key[0]: x.value_json for x in record.history.item}
-            rows += [items] * bool(items)
+    for record in wandb_records("run"):
+        runs += [(record.run.entity, record.run.project, record.run.run_id)] * record.HasField(
+            "run"
+        )
+        items = {x.key or x.nested_key[0]: x.value_json for x in record.history.item}
+        rows += [items] * bool(items)
     assert runs == [("team", "tests", json.loads(Path("run/run.json").read_text())["id"])] * 2
     assert [int(row["_step"]) for row in rows] == [1, 2, 3, 4, 5]
     assert [float(row["loss"]) for row in rows] == metrics("run")

@@ -12,8 +12,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from minillm_jax._io import claim, staging
 from minillm_jax._io import paths as _files
-from minillm_jax._io import staging
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate")
 _watchers = []
@@ -125,6 +125,8 @@ class Bucket(Place):
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(_files, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(claim, "EXPIRY", 0.1)  # For the claim that a kill has left.
+    monkeypatch.setattr(claim, "RENEWAL", 1e4)  # So that every run makes the same requests.
 
 
 @pytest.fixture

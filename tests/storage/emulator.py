@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import time
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlparse
 
 from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.handlers.buckets import create_bucket
@@ -23,6 +23,8 @@ class Emulator(http.server.ThreadingHTTPServer):
 
     latency = 0.0
     request_queue_size = 128
+    folders = None
+    """With a hierarchical namespace, a set. Each write adds to it, and only `rmdir` takes away."""
 
     def __init__(self):
         self.storage, self.fault, self.turn = Storage(use_memory_fs=True), None, threading.Lock()
@@ -38,7 +40,6 @@ class Emulator(http.server.ThreadingHTTPServer):
             "STORAGE_EMULATOR_HOST": f"http://{host}",
             "TENSORSTORE_GCS_HTTP_URL": f"http://{host}",
             "TENSORSTORE_GCS_BACKEND": "gcs",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "NO_GCE_CHECK": "true",
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), host),
         }
@@ -54,6 +55,10 @@ class Emulator(http.server.ThreadingHTTPServer):
         )
         self.storage.create_file(BUCKET, name, content, objects._checksums(content, facts))
 
+    def note_folders(self):
+        for name in self.storage.objects.get(BUCKET, {}) if self.folders is not None else ():
+            self.folders.update(name[: at + 1] for at, x in enumerate(name) if x == "/")
+
     def handle_error(self, *_):
         pass  # A client that has given up has closed its connection.
 
@@ -68,7 +73,9 @@ class _Handler(RequestHandler):
                 status = 404
             elif path.partition("?")[0].rstrip("/").endswith(("/b", f"/b/{BUCKET}")):
                 status = 403  # The usual role has rights to the objects, and none to the bucket.
+            status = status or self._unmet_precondition()
             if not status:
+                self.server.note_folders()
                 return getattr(RequestHandler, f"do_{self.command}")(self)
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = json.dumps({"error": {"code": status, "message": f"injected {status}"}}).encode()
@@ -76,6 +83,14 @@ class _Handler(RequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return self.wfile.write(body)
+
+    def _unmet_precondition(self):
+        """The emulator itself ignores them. 0 stands for no object."""
+        address = urlparse(self.path)
+        query = {name: values[0] for name, values in parse_qs(address.query).items()}
+        name = query.get("name") or unquote(address.path.partition("/o/")[2])
+        found = self.storage.objects.get(BUCKET, {}).get(name, {"generation": "0"})
+        return query.get("ifGenerationMatch", found["generation"]) != found["generation"] and 412
 
     def end_headers(self):
         # Google's service says which generation it has sent, and TensorStore needs to know.

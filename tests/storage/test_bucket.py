@@ -182,3 +182,30 @@ def test_an_upload_of_any_size_keeps_every_byte(size, bucket):
     Path("file").write_bytes(content := b"\r" * size)
     upload(Path("file"), locate("gs://bucket/a"))
     assert bucket.state() == {"a": content}
+
+
+def test_folders_that_outlive_their_objects_block_nothing(bucket, corpus, minillm, monkeypatch):
+    from tests.storage.namespace import with_namespace
+
+    with_namespace(bucket.emulator, monkeypatch)
+    line = f"{TRAIN} --data corpus.txt --keep 1 --out gs://bucket/run --steps"
+    minillm(f"{line} 4")
+    # What a kill during a save leaves, and what the last release left of a pruned checkpoint.
+    bucket.emulator.put("run/checkpoints/6/.unfinished", b"")
+    bucket.emulator.put("run/checkpoints/6/arrays-0/ocdbt.process_0/d/half", b"")
+    bucket.emulator.folders |= {"run/checkpoints/1/", "run/checkpoints/1/arrays-0/"}
+    said = minillm(f"{line} 6").err
+    assert "Resuming from step 4" in said and "damaged" not in said
+    assert {x.split("/")[2] for x in bucket.emulator.folders if x.count("/") > 3} <= {"1", "6"}
+
+
+def test_a_zonal_bucket_is_read_as_orbax_writes_it(run, monkeypatch):
+    from orbax.checkpoint._src.path import gcs_utils
+
+    checkpoint, specs = Checkpoint(locate("gs://bucket/run/checkpoints/4")), []
+    monkeypatch.delenv("TENSORSTORE_GCS_BACKEND")
+    monkeypatch.setattr(gcs_utils, "is_zonal_bucket", lambda _: True)
+    monkeypatch.setattr("tensorstore.open", lambda spec, **_: specs.append(spec) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        checkpoint.lazy("weights.")["embed"].read()
+    assert specs[0]["kvstore"]["base"]["driver"] == "gcs_grpc"

@@ -11,11 +11,9 @@ from minillm_jax._model.skeleton import Skeleton
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.sharding import MeshShape
 from minillm_jax._train.devices.mesh import make_mesh
+from minillm_jax._train.gradients import loss_and_gradients
 from minillm_jax._train.objective import Objective
-from minillm_jax._train.optim.optimizers import Optimizer
-from minillm_jax._train.settings.recipe import Recipe
 from minillm_jax._train.state import TrainState, blank_arrays
-from minillm_jax._train.step import Step, loss_and_gradients
 from tests.ops.test_attention import Float32
 from tests.support import config, error, random_tokens, sharp_model
 
@@ -29,6 +27,11 @@ CASES = {
     "unscanned, full": ("data=4,tensor=2", {"remat": "full"}, 1),
     "splash": ("data=2,fsdp=2,tensor=2", {"kernel": "splash", "scan": True, "remat": "minimal"}, 1),
 }
+CASES |= {
+    f"{name}, summed locally": (axes, options | {"sums_locally": True}, 2)
+    for name, (axes, options, _) in CASES.items()
+    if "data" in axes
+}
 
 
 def main():
@@ -36,12 +39,11 @@ def main():
     model, ids, key = sharp_model(shape), random_tokens(16, 25, 96), jax.random.key(0)
     mask = np.random.default_rng(0).random((16, 24), np.float32)
     batch = Batch(ids[:, :-1], ids[:, 1:], mask, np.sort(ids[:, 1:] % 3))
-    skeleton, optimizer = Skeleton.of(model), Optimizer.of("adamw", Recipe(lr=0))
+    skeleton = Skeleton.of(model)
 
     def compute(run, weights, batch):
-        plan = Step(Objective(skeleton, run), optimizer)
         step = jax.jit(loss_and_gradients, static_argnums=0)
-        return step(plan, TrainState(weights, {}, {}), batch, key)
+        return step(Objective(skeleton, run), TrainState(weights, {}, {}), batch, key)
 
     expected = compute(Execution(), model.weights(), batch)
     results = {}

@@ -45,16 +45,11 @@ def test_a_run_moves_between_meshes_and_to_one_device(corpus, minillm):
 )
 def test_a_mesh_that_does_not_divide_is_refused_with_one_that_would(asked, batch_size, cause):
     with pytest.raises(InputError, match=cause) as refusal:
-        choose_mesh(asked, 8, config(), batch_size, large=False)
+        choose_mesh(asked, 8, config(), batch_size, fsdp=1)
     mesh, larger = re.search(
         r"--mesh (\S+)(?: with --batch-size (\d+))?", str(refusal.value)
     ).groups()
-    assert str(choose_mesh(mesh, 8, config(), int(larger or batch_size), large=False)) == mesh
-
-
-def test_by_default_only_a_large_model_is_split():
-    assert choose_mesh(None, 8, config(), 8, large=False) == MeshShape(data=8)
-    assert choose_mesh(None, 8, config(), 8, large=True) == MeshShape(fsdp=8)
+    assert str(choose_mesh(mesh, 8, config(), int(larger or batch_size), fsdp=1)) == mesh
 
 
 @pytest.mark.slow

@@ -23,11 +23,12 @@ from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.skeleton import Skeleton
 from minillm_jax._ops import with_fast_forms
 from minillm_jax._ops.execution import Execution
+from minillm_jax._train.gradients import loss_and_gradients
 from minillm_jax._train.objective import Objective
 from minillm_jax._train.optim.optimizers import Optimizer
 from minillm_jax._train.settings.recipe import Recipe
 from minillm_jax._train.state import TrainState
-from minillm_jax._train.step import Step, compile_step, loss_and_gradients
+from minillm_jax._train.step import Step, compile_step
 
 # High enough that a fault in the optimizer shows, and low enough that rounding does not grow.
 RECIPE = Recipe(lr=1e-3, schedule="constant")
@@ -50,7 +51,7 @@ class Trainers:
 
     def gradient_rows(self, tokens: np.ndarray) -> dict[str, Row]:
         """By our name for each weight."""
-        compute = jax.jit(functools.partial(loss_and_gradients, self._plan()))
+        compute = jax.jit(functools.partial(loss_and_gradients, self._plan().objective))
         flax = compute(TrainState(self._flax_weights(), {}, {}), _batch(tokens), jax.random.key(0))[
             1
         ]

@@ -1,6 +1,8 @@
 """Sends a run's metrics and samples to Weights & Biases."""
 
 import contextlib
+import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,7 @@ class Tracker(Callback):
         self._session: Any = None
         self._first_unlogged_step = 0
         self._waiting: Event | None = None
+        self._callers_error = sys.exception()  # If `train` is called from an except clause.
 
     def on_start(self, step: int, model: Callable[[], Any]) -> None:
         wandb, record = import_wandb(), self._record
@@ -35,7 +38,11 @@ class Tracker(Callback):
                 return
             try:
                 self._session = wandb.init(
-                    id=record.id, resume="allow", dir=str(self._folder), **self._options
+                    id=record.id,
+                    resume="allow",
+                    reinit="create_new",  # Or it would hand us a run that the caller has begun.
+                    dir=str(self._folder),
+                    **self._options,
                 )
             except wandb.Error as error:
                 raise HostFault(
@@ -52,8 +59,12 @@ class Tracker(Callback):
     def on_end(self) -> None:
         with contextlib.suppress(CheckFailed):  # The step that diverged has no metrics.
             self._send()
-        if self._session:
-            self._session.finish()
+        if not self._session:
+            return
+        ending = None if sys.exception() is self._callers_error else sys.exception()
+        if isinstance(ending, SystemExit) and ending.code == 128 + signal.SIGTERM:
+            self._session.mark_preempting()
+        self._session.finish(exit_code=int(ending is not None))
 
     def _send(self) -> None:
         event, self._waiting = self._waiting, None

@@ -71,10 +71,15 @@ class Trials:
             raise error
         if job.own_batches:  # Any of them may be packed, or padded on the left.
             uses += [use._replace(packed=True) for use in uses]
+        uses = [use._replace(rows=1) for use in uses]  # The check is the same for any number.
         new_uses = [use for use in uses if use not in self._passed]
         if fault := kernel_fault(execution, new_uses, step.compiler_options):
             return self._again_without_kernel(choices, execution.kernel, fault)
         self._passed.update(uses)
+        if error and execution.sums_locally and not job.is_stock:  # It may have no rule for vmap.
+            before = self._fall_back
+            self._fall_back = lambda x: dataclasses.replace(before(x), sums_locally=False)
+            return self.compiled(choices)
         is_barred = isinstance(error, TypeError | ValueError | NotImplementedError)
         if is_barred and execution.custom_vjp and not job.is_stock:
             why = "the loss takes derivatives of its own"  # Which our own backward passes bar.
@@ -134,9 +139,12 @@ def remedies(job: Job, execution: Execution) -> str:
     shape, size = execution.mesh_shape, placement_settings(job, execution)["microbatch_size"]
     open_to_it = {
         f"a --microbatch-size below {size}": size > 1,
+        "--attention xla or --no-deterministic, as cuDNN then takes memory for every score": (
+            execution.kernel == "cudnn" and job.config.device.deterministic
+        ),
         "--remat full": execution.remat != "full",
         f"--mesh data=1,fsdp={shape.batch_shards},tensor={shape.tensor}": shape.data > 1,
-        "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 in the environment, as JAX otherwise takes 75% of "
+        "XLA_CLIENT_MEM_FRACTION=0.9 in the environment, as JAX otherwise takes 75% of "
         "a GPU": execution.platform == "gpu",
         "in a new run, --precision bfloat16": execution.precision != "bfloat16",
         "a shorter --seq-len or a smaller model": True,

@@ -9,6 +9,7 @@ from minillm_jax._base.errors import require
 from minillm_jax._base.hardware import compute_capability
 from minillm_jax._ops.execution import Execution, Kernel, Tuning
 from minillm_jax._ops.fused import obstacle
+from minillm_jax._ops.sharding import MeshShape
 from minillm_jax._ops.visibility import Visibility
 from minillm_jax._train.setup.job import Job
 
@@ -27,13 +28,17 @@ def with_kernel(execution: Execution, job: Job, device: Any, packed: bool) -> Ex
     usual = FUSED.get(device.platform, "xla" if asked.attention_block else execution.kernel)
     kernel = usual if asked.attention == "auto" else asked.attention
     # cuDNN's dropout counts its calls, so each backward call must follow its own forward call.
+    # On several GPUs the compiler unrolls loops, and each copy of a call counts from 0.
+    is_unrolled = execution.microbatches > 1 and (
+        execution.mesh_shape != MeshShape() or asked.compiler_options
+    )
     in_step = job.is_stock and not (
-        asked.deterministic or execution.scan or execution.remat != "none"
+        asked.deterministic or execution.scan or execution.remat != "none" or is_unrolled
     )
     tuning = Tuning(
         block=asked.attention_block,
         fused_backward=asked.fused_backward,
-        largest_head=256 if (compute_capability(device) or 0) >= 9 else 128,
+        largest_head=256 if compute_capability(device) == 9 else 128,  # Later cards lack them.
         dropout_seed=job.config.run.seed if in_step and kernel == "cudnn" else None,
     )
     execution = dataclasses.replace(execution, kernel=kernel, tuning=tuning)

@@ -30,13 +30,12 @@ def choose_mesh(
     config: ModelConfig | None,
     batch_size: int,
     *,
-    large: bool,
-    slices: int = 1,
+    fsdp: int,
 ) -> MeshShape:
-    """The mesh asked for. By default each device holds a whole model, unless that is `large`."""
+    """The mesh asked for. By default, the one whose `fsdp` axis comes nearest to the size given."""
     possible = list(possible_meshes(devices, config, batch_size))
     if possible:
-        default = min(possible, key=lambda x: (x.data % slices > 0, x.tensor, -x.fsdp * large))
+        default = min(possible, key=lambda x: (x.tensor, x.fsdp < fsdp, abs(x.fsdp - fsdp)))
         remedy = f"--mesh {default} would work"
     else:
         default = MeshShape(data=devices)
@@ -49,8 +48,8 @@ def choose_mesh(
 
 
 def count_slices(devices: Sequence[jax.Device]) -> int:
-    """TPU slices, which only the slower network of the data centre joins."""
-    return len({getattr(x, "slice_index", 0) for x in devices if x.platform == "tpu"}) or 1
+    """TPU slices, or GPUs that NVLink joins, as in a node. The network between them is slower."""
+    return len({getattr(x, "slice_index", 0) for x in devices})
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
@@ -59,7 +58,8 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
 
 def device_grid(shape: MeshShape, devices: Sequence[jax.Device]) -> np.ndarray:
     """The axes that send least go across slices: data, and then fsdp."""
-    if (slices := count_slices(devices)) == 1:
+    if (slices := count_slices(devices)) == 1 or devices[0].platform != "tpu":
+        # XLA numbers GPUs node by node, so `data`, the outermost axis, is the one that spans them.
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     require(
         shape.batch_shards % slices == 0,

@@ -26,6 +26,24 @@ def search(
 ) -> Compiled:
     """Settings that are given stay. If nothing fits, this is the layout that came nearest."""
     asked = job.config.device
+    found = _search(job, asked, meshes, memory, compile_for)
+    if found.fits(USABLE * memory) or asked.attention != "auto":
+        return found
+    if found.step.execution.kernel != "cudnn":
+        return found
+    # With --deterministic, cuDNN's workspace grows with the square of the length.
+    log.info("Nothing fits with cuDNN's attention and its workspace, so XLA's is tried.")
+    other = _search(job, dataclasses.replace(asked, attention="xla"), meshes, memory, compile_for)
+    return min(found, other, key=lambda compiled: compiled.peak_bytes)
+
+
+def _search(
+    job: Job,
+    asked: DeviceConfig,
+    meshes: Sequence[MeshShape],
+    memory: int,
+    compile_for: Callable[[DeviceConfig], Compiled],
+) -> Compiled:
     remats = [asked.remat] if asked.remat else get_args(Remat)
     choices, room = [(remat, mesh) for remat in remats for mesh in meshes], USABLE * memory
     tried: list[Compiled] = []

@@ -31,7 +31,8 @@ from minillm_jax._data.store.store import (
 from minillm_jax._data.store.token_files import AT_ONCE
 from minillm_jax._data.store.token_width import Width
 from minillm_jax._data.text.tokenizer import Tokenizer
-from minillm_jax._io.paths import holds
+from minillm_jax._io.hub import HubUnreachable
+from minillm_jax._io.paths import holds, locate
 from minillm_jax._train import hosts
 from minillm_jax._train.setup.job import Job
 
@@ -198,7 +199,7 @@ def _list(raw: Sequence[_Slot], how: Preparation, job: Job) -> None:
     lister, scored = Lister(how.columns, bool(job.trained_on)), list[DataFile]()
     for slot in sorted(raw, key=lambda slot: slot.setting == "data"):
         is_checked = slot.setting in job.given
-        if slot.kept and not is_checked and not all(find(x).files for x in slot.names):
+        if slot.kept and not _can_be_compared(slot, job):
             continue  # Its files are no longer needed.
         is_training = slot.setting == "data"
         slot.sources = listed = lister.sources(
@@ -215,6 +216,15 @@ def _list(raw: Sequence[_Slot], how: Preparation, job: Job) -> None:
         scored += [
             file for x in slot.sources for file in (x.validation if is_training else x.files)
         ]
+
+
+def _can_be_compared(slot: _Slot, job: Job) -> bool:
+    """Whether to read the sources of tokens that the run holds, to see that they are the same."""
+    is_given, stored = slot.setting in job.given, (job.before and job.before.settings) or {}
+    try:
+        return all(find(x).files for x in slot.names) or is_given
+    except HubUnreachable:
+        return not {str(locate(x)) for x in slot.names} <= {*stored.get(slot.setting, ())}
 
 
 def _is_made_of(store: Header, sources: Sequence[Source], how: Preparation) -> bool:

@@ -223,7 +223,7 @@ class DeviceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class HostConfig:
-    """Training on several machines."""
+    """Running on several machines."""
 
     multihost: Unstored[bool] = False
     """Join the other hosts that JAX detects. Implied on a TPU slice and under srun."""

@@ -10,7 +10,6 @@ from minillm_jax._checkpoint.run_record import RunRecord
 from minillm_jax._data.text.tokenizer import Sidecars
 from minillm_jax._io.paths import (
     children,
-    is_local,
     kind_of,
     locked,
     make_folder,
@@ -30,7 +29,6 @@ def locked_run(run_dir: RunFolder) -> Iterator[None]:
                 require_writable_path(run_dir.path)
                 _require_ours(run_dir)
                 make_folder(run_dir.path)
-            if hosts.is_first() and is_local(run_dir.path):
                 refusal = f"Another trainer is running in {run_dir.path}; stop it, or change --out."
                 stack.enter_context(locked(run_dir.path, refusal))
         hosts.require_shared(run_dir.path)
