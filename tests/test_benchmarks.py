@@ -1,7 +1,15 @@
 import os
+import signal
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
-from scripts.benchmarks import race, record
+import jax
+import pytest
+
+from minillm_jax import CheckFailed
+from scripts.benchmarks import deadline, race, record
 
 
 def rounds(*stolen):
@@ -46,3 +54,42 @@ def fills_its_cache():
 def test_no_contender_finds_what_another_has_compiled():
     results = race.race({"one": fills_its_cache, "two": fills_its_cache}, tokens=5, rounds=1)
     assert [result.rate for result in results.values()] == [5, 5]
+
+
+def runs_out_of_memory():
+    laps = iter([[0, 1, 2]])
+    return lambda: next(laps, None) or os._exit(9)
+
+
+def steady():
+    return lambda: [0, 1, 2]
+
+
+def stuck_after_one_lap():
+    laps = iter([[0, 1, 3]])
+    return lambda: next(laps, None) or os.kill(os.getppid(), signal.SIGALRM) or time.sleep(200)
+
+
+def test_a_contender_that_dies_loses_only_its_own_figures(capsys):
+    results = race.race({race.OURS: steady, "greedy": runs_out_of_memory, "peer": steady}, 5, 2)
+    with pytest.raises(CheckFailed, match="no figure for greedy"):
+        race.report("", results, 100, "")
+    printed = capsys.readouterr().out
+    assert "| greedy | failed" in printed and "fastest peer (peer): 1.00x" in printed
+
+
+def test_at_the_deadline_a_race_keeps_what_it_has_measured(monkeypatch):
+    monkeypatch.setattr(deadline, "_has_passed", False)
+    deadline.begin(0)  # The second contender rings the alarm.
+    results = race.race({race.OURS: steady, "stuck": stuck_after_one_lap}, 5, 2)
+    assert [x.rates for x in results.values()] == [[5], [2.5]]
+
+
+def test_memory_is_the_accelerators_even_if_pytorch_was_imported(monkeypatch):
+    jax.devices()
+    card = SimpleNamespace(memory_stats=lambda: {"peak_bytes_in_use": 7})
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    monkeypatch.setitem(
+        sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(is_initialized=bool))
+    )
+    assert race.peak_bytes() == 7

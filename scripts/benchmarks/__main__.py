@@ -2,10 +2,21 @@ import argparse
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmarks import bucket, commands, decoding, first_token, lora, optimizers, training
+from minillm_jax._base.errors import cause_of
+from scripts.benchmarks import (
+    bucket,
+    commands,
+    deadline,
+    decoding,
+    first_token,
+    lora,
+    optimizers,
+    training,
+)
 from scripts.benchmarks.machine import machine
 from scripts.benchmarks.record import record
 
@@ -73,16 +84,33 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     parser.add_argument("--against", type=Path, help="a checkout of another commit, to race it too")
     parser.add_argument("--record", action="store_true", help="also put the tables in the docs")
+    parser.add_argument("--minutes", type=float, help="stop then, and print what has been measured")
     flags = parser.parse_args()
+    if flags.minutes is not None and not 0 < flags.minutes < 1e4:
+        parser.error("--minutes must be above 0")
     if unknown := set(flags.names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
     if flags.names in (["tpu"], ["gpu-compiler"]):  # They only compile, and must seek no device.
         os.environ["JAX_PLATFORMS"] = "cpu"
     run = record if flags.record else lambda _, benchmark: benchmark()
     known_here = benchmarks(flags.originals, flags.rounds, flags.against)
-    run(f"{machine().platform} machine", lambda: print(machine()))
-    for name in flags.names or USUAL[machine().platform].split():
-        run(f"{machine().platform} {name}", known_here[name])
+    deadline.begin(flags.minutes or 0)
+
+    def succeeds(name: str, benchmark: Callable[[], None]) -> bool:
+        try:
+            if deadline.has_passed():
+                raise TimeoutError("out of time")
+            run(f"{machine().platform} {name}", benchmark)
+        except Exception as error:  # The next one may still have figures to give.
+            print(f"\n{name} is incomplete: {cause_of(error)[:300]}", flush=True)
+            return False
+        return True
+
+    if not succeeds("machine", lambda: print(machine())):
+        sys.exit(1)
+    names = flags.names or USUAL[machine().platform].split()
+    outcomes = [succeeds(name, known_here[name]) for name in names]
+    sys.exit(not all(outcomes) or deadline.has_passed())
 
 
 if __name__ == "__main__":

@@ -159,7 +159,8 @@ def gpu_compiler() -> None:
     small = "minillm-124m --topology h100-1 --batch-size 32 --remat none"
     large = "llama3-8b --topology h100-8 --batch-size 8 --seq-len 8192 --remat full"
     rows = []
-    for flags in (small, f"{small} --packed", large, f"{large} --scan-layers"):
+    spread = "minillm-124m --topology h100-8 --batch-size 256 --microbatch-size 8 --remat none"
+    for flags in (small, f"{small} --packed", spread, large, f"{large} --scan-layers"):
         plan = json.loads(minillm("plan", "--json", "--preset", *flags.split()).output)
         moved = plan["bytes_outside_matmuls"]
         rows.append(
@@ -167,11 +168,13 @@ def gpu_compiler() -> None:
                 f"`{flags}`",
                 f"{plan['peak_bytes'] / 2**30:.2f} GiB",
                 *(f"{moved[x] / 1e9:,.1f} GB" for x in ("total", "with_slices_whole")),
+                f"{sum(plan['bytes_in_matmuls'].values()) / 1e9:,.1f} GB",
+                f"{sum(plan['bytes_sent'].values()) / 1e9:,.2f} GB",
                 f"{plan['roofline']['tokens_per_s']:,.0f}",
             ]
         )
-    header = ["`--preset`", "peak a card", "traffic", "with slices whole", "roofline, tokens/s"]
-    table("Steps compiled for H100s", header, rows)
+    header = ["`--preset`", "peak a card", "traffic", "with slices whole", "in matmuls", "sent"]
+    table("Steps compiled for H100s", [*header, "roofline, tokens/s"], rows)
 
 
 def tpu() -> None:

@@ -10,8 +10,6 @@ from typing import NamedTuple
 from minillm_jax._base.hardware import cores, stated_rates
 from scripts.benchmarks.race import alone, timed
 
-SECONDS = 4
-
 
 class Machine(NamedTuple):
     platform: str
@@ -45,10 +43,13 @@ def cpu_name() -> str:
     return f"{facts.get('model name', 'CPU')} ({model}) with {cores()} cores"
 
 
-def measure() -> Machine:
+def measure(seconds: float = 4) -> Machine:
     import jax
     import jax.numpy as jnp
 
+    from minillm_jax._train.cluster import require_one_host
+
+    require_one_host("This script")
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
     size, rows = (1536, 2**18) if on_cpu else (8192, 2**20)
@@ -59,7 +60,7 @@ def measure() -> Machine:
     def best_seconds(left: jax.Array, right: jax.Array) -> float:
         """Over several seconds, since a shared host can run at half its speed for a moment."""
         lap, times = timed(lambda: multiply(left, right).block_until_ready(), 20), []
-        end = time.perf_counter() + SECONDS
+        end = time.perf_counter() + seconds
         while time.perf_counter() < end:
             times += [after - before for before, after in itertools.pairwise(lap())]
         return min(times)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import multiprocessing
 import os
 import resource
@@ -14,6 +15,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+from minillm_jax._base.errors import CheckFailed, cause_of
+from scripts.benchmarks import deadline
 
 T = TypeVar("T")
 
@@ -42,6 +46,7 @@ class Result(NamedTuple):
     stolen: list[float]
     """The share of each of those rounds that the host took."""
     repeated_rounds: int
+    failure: str = ""
 
     @property
     def rate(self) -> float:
@@ -94,28 +99,43 @@ def alone(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def race(contenders: Mapping[str, Contender], tokens: int, rounds: int) -> dict[str, Result]:
-    """`tokens` are those of one unit. The first unit of a lap is not counted."""
+    """`tokens` are those of one unit. The first unit of a lap is not counted.
+
+    A contender that fails, as for lack of memory, drops out, and the others go on.
+    """
+    failures: dict[str, str] = {}
     with contextlib.ExitStack() as stack:
         # A cache each, or a second commit with the same program would not have to compile it.
         caches = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in contenders}
         workers = {name: stack.enter_context(process()) for name in contenders}
-        first = {
-            name: workers[name].submit(_begin, contender, caches[name]).result()
-            for name, contender in contenders.items()
-        }
 
-        def one_round() -> dict[str, Turn]:
-            return {
-                name: worker.submit(_again, tokens).result() for name, worker in workers.items()
-            }
+        def of_each(work: Callable[[str], Callable[[], T]]) -> dict[str, T]:
+            found = {}
+            for name in [x for x in contenders if x not in failures and not deadline.has_passed()]:
+                try:
+                    found[name] = workers[name].submit(work(name)).result()
+                except Exception as error:
+                    if not deadline.has_passed():
+                        failures[name] = f"failed: {cause_of(error)[:200]}"
+                    workers[name].shutdown()  # So that the others get its memory.
+            return found
 
-        kept, repeats = calmest(one_round, rounds)
-        results = {}
-        for name, (seconds, peak) in first.items():
-            rates, stolen = map(list, zip(*(turns[name] for turns in kept), strict=True))
-            compiling = max(seconds - tokens / statistics.median(rates), 0)
-            results[name] = Result(rates, compiling, peak, stolen, repeats)
-        return results
+        first = of_each(lambda x: functools.partial(_begin, contenders[x], caches[x], tokens))
+        kept, repeats = calmest(
+            lambda: of_each(lambda _: functools.partial(_again, tokens)), rounds
+        )
+    kept = kept or [{name: warm_up for name, (*_, warm_up) in first.items()}]
+    results = {}
+    for name in contenders:
+        if name in failures or name not in first:
+            results[name] = Result(
+                [math.nan], 0, 0, [0], repeats, failures.get(name, "out of time")
+            )
+            continue
+        rates, stolen = map(list, zip(*(turns[name] for turns in kept), strict=True))
+        compiling = max(first[name][0] - tokens / statistics.median(rates), 0)
+        results[name] = Result(rates, compiling, first[name][1], stolen, repeats)
+    return results
 
 
 def calmest(
@@ -124,12 +144,15 @@ def calmest(
     """That many rounds, out of up to twice as many, and how many more were run."""
 
     def worst(turns: dict[str, Turn]) -> float:
-        return max(turn.stolen for turn in turns.values())
+        return max((turn.stolen for turn in turns.values()), default=0)
 
     run: list[dict[str, Turn]] = []
     while sum(worst(turns) <= MOST_STOLEN for turns in run) < rounds and len(run) < 2 * rounds:
-        run.append(one_round())
-    return sorted(run, key=worst)[:rounds], len(run) - rounds
+        turns = one_round()
+        if deadline.has_passed():
+            break
+        run.append(turns)
+    return sorted(run, key=worst)[:rounds], max(len(run) - rounds, 0)
 
 
 def turn(lap: Lap, tokens: int) -> Turn:
@@ -153,8 +176,8 @@ def output_of(command: Sequence[object]) -> str:
     return result.stdout
 
 
-def _begin(contender: Contender, cache: str) -> tuple[float, int]:
-    """The first unit's time, and the peak memory of the first lap, which is one whole run."""
+def _begin(contender: Contender, cache: str, tokens: int) -> tuple[float, int, Turn]:
+    """The first unit's time, and the peak memory and rate of the first lap, a whole run."""
     global _lap
     os.environ.update(  # Empty caches, so that the first lap really compiles.
         JAX_COMPILATION_CACHE_DIR=cache,
@@ -163,7 +186,7 @@ def _begin(contender: Contender, cache: str) -> tuple[float, int]:
     )
     _lap = contender()
     times = _lap()
-    return times[1] - times[0], peak_bytes()
+    return times[1] - times[0], peak_bytes(), turn(lambda: times, tokens)
 
 
 def _again(tokens: int) -> Turn:
@@ -175,7 +198,8 @@ def peak_bytes() -> int:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    if not torch and jax and (statistics := jax.local_devices()[0].memory_stats()):
+    has_started = jax and sys.modules["jax._src.xla_bridge"].backends_are_initialized()
+    if jax and has_started and (statistics := jax.local_devices()[0].memory_stats()):
         return statistics["peak_bytes_in_use"]
     return _peak_of_a_program or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
@@ -190,11 +214,15 @@ def report(title: str, results: Mapping[str, Result], ceiling: float, of: str) -
     ours = next(iter(results.values()))
 
     def ratio(other: Result) -> str:
+        if ours.failure:
+            return ""
         each = [one / theirs for one, theirs in zip(ours.rates, other.rates, strict=True)]
         return f"{ours.rate / other.rate:.2f}x ({min(each):.2f}-{max(each):.2f})"
 
     rows = [
-        [
+        [name, result.failure.replace("|", "/"), *[""] * 4]
+        if result.failure
+        else [
             *(name, f"{result.rate:,.{int(result.rate < 100)}f}"),
             "" if result is ours else ratio(result),
             *(f"{result.compile_seconds:.0f} s", f"{result.peak_bytes / 2**30:.2f} GiB"),
@@ -203,7 +231,9 @@ def report(title: str, results: Mapping[str, Result], ceiling: float, of: str) -
         for name, result in results.items()
     ]
     table(title, ["", "tokens/s", "our ratio (range)", "compile", "peak memory", of], rows)
-    if peers := [name for name in results if not name.startswith(OURS)]:
+    failed = [name for name, result in results.items() if result.failure]
+    peers = [name for name in results if not name.startswith(OURS) and name not in failed]
+    if peers and not ours.failure:
         fastest = max(peers, key=lambda name: results[name].rate)
         print(f"\nAgainst the fastest peer ({fastest}): {ratio(results[fastest])}.")
     stolen = max(max(result.stolen) for result in results.values())
@@ -212,3 +242,5 @@ def report(title: str, results: Mapping[str, Result], ceiling: float, of: str) -
         "were run again.",
         flush=True,
     )
+    if failed:
+        raise CheckFailed(f"There is no figure for {', '.join(failed)}.")

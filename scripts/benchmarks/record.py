@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from scripts.benchmarks import deadline
+
 ROOT = Path(__file__).parents[2]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 HEADLINES = {
@@ -20,9 +22,13 @@ HEADLINES = {
 
 def record(name: str, benchmark: Callable[[], None]) -> None:
     """`name` is that of a block of the page. A benchmark that has none is only printed."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        benchmark()
-    print(printed.getvalue(), end="", flush=True)
+    try:
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            benchmark()
+    finally:
+        print(printed.getvalue(), end="", flush=True)
+    if deadline.has_passed():  # It has fewer rounds than the page says.
+        return
     page = _with_block(PAGE.read_text(encoding="utf-8"), name, printed.getvalue())
     PAGE.write_text(page, encoding="utf-8")
     README.write_text(readme_for(page), encoding="utf-8")

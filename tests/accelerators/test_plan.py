@@ -17,6 +17,7 @@ from minillm_jax._plan.cards import CARDS
 from minillm_jax._plan.cudnn import workspace
 from minillm_jax._plan.program import Program
 from minillm_jax._plan.topology import parse_topology
+from scripts.accelerator.speed import levers
 from tests.support import TINY
 
 HAS_PLUGIN = importlib.util.find_spec("jax_plugins")
@@ -184,3 +185,10 @@ def test_chunks_of_the_loss_that_are_too_small_show_in_the_roofline():
     small += "x.LOGITS_PER_DEVICE['gpu'] = 1"
     roofline = plan(f"{SMALL} --topology h100-1 --batch-size 8", first=small)["roofline"]
     assert roofline["waiting_seconds"]["loss"] > roofline["matmul_seconds"]
+
+
+@compiles
+def test_the_compiler_knows_the_option_of_every_lever():
+    options = [x for lever in levers("gpu", 8) for x in lever.get("compiler_options", ())]
+    line = f"--json --topology h100-2 {TINY} --n-layers 1 --compiler-options {' '.join(options)}"
+    assert len(options) > 4 and plan(line)["fits"]

@@ -125,7 +125,9 @@ def test_a_gpus_turns_of_several_tokens_give_the_same_tokens(monkeypatch):
     assert expected[1][0].shape[1] <= 12
     monkeypatch.setitem(generation.TURNS, "cpu", generation.TURNS["gpu"])
     for case, wanted in zip(cases, expected, strict=True):
-        np.testing.assert_equal(generate(MODEL, prompts, 25, repetition_penalty=1.2, **case), wanted)
+        np.testing.assert_equal(
+            generate(MODEL, prompts, 25, repetition_penalty=1.2, **case), wanted
+        )
     for size, widths in ((None, [1, 8, 8, 5, 1, 1, 1]), (10, [1, 10, 10, 1, 1, 1, 1])):
         sampler = Sampler(repetition_penalty=1.2)
         pieces = [x for x, _ in stream(MODEL, prompts, 25, sampler, chunk_size=size)]

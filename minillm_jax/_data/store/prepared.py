@@ -1,5 +1,6 @@
 """Whether a source is tokens already, and of whose making."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from minillm_jax._data.store.token_files import (
 )
 from minillm_jax._data.store.token_width import UNKNOWN, Width
 from minillm_jax._data.text.tokenizer import SIDECAR_NAMES
-from minillm_jax._io.hub import DATA_SETS
+from minillm_jax._io.hub import DATA_SETS, HubUnreachable
 from minillm_jax._io.paths import exists, is_local, kind_of, locate
 from minillm_jax._io.transfer import require_complete
 
@@ -31,7 +32,11 @@ def open_prepared(
     source: str, validation_fraction: float = 0.0, width: Width = UNKNOWN
 ) -> Store | None:
     """None for files that have yet to be tokenised."""
-    if source.startswith(DATA_SETS) or (not is_local(source) and set("*?[") & set(source)):
+    if source.startswith(DATA_SETS):
+        with contextlib.suppress(HubUnreachable):  # A run that holds its tokens may need no files.
+            _token_files(source, validation_fraction, width)  # It refuses any.
+        return None
+    if not is_local(source) and set("*?[") & set(source):
         return _token_files(source, validation_fraction, width)
     path = locate(source)
     require_complete(path)
