@@ -38,6 +38,8 @@ def command(
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
         force: Replace what is at DEST.
     """
+    import jax
+
     from bridge._layouts.fitting import unsaid_by
     from bridge._layouts.registry import layout_named
     from bridge._read.load import checked_cast, open_checkpoint
@@ -48,6 +50,8 @@ def command(
 
         import_extra("torch", "torch", "--verify")
         require_one_host("--verify")
+    else:  # Orbax starts JAX, which would take a GPU's memory, or wait for a TPU's other hosts.
+        jax.config.update("jax_platforms", "cpu")
     options = {
         "dtype": dtype,
         "with_optimizer": with_optimizer,

@@ -160,3 +160,10 @@ class Cards(NamedTuple):
             cudnn_for(float(card.capability)),
         ):
             yield found.devices
+
+
+def without_a_card(deterministic: bool) -> dict[str, bool]:
+    """The compiler's options that keep it from asking a card about its libraries' kernels."""
+    if deterministic and jax.__version_info__[:2] == (0, 11):  # It would list cuBLASLt's.
+        return {"xla_gpu_enable_triton_gemm": False}
+    return {"xla_gpu_experimental_disable_binary_libraries": True}  # cuDNN's calls stay.

@@ -11,6 +11,7 @@ from minillm_jax._base.limits import require_within
 from minillm_jax._model.sizes import flops_per_token
 from minillm_jax._ops.fused import noting_uses
 from minillm_jax._ops.sharding import MeshShape
+from minillm_jax._plan.cards import without_a_card
 from minillm_jax._plan.cudnn import workspace
 from minillm_jax._plan.program import Program
 from minillm_jax._plan.topology import Topology
@@ -22,7 +23,6 @@ from minillm_jax._train.settings.config import DeviceConfig
 from minillm_jax._train.setup.job import Job
 
 STATE_BYTES_PER_PARAMETER = 12
-WITHOUT_LIBRARIES = "xla_gpu_experimental_disable_binary_libraries"
 
 
 def best_layout(job: Job, topology: Topology, packed: bool) -> Compiled:
@@ -32,8 +32,7 @@ def best_layout(job: Job, topology: Topology, packed: bool) -> Compiled:
         def compile_for(choices: DeviceConfig) -> Compiled:
             step = job.step(place(job, devices, packed=packed, choices=choices))
             if on_gpus := step.execution.platform == "gpu":
-                # XLA then leaves cuDNN's calls as they are, and asks no card for their kernels.
-                options = {**step.compiler_options, WITHOUT_LIBRARIES: True}
+                options = {**step.compiler_options, **without_a_card(choices.deterministic)}
                 step = dataclasses.replace(step, compiler_options=options)
             with noting_uses() as uses:
                 traced = step.trace(job.batch_shape, packed)

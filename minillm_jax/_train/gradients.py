@@ -1,6 +1,8 @@
 """A batch's loss and gradients, summed over its microbatches and then over the replicas."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from minillm_jax._data.batches.batch import Batch
-from minillm_jax._model.skeleton import Arrays
+from minillm_jax._model.skeleton import Arrays, Skeleton, from_stored, to_stored
 from minillm_jax._train.objective import Objective, Outcome
 from minillm_jax._train.state import TrainState
 from minillm_jax.losses import Scalar
@@ -23,15 +25,20 @@ def loss_and_gradients(
     objective: Objective, state: TrainState, batch: Batch, key: PRNGKeyArray
 ) -> Found:
     """The module's variables pass from each microbatch to the next."""
+    if objective.execution.sums_locally:
+        # The caller's code may bar it: with a variable that it changes, such as a batch norm's
+        # statistics, or with an operation that has no rule for vmap.
+        with contextlib.suppress(ValueError, NotImplementedError):
+            return _summed(objective, state, batch, key, objective.execution.mesh_shape.data)
+    return _summed(objective, state, batch, key, replicas=1)
+
+
+def _summed(
+    objective: Objective, state: TrainState, batch: Batch, key: PRNGKeyArray, replicas: int
+) -> Found:
     execution, weights = objective.execution, state.trainable(objective.frozen)
     microbatches, total = execution.microbatches, objective.mean.count(batch)
-    replicas = execution.mesh_shape.data if execution.sums_locally else 1
-    if replicas > 1:
-        # Each replica differentiates a copy of its own. Left to itself, the compiler would send
-        # every microbatch's gradients, and those of a tied table twice.
-        weights = jax.tree.map(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), weights)
-        execution = dataclasses.replace(execution, is_replica=True)
-    of_a_part = dataclasses.replace(objective, execution=execution)
+    of_a_part, count = objective, objective.mean.count
 
     def share_of_loss(
         weights: Arrays, variables: Arrays, rows: Batch, key: PRNGKeyArray
@@ -42,12 +49,18 @@ def loss_and_gradients(
         share = jnp.where(total == 0, 1 / parts, objective.mean.count(rows) / total)
         return share * loss, outcome._replace(metrics=optax.tree.scale(share, outcome.metrics))
 
+    function: Callable[..., tuple[Scalar, Outcome]] = share_of_loss
+    if replicas > 1:
+        # Each replica differentiates a copy of its own. Left to itself, the compiler would send
+        # every microbatch's gradients, and those of a tied table twice.
+        weights = jax.tree.map(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), weights)
+        inside = dataclasses.replace(execution, is_replica=True)
+        of_a_part = dataclasses.replace(objective, execution=inside)
+        function, count = _on_each_replica(function, objective.skeleton), jax.vmap(count)
+
     def of_microbatch(variables: Arrays, rows: Batch, key: PRNGKeyArray) -> Found:
-        function, count = share_of_loss, objective.mean.count
-        if replicas > 1:  # A shard_map over `data` alone makes XLA abort on some meshes.
-            function, count = jax.vmap(function, spmd_axis_name="data"), jax.vmap(count)
+        if replicas > 1:
             rows = jax.tree.map(lambda x: x.reshape(replicas, -1, x.shape[1]), rows)
-            key = jax.random.split(key, replicas)
         loss, back, outcome = jax.vjp(
             lambda weights: function(weights, variables, rows, key), weights, has_aux=True
         )
@@ -58,17 +71,62 @@ def loss_and_gradients(
         return (loss, Outcome(metrics, outcome.variables)), gradients
 
     if microbatches == 1:
-        figures, gradients = of_microbatch(state.variables, batch, key)
+        (loss, outcome), gradients = of_microbatch(state.variables, batch, key)
     else:
         inputs = _in_microbatches(objective, batch), jax.random.split(key, microbatches)
-        figures, gradients = _accumulated(of_microbatch, weights, state.variables, inputs)
+        (loss, outcome), gradients = _accumulated(of_microbatch, weights, state.variables, inputs)
+    if replicas == 1:
+        return (loss, outcome), gradients
 
     def over_replicas(x: Array) -> Array:
         # A matrix travels in the dtype of the matmuls, as it does between FSDP's shards.
         sent = x.astype(execution.matmul_dtype) if x.ndim > 2 else x
         return jax.lax.reduce_sum(sent, (0,)).astype(x.dtype)  # `sum` would widen it first.
 
-    return jax.tree.map(over_replicas if replicas > 1 else lambda x: x, (figures, gradients))
+    loss, metrics, gradients = jax.tree.map(over_replicas, (loss, outcome.metrics, gradients))
+    return (loss, outcome._replace(metrics=metrics)), gradients
+
+
+def _on_each_replica(
+    function: Callable[..., tuple[Scalar, Outcome]], skeleton: Skeleton
+) -> Callable[..., tuple[Scalar, Outcome]]:
+    """Each draws random numbers of its own.
+
+    A shard_map over `data` alone would say the same, but it makes XLA abort on some meshes.
+    """
+    kinds = {name: x.key_kind for name, x in skeleton.variables.items() if x.key_kind is not None}
+    streams = {*kinds, *(name.removesuffix("key") + "count" for name in kinds)}
+    axes = {name: 0 if name in kinds else None for name in skeleton.variables}
+
+    @functools.partial(
+        jax.vmap, in_axes=(0, axes, 0, 0), out_axes=(0, 0, axes), spmd_axis_name="data"
+    )
+    def mapped(weights: Arrays, variables: Arrays, *inputs: Any) -> tuple[Scalar, Any, Arrays]:
+        loss, (metrics, after) = function(weights, variables, *inputs)
+        if any(after[name] is not variables[name] for name in variables.keys() - streams):
+            raise NotImplementedError("A variable that changes must see the whole microbatch.")
+        return loss, metrics, after
+
+    def call(
+        weights: Arrays, variables: Arrays, rows: Batch, key: PRNGKeyArray
+    ) -> tuple[Scalar, Outcome]:
+        replicas = len(rows.tokens)
+        own = {name: _for_each(variables[name], kind, replicas) for name, kind in kinds.items()}
+        loss, metrics, after = mapped(
+            weights, variables | own, rows, jax.random.split(key, replicas)
+        )
+        return loss, Outcome(metrics, after | {name: after[name][0] for name in kinds})
+
+    return call
+
+
+def _for_each(stored: Array, kind: Any, replicas: int) -> Array:
+    """A module's random keys. The first replica gets them as they are, so its result is kept."""
+    keys = from_stored(stored, kind)
+    # Far from the numbers that a stream of Flax's folds in, which count its calls.
+    numbers = ~jnp.arange(replicas, dtype=jnp.uint32)
+    folded = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (None, 0))(keys.ravel(), numbers)
+    return to_stored(folded.reshape(replicas, *keys.shape)).at[0].set(stored)
 
 
 def _in_microbatches(objective: Objective, batch: Batch) -> Batch:

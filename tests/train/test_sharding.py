@@ -59,3 +59,15 @@ def test_a_foreign_module_is_split_preempted_and_resumed_on_any_mesh():
     assert results["stopped at"] == 2 and results["same bits"]
     assert results["parts"] == {"embed.embedding": 4, "places": 4, "head.kernel": 4}
     np.testing.assert_allclose(metrics("split"), metrics("whole"), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_callers_code_gives_the_same_where_each_replica_sums_its_own_gradients():
+    finish(start("", devices=8, module="tests.train.replicas_on_eight_devices"))
+    results, once = json.loads(Path("results.json").read_text()), 4 * 97 * 16
+    for name in ("nan_where_empty", "of_pairs"):
+        worst, sent = results[name]
+        assert worst < 1e-5 and once <= sent < 1.1 * once, name
+    leaves_the_same_keys, sent, shares_kept = results["dropout"]
+    assert leaves_the_same_keys and sent < 1.1 * once and len(shares_kept) > 2
+    assert results["batch norm"] < 1e-5 and results["rows"] == 32

@@ -76,10 +76,6 @@ class Trials:
         if fault := kernel_fault(execution, new_uses, step.compiler_options):
             return self._again_without_kernel(choices, execution.kernel, fault)
         self._passed.update(uses)
-        if error and execution.sums_locally and not job.is_stock:  # It may have no rule for vmap.
-            before = self._fall_back
-            self._fall_back = lambda x: dataclasses.replace(before(x), sums_locally=False)
-            return self.compiled(choices)
         is_barred = isinstance(error, TypeError | ValueError | NotImplementedError)
         if is_barred and execution.custom_vjp and not job.is_stock:
             why = "the loss takes derivatives of its own"  # Which our own backward passes bar.

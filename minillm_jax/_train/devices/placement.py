@@ -53,7 +53,7 @@ def place(
         scan=device.platform == "tpu" if choices.scan_layers is None else choices.scan_layers,
         custom_vjp=True,
         microbatches=microbatches,
-        sums_locally=shape.data > 1 and is_divisible and not job.model.skeleton.variables,
+        sums_locally=shape.data > 1 and is_divisible,
     )
     execution = with_kernel(with_fast_forms(execution), job, device, packed)
     if choices.attention != job.config.device.attention:
