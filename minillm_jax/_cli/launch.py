@@ -1,3 +1,5 @@
+import functools
+import importlib
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -71,8 +73,9 @@ def command(
     try:
         ending = launch(slice_, to_do, creation, retries, follows)
     except (CheckFailed, InputError) as error:
-        # If the work never began, the slice may be busy with other work.
-        _leave(slice_, delete and isinstance(error, CheckFailed), bool(creation))
+        # If the work never began, a slice that was there already may be busy with other work.
+        is_ours = slice_.is_new or isinstance(error, CheckFailed)
+        _leave(slice_, delete and is_ours, bool(creation))
         raise
     except KeyboardInterrupt:
         log.warning("The slice and its work go on. End the work with --stop.")
@@ -102,10 +105,10 @@ def _work(
         require(name in os.environ, f"--env takes the name of a variable that is set, not {name}.")
     names = ["HF_TOKEN", *env]
     if first.endswith(".py"):
-        script = files.add(first, required=True)
+        script = files.add(first, must_be_here=True)
         line = ["python", "-m", "minillm_jax._launch.script", script, *files.of_script(rest)]
     elif first in ON_A_SLICE[1:]:
-        line = ["minillm", first, *files.of_command(rest)]
+        line = ["minillm", first, *files.of_command(rest, _source_in(first, rest))]
     else:
         require(
             first == "train" or first.startswith("--"),
@@ -122,13 +125,19 @@ def _work(
         if given.get("wandb"):
             install, names = ["wandb"], [*names, "WANDB_API_KEY"]
     for path in send:
-        files.add(path, required=True)
+        files.add(path, must_be_here=True)
     if requirements:
-        install += ["--requirement", f"{{folder}}/{files.add(requirements, required=True)}"]
+        install += ["--requirement", f"{{folder}}/{files.add(requirements, must_be_here=True)}"]
     if files.named:
         log.info("Sending %s.", some_of(files.named, most=20))
     secrets = {name: os.environ[name] for name in names if name in os.environ}
     return Work(command=line, files=files.found, install=install, secrets=secrets)
+
+
+def _source_in(name: str, arguments: Sequence[str]) -> str:
+    """It also refuses a mistyped flag, before the slice is paid for."""
+    real = importlib.import_module(f"minillm_jax._cli.{name}").command
+    return parse(functools.wraps(real)(lambda source, **_: source), name, arguments)
 
 
 def _of_config(given: Mapping[str, Any], flags: Sequence[str], files: Files) -> list[str]:
@@ -138,7 +147,7 @@ def _of_config(given: Mapping[str, Any], flags: Sequence[str], files: Files) -> 
         flag = f"--{name.replace('_', '-')}"
         if flag in NAMING_FILES and value and name not in flags_in(flags):
             paths = [value] if isinstance(value, str) else list(value)
-            if (respelt := list(map(files.add, paths))) != paths:
+            if (respelt := [files.of_flag(flag, path) for path in paths]) != paths:
                 more += [flag, *respelt]
     return more
 

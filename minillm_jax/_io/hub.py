@@ -52,9 +52,10 @@ def data_set_files(source: str) -> tuple[str, str, dict[str, HubFile]]:
 @functools.cache
 def _listed(root: str, repository: str, revision: str | None) -> dict[str, HubFile]:
     """All from one commit, even if the data set changes. Offline, it is the one last listed."""
-    with _asking(root) as hub:
-        folder = hub.cached_assets_path("minillm-jax", repository)
-    kept = folder / f"{quote(revision or 'main', safe='')}.json"
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    name = quote(f"{repository}@{revision or 'main'}", safe="")
+    kept = Path(HF_ASSETS_CACHE, "minillm-jax", f"{name}.json")
     try:
         with _asking(root) as hub:
             commit = hub.HfApi().dataset_info(repository, revision=revision).sha
@@ -63,6 +64,7 @@ def _listed(root: str, repository: str, revision: str | None) -> dict[str, HubFi
             )
             files = {x.path: (x.size, x.blob_id) for x in tree if hasattr(x, "blob_id")}
         with contextlib.suppress(OSError):  # A cache that others fill may be read-only.
+            kept.parent.mkdir(parents=True, exist_ok=True)
             write_whole(kept, to_json({"commit": commit, "files": files}))
     except HubUnreachable:
         if not kept.exists():
@@ -82,7 +84,7 @@ def _listed(root: str, repository: str, revision: str | None) -> dict[str, HubFi
 
 @contextlib.contextmanager
 def _asking(source: str) -> Iterator[Any]:
-    import huggingface_hub  # Slow to import.
+    import huggingface_hub.errors  # Slow to import.
 
     try:
         yield huggingface_hub

@@ -1,6 +1,7 @@
 """The files on this machine that some work names, and its words as the hosts must be given them."""
 
 import ast
+import contextlib
 import glob
 import os
 import re
@@ -8,14 +9,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from minillm_jax._base.errors import InputError, log, require
+from minillm_jax._data.text.tokenizer import SIDECAR_NAMES
+from minillm_jax._io.hub import is_hub_id
 from minillm_jax._io.paths import is_local
 
 PACKAGES = ("minillm_jax", "bridge")
 LARGEST = 2**30  # Bytes in all. Each host gets a copy of its own, after every preemption too.
-NAMING_FILES = (
-    *("--config", "--module", "--layout", "--chat-template", "--tokenizer"),
-    *("--init", "--base", "--data", "--validation-data", "--cooldown-from"),
-)
+ALWAYS_PATHS = ("--config", "--chat-template", "--data", "--validation-data", "--cooldown-from")
+NAMING_FILES = (*ALWAYS_PATHS, "--module", "--layout", "--tokenizer", "--init", "--base")
+WITH_A_MODEL = (*SIDECAR_NAMES, "config.json", "params.json", "model_config.yaml")
+READ_BESIDE = {
+    "": ("{name}.bin", "{name}.idx"),  # Megatron's own flag takes no ending.
+    ".idx": ("{stem}.bin",),
+    ".ds": ("{name}.index", "{name}.metadata"),
+    **dict.fromkeys(
+        (".bin", ".pt", ".pth", ".ckpt", ".safetensors"),
+        ("{stem}.idx", *WITH_A_MODEL, *(f"{{stem}}.{name}" for name in SIDECAR_NAMES)),
+    ),
+}
+"""By a file's ending, those next to it without which our commands would read it otherwise."""
 
 
 class Files:
@@ -25,33 +37,51 @@ class Files:
         self.named: list[str] = []
         self._bytes = 0
 
-    def of_command(self, words: Sequence[str]) -> list[str]:
+    def of_command(self, words: Sequence[str], source: str | None = None) -> list[str]:
         """For one of our commands. A preset's name, or --out, may be a folder's by chance."""
-        respelt, flag = [], None
+        respelt, flag = [], ""
         for word in words:
             start, value = _flag_and_value(word)
             flag = start.rstrip("=").replace("_", "-") or flag
-            respelt.append(start + self.add(value) if flag in (None, *NAMING_FILES) else word)
+            respelt.append(start + self.of_flag("--init" if word == source else flag, value))
         return respelt
+
+    def of_flag(self, flag: str, value: str) -> str:
+        """A relative path is one on this machine, unless it may be a Hub id or a layout's name."""
+        if flag not in NAMING_FILES or not value or not is_local(value):
+            return value
+        if flag in ("--module", "--layout"):
+            is_code = _split(value)[1]
+            require(is_code or flag == "--layout", f"Write --module as FILE.py:NAME, not {value}.")
+            return self.add(value, must_be_here=not Path(value).is_absolute()) if is_code else value
+        name = Path(value).expanduser()
+        for file in [Path(x) for x in glob.glob(str(name), recursive=True)] or [name]:  # noqa: PTH207
+            beside = SIDECAR_NAMES if flag == "--tokenizer" else READ_BESIDE.get(file.suffix, ())
+            for pattern in () if file.is_dir() or not file.parent.is_dir() else beside:
+                self.add(str(file.with_name(pattern.format(name=file.name, stem=file.stem))))
+        if not name.exists() and _is_file(f"{name}.idx"):
+            return os.path.relpath(name)
+        is_path = flag in ALWAYS_PATHS or not is_hub_id(value)
+        return self.add(value, must_be_here=is_path and not name.is_absolute())
 
     def of_script(self, words: Sequence[str]) -> list[str]:
         """Nothing says what a script's arguments mean, so only single files are taken."""
         parts = map(_flag_and_value, words)
         return [start + (self.add(x) if _is_file(_split(x)[0]) else x) for start, x in parts]
 
-    def add(self, word: str, required: bool = False) -> str:
+    def add(self, word: str, must_be_here: bool = False) -> str:
         """Takes what a path, a pattern or FILE.py:NAME names, and returns it as a relative one."""
         name, ending = _split(word)
         name = os.path.expanduser(name)  # noqa: PTH111
         paths = [name] if os.path.exists(name) else glob.glob(name, recursive=True)  # noqa: PTH110, PTH207
         if not (word and is_local(word) and paths):
-            require(not required, f"There is no {word} on this machine; check the path.")
+            require(not must_be_here, f"There is no {word} on this machine; check the path.")
             return word
         new, size = {}, self._bytes
         for file in (x for path in paths for x in _files_in(Path(os.path.abspath(path)))):  # noqa: PTH100
             if file not in self.found:
                 new[file], size = file, size + file.stat().st_size
-            if size > LARGEST and Path(name).is_absolute() and not required:
+            if size > LARGEST and Path(name).is_absolute() and not must_be_here:
                 log.warning(
                     "%s is too large to send, so the hosts must have it at that path.", word
                 )
@@ -70,13 +100,18 @@ class Files:
 
     def _add_imports(self, file: Path, place: Path, folder: Path) -> None:
         """The modules and packages beside a script that it imports, and those that they import."""
-        for name in sorted(_imported_by(file) - {*PACKAGES}):
-            inside = [x for x in _files_in(folder / name) if x.suffix == ".py"]
-            for module in [*_files_in(folder / f"{name}.py"), *inside]:
+        for name in sorted(_imported_by(file)):
+            parts = name.split(".")
+            named = [folder.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+            # A folder that is no package may share a library's name, as W&B's logs do.
+            packages = [x for x in named if (x / "__init__.py").is_file()]
+            paths = [*packages, *(x.with_suffix(".py") for x in named)] * (parts[0] not in PACKAGES)
+            for module in (x for path in paths for x in _files_in(path) if x.suffix == ".py"):
                 if (there := place / module.relative_to(folder)) not in self.found:
                     self.found[there] = module
                     self.named.append(os.path.relpath(there))
-                    self._add_imports(module, place, folder)
+                    with contextlib.suppress(InputError):  # The work may never import this one.
+                        self._add_imports(module, place, folder)
 
 
 def _imported_by(file: Path) -> set[str]:
@@ -85,8 +120,8 @@ def _imported_by(file: Path) -> set[str]:
     except SyntaxError as error:
         raise InputError(f"{file}, line {error.lineno}, is not Python ({error.msg}).") from None
     names = [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
-    names += [x.module for x in nodes if isinstance(x, ast.ImportFrom) and x.module and not x.level]
-    return {name.partition(".")[0] for name in names}
+    taken = (x for x in nodes if isinstance(x, ast.ImportFrom) and x.module and not x.level)
+    return {*names, *(f"{node.module}.{x.name}" for node in taken for x in node.names)}
 
 
 def _files_in(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

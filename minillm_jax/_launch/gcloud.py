@@ -31,10 +31,12 @@ class State(NamedTuple):
     reason: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Slice:
     name: str
     zone: str
+    is_new: bool = False
+    """Whether this command has requested it, so that it holds nobody else's work."""
 
     def __post_init__(self) -> None:
         for value in (self.name, self.zone):
@@ -56,6 +58,7 @@ class Slice:
 
     def create(self, flags: Sequence[str]) -> None:
         self._call("queued-resources", "create", self.name, f"--node-id={self.name}", *flags)
+        self.is_new = True
 
     def delete(self, *, with_its_vms: bool) -> None:
         self._call("queued-resources", "delete", self.name, *["--force"] * with_its_vms)

@@ -14,12 +14,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 from typing import Any
 
 ARCHIVE, LOG = Path("minillm-launch.tar"), Path("train.log")
 JOB, WORK, ENVIRONMENT = Path("minillm-job"), Path("minillm-work"), Path("minillm-env")
+REPLACED = Path("minillm-replaced")
 LOCK, BOOT = Path(".minillm-running"), Path("/proc/sys/kernel/random/boot_id")
 STARTED = re.compile(rb"^Training .* parameters on", re.MULTILINE)
 
@@ -29,8 +31,7 @@ def install(launch: str) -> None:
         if _is_running():
             sys.exit(f"Work is running on {os.uname().nodename} already; end it with --stop.")
         if ARCHIVE.exists():
-            shutil.rmtree(JOB, ignore_errors=True)
-            subprocess.run(["tar", "-xpf", ARCHIVE], check=True)  # Earlier outputs in WORK stay.
+            _unpack(launch)
     finally:
         ARCHIVE.unlink(missing_ok=True)  # It has the tokens.
     pins, uv = JOB / "source/minillm_jax/_launch/requirements.txt", ["python3", "-m", "uv"]
@@ -102,6 +103,26 @@ def stop(launch: str) -> None:
         os.kill(int((JOB / "pid").read_text()), signal.SIGTERM)
     while _is_running():
         time.sleep(0.5)
+
+
+def _unpack(launch: str) -> None:
+    """What the last launch sent goes. What the work has written stays, or is moved aside."""
+    sent = json.loads((JOB / "sent.json").read_text()) if (JOB / "sent.json").exists() else {}
+    for name, version in sent.items():
+        if _version(Path(name)) == version:
+            Path(name).unlink()
+    shutil.rmtree(JOB, ignore_errors=True)
+    with tarfile.open(ARCHIVE) as archive:
+        files = [Path(name) for name in archive.getnames() if WORK in Path(name).parents]
+    for file in filter(Path.exists, files):
+        (REPLACED / launch / file).parent.mkdir(parents=True, exist_ok=True)
+        file.rename(REPLACED / launch / file)
+    subprocess.run(["tar", "-xpf", ARCHIVE], check=True)
+    (JOB / "sent.json").write_text(json.dumps({str(file): _version(file) for file in files}))
+
+
+def _version(file: Path) -> list[int] | None:
+    return [file.stat().st_size, file.stat().st_mtime_ns] if file.is_file() else None
 
 
 def _status(launch: str) -> str:

@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,7 @@ from minillm_jax._base.errors import CheckFailed, InputError, log
 from minillm_jax._base.terminal import echo_text, tell
 from minillm_jax._launch import host
 from minillm_jax._launch.archive import Work, write_archive
-from minillm_jax._launch.gcloud import HOSTS_SCRIPT, GcloudFailed, Slice
+from minillm_jax._launch.gcloud import HOSTS_SCRIPT, GcloudFailed, Slice, State
 
 PAUSE = 30.0  # Seconds between two looks.
 GRACE = 10  # Looks. Google ends the work, or the connection, before it says that it took the slice.
@@ -37,15 +37,16 @@ def launch(
             if retry:
                 log.warning("The slice was interrupted. This is retry %d of %d.", retry, retries)
             if creation:
-                _bring_up(slice_, creation)
+                _bring_up(slice_, creation, is_patient=bool(retry))
             if (ending := _attempt(slice_, files, name, follows)) != "interrupted":
                 return ending
     raise CheckFailed("The slice was interrupted, and no retry is left. The same command resumes.")
 
 
-def _bring_up(slice_: Slice, creation: Sequence[str]) -> None:
+def _bring_up(slice_: Slice, creation: Sequence[str], is_patient: bool) -> None:
     has_asked, before = False, None
-    while (state := slice_.state()).name != "ACTIVE":
+    # If the very first call fails, the cause is likelier a missing login than a passing fault.
+    while (state := _tried(slice_.state, is_patient or bool(before))).name != "ACTIVE":
         if state.name != before:
             log.info("%s is %s.", slice_.name, state.name.lower().replace("_", " "))
         has_asked, before = has_asked or state.name in WAITING, state.name
@@ -61,6 +62,16 @@ def _bring_up(slice_: Slice, creation: Sequence[str]) -> None:
                 slice_.delete(with_its_vms=False)
             slice_.create(creation)
             has_asked = True
+
+
+def _tried(ask: Callable[[], State], is_patient: bool) -> State:
+    for _ in range(GRACE * is_patient):
+        try:
+            return ask()
+        except GcloudFailed as error:
+            log.warning("%s", error)
+            time.sleep(PAUSE)
+    return ask()
 
 
 def _attempt(slice_: Slice, files: Sequence[Path], launch: str, follows: bool) -> Ending:
@@ -114,7 +125,11 @@ def _ending_of_the_work(slice_: Slice, launch: str, hosts: set[str]) -> Ending:
         return "interrupted"
     if "running" in hosts and hosts <= {"running", "0"}:
         return "running"
-    printed = slice_.run("output", launch)
+    try:
+        printed = slice_.run("output", launch)
+    except GcloudFailed as error:
+        log.warning("%s", error)
+        printed = ""
     if hosts == {"0"}:
         echo_text(printed)
         return "finished"

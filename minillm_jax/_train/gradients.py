@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from minillm_jax._data.batches.batch import Batch
 from minillm_jax._model.skeleton import Arrays, Skeleton, from_stored, to_stored
+from minillm_jax._ops.sharding import parameter_sharding
 from minillm_jax._train.objective import Objective, Outcome
 from minillm_jax._train.state import TrainState
 from minillm_jax.losses import Scalar
@@ -22,19 +24,32 @@ Found = tuple[tuple[Scalar, Outcome], Arrays]
 
 
 def loss_and_gradients(
-    objective: Objective, state: TrainState, batch: Batch, key: PRNGKeyArray
+    objective: Objective,
+    state: TrainState,
+    batch: Batch,
+    key: PRNGKeyArray,
+    differentiate: bool = True,
 ) -> Found:
-    """The module's variables pass from each microbatch to the next."""
+    """The module's variables pass from each microbatch to the next.
+
+    A caller that takes its own derivative must not `differentiate`: our kernels allow only one.
+    """
+    summed = functools.partial(_summed, objective, state, batch, key, differentiate=differentiate)
     if objective.execution.sums_locally:
         # The caller's code may bar it: with a variable that it changes, such as a batch norm's
         # statistics, or with an operation that has no rule for vmap.
         with contextlib.suppress(ValueError, NotImplementedError):
-            return _summed(objective, state, batch, key, objective.execution.mesh_shape.data)
-    return _summed(objective, state, batch, key, replicas=1)
+            return summed(replicas=objective.execution.mesh_shape.data)
+    return summed(replicas=1)
 
 
 def _summed(
-    objective: Objective, state: TrainState, batch: Batch, key: PRNGKeyArray, replicas: int
+    objective: Objective,
+    state: TrainState,
+    batch: Batch,
+    key: PRNGKeyArray,
+    replicas: int,
+    differentiate: bool,
 ) -> Found:
     execution, weights = objective.execution, state.trainable(objective.frozen)
     microbatches, total = execution.microbatches, objective.mean.count(batch)
@@ -53,7 +68,8 @@ def _summed(
     if replicas > 1:
         # Each replica differentiates a copy of its own. Left to itself, the compiler would send
         # every microbatch's gradients, and those of a tied table twice.
-        weights = jax.tree.map(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), weights)
+        copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), weights)
+        weights = _split_as_weights(copies, objective)
         inside = dataclasses.replace(execution, is_replica=True)
         of_a_part = dataclasses.replace(objective, execution=inside)
         function, count = _on_each_replica(function, objective.skeleton), jax.vmap(count)
@@ -61,10 +77,14 @@ def _summed(
     def of_microbatch(variables: Arrays, rows: Batch, key: PRNGKeyArray) -> Found:
         if replicas > 1:
             rows = jax.tree.map(lambda x: x.reshape(replicas, -1, x.shape[1]), rows)
-        loss, back, outcome = jax.vjp(
-            lambda weights: function(weights, variables, rows, key), weights, has_aux=True
-        )
-        [gradients], metrics = back(jnp.ones_like(loss)), outcome.metrics
+        of_weights = functools.partial(function, variables=variables, rows=rows, key=key)
+        if differentiate:
+            loss, back, outcome = jax.vjp(of_weights, weights, has_aux=True)
+            [gradients] = back(jnp.ones_like(loss))
+        else:
+            (loss, outcome), gradients = of_weights(weights), {}
+        gradients = _split_as_weights(gradients, objective) if replicas > 1 else gradients
+        metrics = outcome.metrics
         if objective.has_own_loss:  # Its mean over rows in which nothing counts may be NaN.
             is_empty = (count(rows) == 0) & (jnp.isnan(loss) | (total != 0))
             loss, metrics, gradients = _zero_if(is_empty, (loss, metrics, gradients))
@@ -74,7 +94,8 @@ def _summed(
         (loss, outcome), gradients = of_microbatch(state.variables, batch, key)
     else:
         inputs = _in_microbatches(objective, batch), jax.random.split(key, microbatches)
-        (loss, outcome), gradients = _accumulated(of_microbatch, weights, state.variables, inputs)
+        like = weights if differentiate else {}
+        (loss, outcome), gradients = _accumulated(of_microbatch, like, state.variables, inputs)
     if replicas == 1:
         return (loss, outcome), gradients
 
@@ -85,6 +106,20 @@ def _summed(
 
     loss, metrics, gradients = jax.tree.map(over_replicas, (loss, outcome.metrics, gradients))
     return (loss, outcome._replace(metrics=metrics)), gradients
+
+
+def _split_as_weights(of_replicas: Arrays, objective: Objective) -> Arrays:
+    """Each replica's array, on its own devices. Left alone, FSDP's parts could be kept whole."""
+    mesh, slots = objective.execution.mesh, objective.skeleton.weights
+    assert mesh is not None
+
+    def layout(name: str) -> NamedSharding:
+        own = parameter_sharding(mesh, slots[name].axes, slots[name].shape).spec
+        return NamedSharding(mesh, PartitionSpec("data", *own))
+
+    return {
+        name: jax.lax.with_sharding_constraint(x, layout(name)) for name, x in of_replicas.items()
+    }
 
 
 def _on_each_replica(

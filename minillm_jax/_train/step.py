@@ -73,7 +73,7 @@ def train_step(
 
     def loss_at(weights: Arrays) -> Scalar:
         moved = state._replace(weights=state.weights | weights)
-        return loss_and_gradients(step.objective, moved, batch, key)[0][0]
+        return loss_and_gradients(step.objective, moved, batch, key, differentiate=False)[0][0]
 
     if step.optimizer.is_ours:
         extras: dict[str, Any] = {"steps_done": steps_done, "lr": lr}

@@ -193,6 +193,9 @@ def test_a_data_set_on_the_hub(monkeypatch):
         assert prepare("owner/set") == ["AB", "V"]
         assert prepare("owner/set@v1/f*/*.jsonl") == ["B"]
         assert "did not supply" in prepare("owner/other", code=2)
+        with monkeypatch.context() as patch:  # No folder can be made under a file.
+            patch.setenv("HF_ASSETS_CACHE", str(Path("store/store.json").absolute()))
+            assert prepare("owner/set@v1/f*/*.jsonl") == ["B"]
         said = finish(start("inspect owner/gated"), 2)
         assert all(x in said for x in ("is gated", "Please log in", "hf auth login"))
         train = (

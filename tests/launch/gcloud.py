@@ -89,6 +89,8 @@ def main():
     if state is None:
         return "ERROR: (gcloud.compute.tpus) NOT_FOUND: Resource was not found"
     if flags.verb == "queued-resources describe":
+        if happened("hiccup"):
+            return "ERROR: (gcloud.compute.tpus) UNAVAILABLE: Try again"
         if state["state"] in NEXT:
             failure = {"failedData": {"error": {"message": "Quota exceeded"}}}
             (CLOUD / "state").write_text(

@@ -58,9 +58,11 @@ def test_a_command_takes_the_files_that_it_names_and_no_others(cloud):
     write_files(
         {
             "run.toml": f'module = "{home}/lib/model.py:Net"\nchat_template = "chat.jinja"',
-            "../lib/model.py": "import os, layers\nfrom parts.mlp import MLP",
+            "../lib/model.py": "import os, layers, wandb\nfrom parts import mlp",
             **{"../lib/layers.py": "def f():\n  import rope", "../lib/rope.py": "import layers"},
-            **dict.fromkeys(["../lib/parts/mlp.py", "../lib/unused.py", "../lib/parts/a.bin"], ""),
+            **dict.fromkeys(
+                ["../lib/parts/mlp.py", "../lib/unused.py", "../lib/wandb/run/old.py"], ""
+            ),
             **dict.fromkeys(["chat.jinja", "text/a.txt", "text/.env", "demo/notes", "b-1.txt"], ""),
         },
     )
@@ -71,6 +73,14 @@ def test_a_command_takes_the_files_that_it_names_and_no_others(cloud):
         f"project/{x}" for x in ("b-1.txt", "chat.jinja", "run.toml", "text/a.txt")
     ]
     assert command[2:] == [*flags, "--out", "gs://b/run", "--module", "../lib/model.py:Net"]
+
+
+def test_a_checkpoint_and_token_files_take_what_is_read_beside_them(cloud):
+    needed = ["a.bin", "a.idx", "b.bin", "b.idx", "model.pt", "model.tokenizer.json"]
+    write_files(dict.fromkeys([*needed, "model.log", "llama/notes"], ""))
+    found, _ = sent("eval", "--json", "model.pt", "--layout", "llama", "--data", "a.bin", "b")
+    assert found == [f"project/{x}" for x in needed]
+    assert sent("generate", "--prompt=llama", "owner/name")[0] == []
 
 
 def test_a_script_takes_single_files_and_what_it_is_sent(cloud):
@@ -87,6 +97,10 @@ def test_a_script_takes_single_files_and_what_it_is_sent(cloud):
         (f"{CREATE} absent.py", "There is no absent.py"),
         (f"{CREATE} broken.py", "line 1, is not Python"),
         (f"{CREATE} --data big --out gs://b/run", "put it in a bucket"),
+        (f"{CREATE} --data corpsu --out gs://b/run", "There is no corpsu"),
+        (f"{CREATE} --module modle.py:Net --out gs://b/run", "There is no modle.py"),
+        (f"{CREATE} --module pkg.model:Net --out gs://b/run", "as FILE.py:NAME"),
+        (f"{CREATE} eval gs://b/run --data gs://b/data --bogus", "bogus"),
         (f"{CREATE} --out run", "would be lost with the slice"),
         (f"{CREATE} --retries 1 --out /disk/run", "would be lost with the slice"),
         (f"{CREATE} --out gs://b/run --steps -1", "steps is -1"),
@@ -172,6 +186,31 @@ def test_a_slice_is_made_again_only_after_a_preemption_and_only_so_often(
 def test_delete_leaves_nothing_to_pay_for(cloud, script, minillm):
     minillm(f"{CREATE} --delete {script} finish")
     assert not (cloud.root / "state").exists()
+
+
+def test_delete_also_takes_a_new_slice_on_which_nothing_could_start(cloud, script, minillm):
+    python3 = cloud.root / "bin/python3"
+    python3.write_text(python3.read_text().replace('echo "$@" >> installed', "exit 1"))
+    assert "this failed: python3 -m pip" in minillm(f"{CREATE} --delete {script}", code=2).err
+    assert not (cloud.root / "state").exists()
+
+
+def test_a_launch_removes_what_the_last_one_sent_and_nothing_that_it_wrote(cloud, script, minillm):
+    cloud.make_active()
+    write_files(dict.fromkeys(["text/a", "text/bad", "text/rows"], "mine"))
+    minillm(f"{LAUNCH} --send text {script} finish")
+    work = cloud.root / "host-0/minillm-work"
+    write_files({work / "text/rows": "appended", work / "result": "kept"})
+    Path("text/bad").unlink()
+    minillm(f"{LAUNCH} --send text {script} - finish")
+    assert {x.name: x.read_text() for x in work.glob("text/*")} == {"a": "mine", "rows": "mine"}
+    [aside] = work.parent.glob("minillm-replaced/*/minillm-work/text/*")
+    assert (aside.read_text(), (work / "result").read_text()) == ("appended", "kept")
+
+
+def test_a_passing_fault_of_gcloud_does_not_end_the_wait(cloud, script, minillm):
+    (cloud.root / "hiccup").touch()
+    assert "UNAVAILABLE" in minillm(f"{CREATE} {script} finish").err
 
 
 def test_a_request_that_fails_is_not_made_again(cloud, script, minillm):

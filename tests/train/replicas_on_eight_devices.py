@@ -1,5 +1,6 @@
 """The caller's code, where each replica sums its own gradients. Run by test_sharding.py."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -58,6 +59,23 @@ def of_dropout(model, batch):
     return model(batch.tokens).mean(), {f"kept {n}": 4 * kept[n] for n in range(16)}
 
 
+class Wide(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(97, 512, rngs=rngs)
+        self.layers = nnx.List(nnx.Linear(512, 512, rngs=rngs) for _ in range(8))
+
+    def __call__(self, tokens):
+        return self.embed.attend(nnx.Sequential(*self.layers)(self.embed(tokens)))
+
+
+def temporaries(sums_locally):
+    given = {"batch_size": 32, "seq_len": 8, "mesh": "data=2,fsdp=4", "microbatch_size": 1}
+    job = resolve(given, model=Wide())
+    step = job.step(dataclasses.replace(place(job, jax.devices()), sums_locally=sums_locally))
+    return step.trace((32, 8), False).lower().compile().memory_analysis().temp_size_in_bytes
+
+
 def found(model, loss_fn, batch, mesh, microbatch_size):
     given = {"batch_size": 32, "seq_len": 8, "mesh": mesh, "microbatch_size": microbatch_size}
     job = resolve(given, model=model, loss_fn=loss_fn)
@@ -93,6 +111,7 @@ def main():
     results["batch norm"] = max(jax.tree.leaves(jax.tree.map(error, *pairs)))
     ((_, outcome), _), _ = found(Net(Counter), None, batch, "data=8", 2)
     results["rows"] = int(outcome.variables["extra.rows"])
+    results["memory"] = temporaries(True) / temporaries(False)
     Path("results.json").write_text(json.dumps(results))
 
 

@@ -196,6 +196,13 @@ def test_a_subclasss_own_loss_is_used_and_remembered(minillm):
 
 
 @pytest.mark.slow
+def test_a_line_search_can_differentiate_the_loss_through_our_kernels():
+    options = {"model": sharp_model(), "optimizer": optax.lbfgs(), "microbatch_size": 1}
+    train(**options, batches=lambda _: random_tokens(2, 9), out="run", steps=2)
+    assert metrics("run")[1] < metrics("run")[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -71,3 +71,4 @@ def test_the_callers_code_gives_the_same_where_each_replica_sums_its_own_gradien
     leaves_the_same_keys, sent, shares_kept = results["dropout"]
     assert leaves_the_same_keys and sent < 1.1 * once and len(shares_kept) > 2
     assert results["batch norm"] < 1e-5 and results["rows"] == 32
+    assert results["memory"] < 1.5  # FSDP's parts stay parts.
