@@ -17,17 +17,20 @@ PACKAGES = ("minillm_jax", "bridge")
 LARGEST = 2**30  # Bytes in all. Each host gets a copy of its own, after every preemption too.
 ALWAYS_PATHS = ("--config", "--chat-template", "--data", "--validation-data", "--cooldown-from")
 NAMING_FILES = (*ALWAYS_PATHS, "--module", "--layout", "--tokenizer", "--init", "--base")
-WITH_A_MODEL = (*SIDECAR_NAMES, "config.json", "params.json", "model_config.yaml")
-READ_BESIDE = {
+# The files next to one, without which our commands would read it otherwise.
+WITH_TOKENS = {
     "": ("{name}.bin", "{name}.idx"),  # Megatron's own flag takes no ending.
+    ".bin": ("{stem}.idx",),
     ".idx": ("{stem}.bin",),
     ".ds": ("{name}.index", "{name}.metadata"),
-    **dict.fromkeys(
-        (".bin", ".pt", ".pth", ".ckpt", ".safetensors"),
-        ("{stem}.idx", *WITH_A_MODEL, *(f"{{stem}}.{name}" for name in SIDECAR_NAMES)),
-    ),
 }
-"""By a file's ending, those next to it without which our commands would read it otherwise."""
+WITH_A_MODEL = (
+    *SIDECAR_NAMES,
+    *(f"{{stem}}.{name}" for name in SIDECAR_NAMES),
+    "config.json",
+    "params.json",
+)
+WITH_FLAG = {"--tokenizer": SIDECAR_NAMES, "--init": WITH_A_MODEL, "--base": WITH_A_MODEL}
 
 
 class Files:
@@ -56,8 +59,8 @@ class Files:
             return self.add(value, must_be_here=not Path(value).is_absolute()) if is_code else value
         name = Path(value).expanduser()
         for file in [Path(x) for x in glob.glob(str(name), recursive=True)] or [name]:  # noqa: PTH207
-            beside = SIDECAR_NAMES if flag == "--tokenizer" else READ_BESIDE.get(file.suffix, ())
-            for pattern in () if file.is_dir() or not file.parent.is_dir() else beside:
+            beside = WITH_FLAG.get(flag, ()) if file.is_file() else ()
+            for pattern in () if file.is_dir() else beside or WITH_TOKENS.get(file.suffix, ()):
                 self.add(str(file.with_name(pattern.format(name=file.name, stem=file.stem))))
         if not name.exists() and _is_file(f"{name}.idx"):
             return os.path.relpath(name)
@@ -66,8 +69,13 @@ class Files:
 
     def of_script(self, words: Sequence[str]) -> list[str]:
         """Nothing says what a script's arguments mean, so only single files are taken."""
-        parts = map(_flag_and_value, words)
-        return [start + (self.add(x) if _is_file(_split(x)[0]) else x) for start, x in parts]
+
+        def sent(value: str) -> str:
+            if not _is_file((file := _split(value))[0]):
+                return value
+            return self.add(value) if file[1] else self.of_flag("--data", value)
+
+        return [start + sent(value) for start, value in map(_flag_and_value, words)]
 
     def add(self, word: str, must_be_here: bool = False) -> str:
         """Takes what a path, a pattern or FILE.py:NAME names, and returns it as a relative one."""

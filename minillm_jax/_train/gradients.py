@@ -38,7 +38,7 @@ def loss_and_gradients(
     if objective.execution.sums_locally:
         # The caller's code may bar it: with a variable that it changes, such as a batch norm's
         # statistics, or with an operation that has no rule for vmap.
-        with contextlib.suppress(ValueError, NotImplementedError):
+        with contextlib.suppress(Exception):  # A fault of any other kind is met again below.
             return summed(replicas=objective.execution.mesh_shape.data)
     return summed(replicas=1)
 

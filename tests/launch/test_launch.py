@@ -81,6 +81,8 @@ def test_a_checkpoint_and_token_files_take_what_is_read_beside_them(cloud):
     found, _ = sent("eval", "--json", "model.pt", "--layout", "llama", "--data", "a.bin", "b")
     assert found == [f"project/{x}" for x in needed]
     assert sent("generate", "--prompt=llama", "owner/name")[0] == []
+    write_files({"a.py": "", "config.json": "private"})
+    assert sent("a.py", "a.bin")[0] == ["project/a.bin", "project/a.idx", "project/a.py"]
 
 
 def test_a_script_takes_single_files_and_what_it_is_sent(cloud):
