@@ -1,5 +1,6 @@
 """Lowers the trainer's step for a GPU or a TPU, on 8 CPU devices, and writes each program out."""
 
+import dataclasses
 import itertools
 import math
 import sys
@@ -53,8 +54,8 @@ TUNED = Case(settings=(("attention_block", 384), ("fused_backward", True)))
 
 def lowered(case, platform):
     shape = config(context_len=TIME, head_dim=case.head_dim, dropout=case.dropout)
+    shape = dataclasses.replace(shape, windows=(0, case.window) if case.window else ())
     model = Decoder(shape, rngs=nnx.Rngs(0))
-    model.layers[1].attention.window = case.window
     given = {"batch_size": 16, "mesh": case.mesh, "precision": case.precision}
     job = resolve(given | dict(case.settings), model=model)
     devices = [DEVICES[platform]] * math.prod(MeshShape.parse(case.mesh))

@@ -56,6 +56,7 @@ def test_under_mpirun_every_gpu_is_used_once():
     ["parity run", "match --jax-module a.py:A --torch-module a.py:B --out a.toml"],
 )
 def test_what_cannot_run_on_a_slice_is_refused_at_once(line, minillm, monkeypatch):
+    pytest.importorskip("torch")
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost,localhost")
     monkeypatch.setitem(jax.config._value_holders, "jax_platforms", mock.Mock(value=None))
     assert "would wait for its others forever" in minillm(line, code=2).err

@@ -77,7 +77,7 @@ def test_decoding_bfloat16_weights_makes_no_float32_copy_of_them():
     model = jax.tree.map(lambda weight: weight.astype("bfloat16"), sharp_model(shape))
     sampler, cache = Sampler(), model.new_cache(1, 16)
     arguments = nnx.flatten(model), cache, sampler.start(random_tokens(1, 3), 4096, 0), 8, sampler
-    program = generation._decode.lower(*arguments, execution_for(model, None)).compile()
+    program = generation._decode.lower(*arguments, execution_for(model, None), 1).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 192 * 1024
 
 
