@@ -24,12 +24,13 @@ import os, pathlib, sys, time
 cloud, host = pathlib.Path(os.environ["CLOUD"]), pathlib.Path.home().name
 with open(cloud / f"starts-{host}", "a") as starts:
     starts.write("x")
-event = sys.argv[len((cloud / f"starts-{host}").read_text())]
+mine = (cloud / f"starts-{host}").read_text()
+event = sys.argv[len(mine)]
 if event in ("finish", "fail"):
     print("the result")
     sys.exit(event == "fail" and "error: no data")
 print("Training 9 parameters on 8 x TPU", file=sys.stderr)
-while not all((cloud / f"starts-host-{n}").exists() for n in (0, 1)):
+while [x.read_text() for x in cloud.glob("starts-*")] != [mine] * 2:
     time.sleep(0.1)
 time.sleep(1)
 if host == "host-0":
