@@ -1,8 +1,9 @@
 """Compares gradients without names: a weight's counterparts are those that hold its values."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from bridge._compare.reference import Reference, floors
 from bridge._compare.report.findings import Row
-from bridge._compare.sides.inputs import Inputs, is_float
+from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
-from bridge._compare.sides.outputs import Pair, pick, ruled_out
+from bridge._compare.sides.outputs import Pair, pick, within
+from bridge._compare.sides.rounding import unwatched
 from bridge._compare.sides.torch_side import Original, steady
+from bridge._compare.sides.tree import is_float
 from bridge._files.tensors import on_host
 from minillm_jax._base.errors import InputError, require
 
@@ -33,22 +36,19 @@ def gradient_rows(
     The loss is a random projection of the outputs, so it misses none of them.
     """
     random = np.random.default_rng(seed)
-    directions = {
-        pair: random.standard_normal(output.shape, np.float32) * ~ruled_out(output)
-        for pair, output in reference.expected.items()
-        if is_float(output)
-    }
+    directions = reference.directions(random)
     require(directions, "Gradients need an output of floats.")
     parameters = {
         name: w for name, w in original.module.named_parameters() if w.is_floating_point()
     }
     weights = {name: on_host(weight) for name, weight in parameters.items()}
     our_weights, our_gradients, our_inputs = _in_jax(port, inputs, directions)
+    used = [w for w, g in zip(our_weights, our_gradients, strict=True) if np.asarray(g).any()]
     keys = _Keys(weights, our_weights, random)
 
     def in_torch() -> list[Any]:
-        of_weights, of_inputs = _in_torch(original, parameters, inputs, directions)
-        with torch.utils._python_dispatch._disable_current_modes():
+        of_weights, of_inputs = torch_gradients(original, parameters, inputs, directions)
+        with unwatched():
             sums = keys.sums(weights.values(), map(on_host, of_weights))
             return [*sums, *(on_host(one).astype(np.float64) for one in of_inputs)]
 
@@ -70,8 +70,35 @@ def gradient_rows(
         tolerance = 2 * judge.margin * floor if judge.rtol is None else judge.rtol
         measured = floor if judge.rtol is None else None
         rows.append(Row("gradient", name, _apart(ours, theirs) / size, tolerance, None, measured))
+    if port.tree.weights:  # A closure's constants are not what an optimizer would be given.
+        tied = _tied_on_one_side(keys, weights, our_weights, used)
+        rows = [
+            Row(x.level, x.name, math.inf, x.tolerance, note=tied[x.name]) if x.name in tied else x
+            for x in rows
+        ]
     partly = [f"a row of {name}" for name in keys.of if _has_a_zero_row(weights[name])]
     return rows, [name for name in weights if name not in keys.of] + partly
+
+
+def _tied_on_one_side(
+    keys: "_Keys", theirs: Mapping[str, np.ndarray], ours: list[Any], used: list[Any]
+) -> dict[str, str]:
+    """Sums of gradients agree however many copies share them, so the copies are counted."""
+    there, here = keys.counts(theirs.values()), keys.counts(ours)
+    more, fewer, found = keys.counts(used) - there, there - here, {}
+    for name in sorted(keys.of, key=lambda name: -theirs[name].size):
+        own = keys.drawn[name]
+        if len(own) < 4 or np.maximum(more[own], fewer[own]).max() < 1:
+            continue
+        counts = keys.counts([theirs[name]])
+        extra, lacking = (int(np.quantile(x[own] / counts[own], 0.1)) for x in (more, fewer))
+        if extra > 0:
+            found[name] = f"is one tensor in PyTorch, and {1 + extra} separate weights in JAX"
+            more -= extra * counts
+        elif lacking > 0 and np.median(here[own]) > 0:
+            found[name] = "is a tensor of its own in PyTorch, and shares a weight in JAX"
+            fewer -= counts
+    return found
 
 
 def _has_a_zero_row(weight: np.ndarray) -> bool:
@@ -96,16 +123,19 @@ class _Keys:
         self.values = np.unique(np.concatenate([np.zeros(0, np.float32), *drawn.values()]))
         self._may_hold = np.zeros(BUCKETS, bool)
         self._may_hold[self.values.view(np.uint32) % BUCKETS] = True
-        there, here = (self._totals(side, None) for side in (theirs.values(), ours))
+        there, here = self.counts(theirs.values()), self.counts(ours)
+        self.drawn = {name: np.searchsorted(self.values, one) for name, one in drawn.items()}
         self.of = {}
-        for name, values in drawn.items():
-            keys = np.searchsorted(self.values, values)
+        for name, keys in self.drawn.items():
             if (there[keys] == 1).sum() >= len(keys) / 4:  # Then no other weight blurs this one.
                 keys = keys[there[keys] == 1]
             copies = here[keys] / there[keys]
             # A value that turns up more often than the rest is in some constant too, by chance.
             if len(keys) and (usual := np.quantile(copies, 0.5, method="lower")) > 0:
                 self.of[name] = keys[copies == usual]
+
+    def counts(self, weights: Iterable[np.ndarray]) -> np.ndarray:
+        return self._totals(weights, None)
 
     def sums(self, weights: Iterable[np.ndarray], gradients: Iterable[Any]) -> list[np.ndarray]:
         totals = self._totals(weights, iter(gradients))
@@ -148,7 +178,9 @@ def _in_jax(
             constants = len(closed.consts)
             results = jax.core.eval_jaxpr(closed.jaxpr, arrays[:constants], *arrays[constants:])
             terms = zip(results, directions.values(), strict=True)
-            return sum(jnp.where(way != 0, result * way, 0).sum() for result, way in terms)
+            return sum(
+                jnp.where(way != 0, within(result, way) * way, 0).sum() for result, way in terms
+            )
 
         with jax.default_matmul_precision("highest"):
             gradients = jax.grad(loss)([jnp.asarray(given[index]) for index in places])
@@ -161,19 +193,23 @@ def _in_jax(
 
 
 @torch.enable_grad()
-def _in_torch(
+def torch_gradients(
     original: Original,
     parameters: Mapping[str, Tensor],
     inputs: Inputs,
     directions: Mapping[Pair, np.ndarray],
+    hook: Callable[[str, Tensor], Tensor] | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
+    """Of the parameters and of the inputs. `hook` may replace each parameter's as it comes."""
     tensors = original.tensors(inputs)
     wanted = [*parameters.values(), *(x.requires_grad_() for x in tensors if x.is_floating_point())]
     with contextlib.ExitStack() as stack:
         stack.enter_context(steady(original.module))
-        for weight in parameters.values():
+        for name, weight in parameters.items():
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_()
+            if hook:
+                stack.enter_context(weight.register_hook(functools.partial(hook, name)))
         output = original(inputs, [x.clone() for x in tensors])  # It may write to its inputs.
         results = [(pick(output, pair.torch), way) for pair, way in directions.items()]
         terms = [

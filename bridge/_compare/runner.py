@@ -4,21 +4,29 @@ from typing import Any
 
 import numpy as np
 
+from bridge._compare.blame import find_the_place, note_the_spread
 from bridge._compare.gradients import gradient_rows
 from bridge._compare.reference import Reference
 from bridge._compare.report.figures import logit_figures
 from bridge._compare.report.findings import Findings
 from bridge._compare.report.report import Report
-from bridge._compare.sides.inputs import Inputs, is_float
+from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair, paired, pick, ruled_out
 from bridge._compare.sides.torch_side import Original, steady
+from bridge._compare.sides.tree import is_float
 from bridge._compare.stock.check import StockCheck
-from bridge._compare.trace.locate import locate
 from bridge._compare.trace.program import Program
 from bridge._compare.trace.torch_trace import trace
+from bridge._compare.trace.values import Watch
 from bridge._files.tensors import on_host
 from minillm_jax._base.errors import some_of
+
+BATCH_NORM = {
+    True: "BatchNorm uses the batch's statistics, since the module is in train() mode.",
+    False: "BatchNorm uses its running statistics, since the module is in eval() mode.",
+    None: "Some BatchNorm layers are in train() mode and some in eval(), as in the module.",
+}
 
 
 def compare(
@@ -30,6 +38,7 @@ def compare(
     rtol: float | None = None,
     gradients: bool = False,
     seed: int = 0,
+    locating: bool = True,
 ) -> Report:
     """Runs both sides once, judges their outputs, and follows the values if those differ."""
     inputs = as_the_module_takes(original, inputs)
@@ -49,6 +58,8 @@ def compare(
     ours = port(inputs)
     pairs, alone = paired(ours, theirs)
     reference = Reference(original, inputs, theirs, pairs, rtol)
+    report._pairs = pairs
+    report._is_finite = not any(np.isnan(x).any() for x in reference.expected.values())
     found = [pick(ours, pair.jax) for pair in pairs]
     if stock and stock.diagnose(report, ours, theirs, calls, lambda: reference.floors[pairs[0]]):
         if gradients or stock.train_steps:
@@ -60,13 +71,18 @@ def compare(
 
     report.rows = reference.rows(found)
     if alone:
-        report.blind_spots.append(f"These outputs were not compared: {some_of(alone)}.")
+        names = some_of([name.partition(" (")[0] for name in alone], 3)
+        report.add_blind_spot(names, f"These outputs were not compared: {some_of(alone)}.")
+    _add_conditions(report, original, reference, found)
+    found = [reference.counted(*two) for two in zip(pairs, found, strict=True)]
     _add_figures(report, original, inputs, reference, found[0])
     _add_advice(report, reference, found)
-    if not report.ok:
-        failed = [pair for pair, row in zip(pairs, report.rows, strict=True) if not row.ok]
-        find_the_place(report, port, original, inputs, failed)
-    elif gradients:
+    if not report.ok and locating:
+        failed = [place for place, row in enumerate(report.rows) if not row.ok]
+        first, tolerance = failed[0], report.rows[failed[0]].tolerance
+        note_the_spread(report, inputs, found[first], reference.expected[pairs[first]], tolerance)
+        find_the_place(report, port, original, inputs, [pairs[place] for place in failed])
+    elif report.ok and gradients:
         _add_gradients(report, port, original, inputs, reference, seed)
     return report
 
@@ -75,22 +91,6 @@ def as_the_module_takes(original: Original, inputs: Inputs) -> Inputs:
     """Floats in the module's dtype, so that both sides start from the same numbers."""
     arrays = zip(inputs.arrays, original.tensors(inputs), strict=True)
     return inputs.holding([on_host(tensor) if is_float(own) else own for own, tensor in arrays])
-
-
-def find_the_place(
-    report: Findings, port: Port, original: Original, inputs: Inputs, failed: list[Pair]
-) -> None:
-    try:
-        program = Program.of(port, inputs, failed)
-        ours = program.values(port.tree.weights)
-    except Exception as error:  # The verdict stands, whatever keeps JAX from tracing the port.
-        report.notes.append(
-            "The place could not be found, since JAX cannot trace the port "
-            f"({type(error).__name__}: {str(error).splitlines()[0]})."
-        )
-        return
-    theirs = trace(original, inputs, failed)
-    locate(report, theirs, [*theirs.outputs.values()], ours, [*program.outputs.values()])
 
 
 def _add_source_lines(
@@ -115,11 +115,17 @@ def _add_gradients(
     rows, unpaired = gradient_rows(port, original, inputs, reference, seed)
     report.rows += rows
     if unpaired:
-        report.blind_spots.append(
-            f"The gradients of {some_of(unpaired, 3)} were not compared: their values are whole "
-            "numbers, or the port does not hold them."
+        subject = f"gradients of {some_of(unpaired, 3)}"
+        report.add_blind_spot(
+            f"the {subject}",
+            f"The {subject} were not compared: their values are whole numbers, or the port does "
+            "not hold them.",
         )
     if report.ok:
+        return
+    if untied := next((row for row in rows if not row.ok and row.note), None):
+        report.first_divergence = untied.name.rpartition(".")[0]
+        report.cause = "a weight is tied on one side only, so the two train differently"
         return
     theirs = trace(original, inputs, [*reference.expected])
     uses = theirs.first_uses
@@ -129,9 +135,26 @@ def _add_gradients(
     report.first_divergence = theirs.values[last].path if last >= 0 else ""
     if last >= 0:
         report.torch_source = theirs.values[last].source
-        ours = Program.of(port, inputs, [*reference.expected]).values(port.tree.weights).values()
+        program = Program.of(port, inputs, [*reference.expected])
+        ours = program.values(port.tree.weights, Watch()).values()
         twins = (v for v in ours if v.sketch is not None and last in theirs.twins.of(v.sketch))
         report.jax_source = next((twin.source for twin in twins), None)
+
+
+def _add_conditions(
+    report: Findings, original: Original, reference: Reference, found: list[Any]
+) -> None:
+    if original.norm_modes:
+        report.conditions.append(BATCH_NORM[original.batch_statistics])
+    if reference.mask:
+        report.conditions.append(f"The padding that {reference.mask.name} marks is left out.")
+    for pair, output in zip(reference.expected, found, strict=True):
+        if extra := reference.extra_logits(pair, np.shape(output)):
+            report.add_blind_spot(
+                f"the port's last {extra} logits",
+                f"The port has {extra} more logits than the module, which were not compared. Cut "
+                "them off or mask them before a softmax.",
+            )
 
 
 def _add_figures(
@@ -142,8 +165,7 @@ def _add_figures(
     by_token = expected.ndim == 3 and any(ids.shape == expected.shape[:2] for ids in inputs.ids)
     if by_token and np.shape(found) == expected.shape and not ruled_out(expected).any():
         figures, report.error_by_position = logit_figures(found, expected)
-        tables = (getattr(part, "num_embeddings", 0) for part in original.module.modules())
-        if pair.name == "logits" or expected.shape[-1] in tables:
+        if pair.name == "logits" or expected.shape[-1] in original.vocabularies:
             report.logits = figures
 
 

@@ -16,7 +16,8 @@ from minillm_jax._io.paths import to_json
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-def read_safetensors(path: Path) -> Lazy:
+def read_safetensors(path: Path, only_floats: bool = False) -> Lazy:
+    """`only_floats` passes over counters and masks, which would be refused."""
     try:
         with safetensors.safe_open(path, "np") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -30,6 +31,7 @@ def read_safetensors(path: Path) -> Lazy:
             tuple(shape), usable_dtype(dtype, name, path), functools.partial(_read, path, name)
         )
         for name, (shape, dtype) in found.items()
+        if not (only_floats and dtype in ("I64", "BOOL"))
     }
 
 

@@ -11,8 +11,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bridge._layouts.rule import Rule, fits
+from bridge._layouts.rule import fits
 from bridge._match.clues import Clue
+from bridge._match.forms import Forms
+from bridge._match.formula import Formula
 from bridge._match.names import NUMBER, without_numbers
 from bridge._match.stages import Slot
 from minillm_jax._base.errors import InputError
@@ -22,20 +24,22 @@ WINDOW = 8
 """The two sides use their weights in nearly the same order: within this many, as a rule."""
 MOST_JOINED = 4
 
-Chosen = Mapping[Slot, Rule | None]
+Chosen = Mapping[Slot, Formula | None]
 """None keeps the port's own values."""
 
 
 class Candidates:
-    def __init__(self, shapes: Mapping[str, Shape], clues: Mapping[str, Clue]) -> None:
+    def __init__(
+        self, shapes: Mapping[str, Shape], clues: Mapping[str, Clue], forms: Forms
+    ) -> None:
         """`shapes` are PyTorch's, in the order of first use."""
-        self._shapes, self._clues = shapes, clues
+        self._shapes, self._clues, self._forms = shapes, clues, forms
         self._order = {name: place for place, name in enumerate(shapes)}
         self._namesakes = collections.defaultdict(list)
         for name in shapes:
             self._namesakes[without_numbers(name)].append(name)
 
-    def by_analogy(self, slot: Slot, chosen: Chosen) -> Iterator[tuple[Slot, Rule]]:
+    def by_analogy(self, slot: Slot, chosen: Chosen) -> Iterator[tuple[Slot, Formula]]:
         """What was right for a namesake in an earlier layer, moved on, and which slot that was."""
         used, pattern, seen = _Used(chosen), without_numbers(slot.name), set()
         for earlier, rule in reversed([*chosen.items()]):
@@ -65,57 +69,70 @@ class Candidates:
         namesakes, own = self._namesakes[without_numbers(name)], others(name)
         return (one for one in namesakes[namesakes.index(name) + 1 :] if others(one) == own)
 
-    def _shapes_of(self, rule: Rule) -> list[Shape]:
+    def _shapes_of(self, rule: Formula) -> list[Shape]:
         return [self._shapes[name] for name in rule.torch]
 
-    def is_next(self, rule: Rule, chosen: Chosen) -> bool:
+    def is_next(self, rule: Formula, chosen: Chosen) -> bool:
         """Whether it takes the first tensor that is still free."""
         return self._free(_Used(chosen))[0] in rule.torch
 
-    def as_its_kernel(self, slot: Slot, chosen: Chosen) -> Iterator[Rule]:
+    def as_its_kernel(self, slot: Slot, chosen: Chosen) -> Iterator[Formula]:
         """A bias is cut, reordered and joined as the rows of its kernel are."""
         used = _Used(chosen)
         for rule in filter(None, [*chosen.values()][-MOST_JOINED:]):
             names = tuple(re.sub("weight(?!.*weight)", "bias", name) for name in rule.torch)
             if rule.channels_last or names == rule.torch:
                 continue
-            bias = dataclasses.replace(rule, torch=names, axis=0, flipped=False, axes=())
-            parts = itertools.zip_longest(names, rule.parts)
-            if all(name in self._shapes and used.allows(name, bias, part) for name, part in parts):
-                yield from self._oriented([bias], slot.shape, thorough=False)
+            bias = dataclasses.replace(rule, torch=names, axis=0, flipped=False, axes=(), offset=0)
+            if all(name in self._shapes for name in names) and used.allows_all(bias):
+                sums = self._forms.summed(self._window(chosen), math.prod(slot.shape))
+                others = [one for one in sums if names[0] in one.torch and used.allows_all(one)]
+                yield from self._oriented([bias, *others], slot.shape, thorough=False)
 
-    def nearby(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Rule]:
+    def nearby(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Formula]:
         used = _Used(chosen)
-        free, last = self._free(used), next(filter(None, reversed([*chosen.values()])), None)
-        after = [name for name in free if last and self._order[name] > self._order[last.torch[0]]]
-        window = [*dict.fromkeys(free[: WINDOW + 4] + after[:WINDOW])]
-        size = math.prod(slot.shape)
+        free, window, size = self._free(used), self._window(chosen), math.prod(slot.shape)
         rules = itertools.chain(
             (rule for name in window for rule in self._from_one(name, size, used, thorough)),
-            self._from_several([name for name in window if name not in used.parts], free, size),
+            self._from_several([name for name in window if name not in used.parts], size),
+            self._from_experts(window, {*free}, size),
+            (rule for rule in self._forms.summed(window, size) if used.allows_all(rule)),
         )
         turned = (one for rule in rules for one in self._with_rope(rule, thorough))
-        return self._oriented(turned, slot.shape, thorough)
+        return self._forms.scaled(self._oriented(turned, slot.shape, thorough), slot, thorough)
 
-    def anywhere(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Rule]:
+    def unusual(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Formula]:
+        tables = [name for name in self._shapes if self._clues[name].operation == "embedding"]
+        rules = self._forms.unusual(dict.fromkeys(self._window(chosen) + tables), slot)
+        return self._forms.scaled(self._oriented(rules, slot.shape, thorough), slot, thorough)
+
+    def _window(self, chosen: Chosen) -> list[str]:
+        free, last = (
+            self._free(_Used(chosen)),
+            next(filter(None, reversed([*chosen.values()])), None),
+        )
+        after = [name for name in free if last and self._order[name] > self._order[last.torch[0]]]
+        return [*dict.fromkeys(free[: WINDOW + 4] + after[:WINDOW])]
+
+    def anywhere(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Formula]:
         """Far from where PyTorch uses it, or used a second time, as a tied head is."""
         size, nothing = math.prod(slot.shape), _Used({})
         names = dict.fromkeys([*self._free(_Used(chosen)), *self._shapes])
         rules = (rule for name in names for rule in self._from_one(name, size, nothing, False))
         turned = (one for rule in rules for one in self._with_rope(rule, False))
-        return self._oriented(turned, slot.shape, thorough)
+        return self._forms.scaled(self._oriented(turned, slot.shape, thorough), slot, thorough)
 
     def _free(self, used: "_Used") -> list[str]:
         return [name for name in self._shapes if not used.is_whole(name)] or [*self._shapes]
 
-    def _from_one(self, name: str, size: int, used: "_Used", thorough: bool) -> Iterator[Rule]:
+    def _from_one(self, name: str, size: int, used: "_Used", thorough: bool) -> Iterator[Formula]:
         shape, clue = self._shapes[name], self._clues[name]
         total = math.prod(shape)
         if total == size and name not in used.parts:
-            yield Rule((name,))
+            yield Formula((name,))
             yield from self._channels_last(name)
             if math.prod(shape[2:]) > 1:
-                yield Rule((name,), flipped=True)
+                yield Formula((name,), flipped=True)
         for whole in self._cuts(name, size, thorough) if size <= total else ():
             count = whole.count
             runs: list[Sequence[int]] = [(part,) for part in range(count)]
@@ -128,7 +145,7 @@ class Candidates:
                         rule = dataclasses.replace(whole, torch=(name,) * len(parts), parts=parts)
                         yield from self._joinings(rule)
 
-    def _cuts(self, name: str, size: int, thorough: bool) -> Iterator[Rule]:
+    def _cuts(self, name: str, size: int, thorough: bool) -> Iterator[Formula]:
         shape, clue = self._shapes[name], self._clues[name]
         ratio, rest = divmod(math.prod(shape), size)
         is_stack = len(shape) > 2 and ratio == shape[0]
@@ -143,10 +160,10 @@ class Candidates:
                 ]
             for cut, sizes in cuts:
                 for by, more in self._interleavings(name, cut if isinstance(cut, int) else 3):
-                    yield Rule((name,), axis, cut, by, (0,), sizes=_sorted(sizes | more))
+                    yield Formula((name,), axis, cut, by, (0,), sizes=_sorted(sizes | more))
 
-    def _from_several(self, window: list[str], free: list[str], size: int) -> Iterator[Rule]:
-        """Neighbours of the same width, in any order, or numbered ones such as experts."""
+    def _from_several(self, window: list[str], size: int) -> Iterator[Formula]:
+        """Neighbours of the same width, in any order."""
         for axis in range(3):
             alike = collections.defaultdict(list)
             for name in window:
@@ -159,18 +176,28 @@ class Candidates:
                         == size
                     ):
                         for order in itertools.permutations(names[start : start + count]):
-                            yield from self._joinings(Rule(order, axis))
-        for name in window:
-            for number in NUMBER.finditer(name):
-                count = size // math.prod(self._shapes[name]) if number[0] == "0" else 0
-                numbered = (
-                    f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(count)
-                )
-                series = tuple(itertools.takewhile(free.__contains__, numbered))
-                if len(series) == count > 1:
-                    yield Rule(series)
+                            yield from self._joinings(Formula(order, axis))
 
-    def _joinings(self, rule: Rule) -> Iterator[Rule]:
+    def _from_experts(self, window: list[str], free: set[str], size: int) -> Iterator[Formula]:
+        """One tensor of each expert, a half of one, or two side by side."""
+        series = []
+        for name in window:
+            for number in (one for one in NUMBER.finditer(name) if one[0] == "0"):
+                start, end = name[: number.start()], name[number.end() :]
+                numbered = (f"{start}{n}{end}" for n in itertools.count())
+                series.append(tuple(itertools.takewhile(self._shapes.__contains__, numbered)))
+        series = [names for names in series if names[1:] and free.issuperset(names)]
+        for names in series:
+            total, count = len(names) * math.prod(self._shapes[names[0]]), len(names)
+            if total == size:
+                yield Formula(names)
+            for part in (0, 1) if total == 2 * size else ():
+                yield Formula(names, cut=2, parts=(part,) * count)
+            for others in series if 2 * total == size else ():
+                if others != names and len(others) == count:
+                    yield Formula(tuple(itertools.chain(*zip(names, others, strict=True))))
+
+    def _joinings(self, rule: Formula) -> Iterator[Formula]:
         options = self._interleavings(rule.torch[0], len(rule.torch))
         for by, sizes in options if rule.torch[1:] else options[:1]:
             yield dataclasses.replace(rule, join_by=by, sizes=_sorted(dict(rule.sizes) | sizes))
@@ -181,16 +208,16 @@ class Candidates:
             return [*options, ("head", {"head_dim": head_dim})]
         return options + ([("row", {})] if count == 2 else [])
 
-    def _channels_last(self, name: str) -> Iterator[Rule]:
+    def _channels_last(self, name: str) -> Iterator[Formula]:
         """A convolution done as a product, or a product on a flattened image."""
         shape = self._shapes[name]
         if len(shape) > 2 and shape[1] > 1:
-            yield Rule((name,), channels_last=True)
+            yield Formula((name,), channels_last=True)
         before = [one for one in [*self._shapes.values()][: self._order[name]] if len(one) > 1]
         if len(shape) == 2 and before and len(before[-1]) > 2 and 1 < before[-1][0] < shape[1]:
-            yield Rule((name,), channels_last=True, sizes=(("channels", before[-1][0]),))
+            yield Formula((name,), channels_last=True, sizes=(("channels", before[-1][0]),))
 
-    def _with_rope(self, rule: Rule, thorough: bool) -> Iterator[Rule]:
+    def _with_rope(self, rule: Formula, thorough: bool) -> Iterator[Formula]:
         yield rule
         clues = [self._clues[name] for name in rule.torch]
         parts = rule.parts or (0,) * len(clues)
@@ -207,15 +234,17 @@ class Candidates:
             changes: dict[str, Any] = {"axis": axis, "rope": way, "rotated": rotated}
             yield dataclasses.replace(rule, **changes, sizes=_sorted(dict(rule.sizes) | sizes))
 
-    def _oriented(self, rules: Iterable[Rule], shape: Shape, thorough: bool) -> Iterator[Rule]:
+    def _oriented(
+        self, rules: Iterable[Formula], shape: Shape, thorough: bool
+    ) -> Iterator[Formula]:
         for rule in rules:
             joined = self._joined(rule, shape)
             for axes in _orientations(joined, shape, thorough) if joined else ():
                 yield dataclasses.replace(rule, axes=axes)
 
-    def _joined(self, rule: Rule, shape: Shape) -> Shape | None:
+    def _joined(self, rule: Formula, shape: Shape) -> Shape | None:
         with contextlib.suppress(InputError):
-            joined, _ = rule.joining(self._shapes_of(rule))
+            joined = rule.joined(self._shapes_of(rule), shape)
             return joined if math.prod(joined) == math.prod(shape) else None
         return None
 
@@ -225,7 +254,7 @@ class _Used:
 
     def __init__(self, chosen: Chosen) -> None:
         self.parts: dict[str, set[int | None]] = {}
-        self._cuts: dict[str, Rule] = {}
+        self._cuts: dict[str, Formula] = {}
         for rule in filter(None, chosen.values()):
             for name, part in itertools.zip_longest(rule.torch, rule.parts):
                 self.parts.setdefault(name, set()).add(part)
@@ -234,8 +263,14 @@ class _Used:
     def is_whole(self, name: str) -> bool:
         return name in self.parts and len(self.parts[name]) >= self._cuts[name].count
 
-    def allows(self, name: str, rule: Rule, part: int | None) -> bool:
-        def cutting(one: Rule) -> tuple[Any, ...]:
+    def allows_all(self, rule: Formula) -> bool:
+        return all(
+            self.allows(name, rule, part)
+            for name, part in itertools.zip_longest(rule.torch, rule.parts)
+        )
+
+    def allows(self, name: str, rule: Formula, part: int | None) -> bool:
+        def cutting(one: Formula) -> tuple[Any, ...]:
             return one.axis, one.cut, one.cut_by, dict(one.sizes).get("queries_per_key")
 
         if name not in self.parts:

@@ -1,16 +1,29 @@
-"""What PyTorch's own operations tell about each weight: if it is fused, and if RoPE turns it."""
+"""What PyTorch's own operations tell about each weight: if it is fused, turned or scaled."""
 
 import collections
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bridge._compare.sides.values import Values
-from bridge._compare.trace.torch_trace import Trace
+from bridge._compare.trace.twins import Trace
+from bridge._compare.trace.values import Values
 
 PRODUCTS = ("mm", "bmm", "baddbmm", "convolution")
 CUTS = ("split", "unsafe_split", "split_with_sizes", "slice", "select", "unbind")
 ON_THE_WAY = ("add", "view", "unsafe_view", "transpose", "t", "permute", "clone", "squeeze")
+LINEAR = (
+    *ON_THE_WAY,
+    *CUTS,
+    "mul",
+    "div",
+    "neg",
+    "cat",
+    "stack",
+    "expand",
+    "unsqueeze",
+    "to_copy",
+    "bmm",
+)
 
 
 @dataclass
@@ -24,6 +37,12 @@ class Clue:
     rotated: set[int] = field(default_factory=set)
     """Which of its parts may go through RoPE."""
     rotary_dims: set[int] = field(default_factory=set)
+    scales: set[float] = field(default_factory=set)
+    """The numbers that its result is multiplied by, which a port may have folded into it."""
+    sums: set[int] = field(default_factory=set)
+    """For a bias, the sums that it goes into before anything else reads it."""
+    operation: str = ""
+    """In which it first meets the inputs."""
 
 
 def clues(trace: Trace) -> dict[str, Clue]:
@@ -48,6 +67,9 @@ def clues(trace: Trace) -> dict[str, Clue]:
     for name, first in trace.first_uses.items():
         turned_parts = [roles[name][role] for role in "qkv" if role in roles[name]]
         found[name].rotated = {part for part, turned in enumerate(turned_parts) if turned}
+        found[name].operation = values[first].operation
+        found[name].scales = _scales(values, children, first)
+        found[name].sums = _sums(values, children, first)
         whole, pieces = _pieces(values, children, first)
         equal = (whole // size for size in pieces if whole <= 8 * size and whole % size == 0)
         found[name].parts = len(turned_parts) or next(equal, 1)
@@ -92,3 +114,30 @@ def _pieces(values: Values, children: dict[int, list[int]], index: int) -> tuple
             break
         [index] = following
     return whole, []
+
+
+def _scales(values: Values, children: dict[int, list[int]], first: int) -> set[float]:
+    """From the operations on the weight or its input, and from the linear ones after it."""
+    near, edge = {first}, {first}
+    for _ in range(3):
+        edge = {p for i in edge for p in values[i].parents if values[p].operation in LINEAR}
+        near |= edge
+    edge = {first}
+    for _ in range(16):
+        following = (child for index in edge for child in children[index])
+        edge = {i for i in following if values[i].operation in LINEAR} - near
+        near |= edge
+    scalings = (values[i] for i in near if values[i].operation in ("mul", "div"))
+    found = {c if x.operation == "mul" else 1 / c for x in scalings for c in x.constants if c > 0}
+    return found - {1, math.inf}
+
+
+def _sums(values: Values, children: dict[int, list[int]], first: int) -> set[int]:
+    found, edge = set(), {first} if values[first].operation == "add" else set()
+    for _ in range(8):
+        found |= {index for index in edge if values[index].operation == "add"}
+        passed_on = (
+            i for i in edge if all(values[c].operation in ON_THE_WAY + CUTS for c in children[i])
+        )
+        edge = {child for index in passed_on for child in children[index]}
+    return found

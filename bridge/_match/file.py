@@ -2,19 +2,22 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic
 
-from bridge._layouts.rule import SIZES, Rule
+from bridge._layouts.rule import SIZES
+from bridge._match.formula import Formula
 from bridge._match.names import COUNTER
-from minillm_jax._base.errors import InputError, require, require_known, validated
+from minillm_jax._base.errors import InputError, printable, require, require_known, validated
 from minillm_jax._io.destination import Output
 from minillm_jax._io.documents import read_toml
 from minillm_jax._io.paths import PathLike
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 only added keys, so a file in format 1 is read as it is."""
 HEADER = """\
 # How each JAX weight is made from PyTorch's tensors. {i} stands for a layer's number.
 # docs/porting.md explains each key. After an edit, prove it with `minillm match --mapping`.
@@ -23,7 +26,7 @@ HEADER = """\
 
 @dataclass(frozen=True)
 class Contents:
-    weights: dict[str, Rule]
+    weights: dict[str, Formula]
     sizes: dict[str, pydantic.PositiveInt] = field(default_factory=dict)
     sizes_are_for: tuple[tuple[int, ...], ...] = ()
     """The shapes of the tensors on which the sizes were proved."""
@@ -31,11 +34,18 @@ class Contents:
     """What the modules that held them stated then, such as their number of heads."""
     kept: tuple[str, ...] = ()
     """JAX arrays that come from no tensor."""
+    inert: tuple[str, ...] = ()
+    """Those that cannot change the outputs either, so zeros serve where they have no values."""
     unused: tuple[str, ...] = ()
     """PyTorch parameters that go into no JAX weight."""
+    buffers: tuple[str, ...] = ()
+    """The module's other tensors that go into none. A file cannot tell them from parameters."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Further names of a tensor. A file holds it under only one."""
 
 
-def to_toml(contents: Contents) -> str:
+def to_toml(contents: Contents, unfinished: Sequence[str] = ()) -> str:
+    """`unfinished` are lines for a person to complete, which are written as comments."""
     head = {"format_version": FORMAT_VERSION} | _stated(contents)
     head.pop("weights", None)
     lines = [HEADER, *(f"{key} = {_value(value)}" for key, value in head.items()), "\n[weights]"]
@@ -45,7 +55,7 @@ def to_toml(contents: Contents) -> str:
             _stated(rule) | {"torch": torch} | ({"sizes": dict(rule.sizes)} if rule.sizes else {})
         )
         lines.append(f"{_value(slot)} = {_value(stated)}")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *(f"# {printable(line)}" for line in unfinished)]) + "\n"
 
 
 def read(path: PathLike) -> Contents:
@@ -56,7 +66,7 @@ def read(path: PathLike) -> Contents:
         f"{path} is not a mapping: it needs a format_version, and then a [weights] table.",
     )
     require(
-        version == FORMAT_VERSION,
+        1 <= version <= FORMAT_VERSION,
         f"{path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade "
         "minillm-jax.",
     )
@@ -67,13 +77,13 @@ def read(path: PathLike) -> Contents:
     return contents
 
 
-def _rule(slot: str, row: Any, path: PathLike) -> Rule:
+def _rule(slot: str, row: Any, path: PathLike) -> Formula:
     where = f"{path}, {slot}"
     require(
         isinstance(row, dict) and "torch" in row,
         f'{where}: write a rule as "JAX name" = {{ torch = "PyTorch name" }}, with both in quotes.',
     )
-    require_known(row, _names(Rule), where)
+    require_known(row, _names(Formula), where)
     sizes = row.get("sizes", {})
     require(
         isinstance(sizes, dict) and all(type(size) is int and size > 0 for size in sizes.values()),
@@ -81,7 +91,7 @@ def _rule(slot: str, row: Any, path: PathLike) -> Rule:
     )
     require_known(sizes, SIZES, where)
     torch = [row["torch"]] if isinstance(row["torch"], str) else row["torch"]
-    rule = validated(Rule, row | {"torch": torch, "sizes": sorted(sizes.items())}, where)
+    rule = validated(Formula, row | {"torch": torch, "sizes": sorted(sizes.items())}, where)
     for name in (slot, *rule.torch):
         require("{" not in COUNTER.sub("", name), f"{where}: write a number as {{i}} or {{2*i+1}}.")
     require(

@@ -1,12 +1,16 @@
 """Names with `{i}` for a layer's number, which let one rule serve a model of any depth."""
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from bridge._layouts.rule import Rule
-from minillm_jax._base.errors import require
+import numpy as np
+
+from bridge._match.formula import Formula
+from minillm_jax._base.errors import InputError, require
 
 NUMBER = re.compile(r"[0-9]+")
 COUNTER = re.compile(r"\{\s*(?:([1-9][0-9]*)\s*\*\s*)?i\s*(?:\+\s*([0-9]+)\s*)?\}")
@@ -44,7 +48,7 @@ def filled(pattern: str, layer: int) -> str:
     return COUNTER.sub(lambda found: str(int(found[1] or 1) * layer + int(found[2] or 0)), pattern)
 
 
-def rule_for(slot: str, rules: Mapping[str, Rule]) -> tuple[str, Rule] | None:
+def rule_for(slot: str, rules: Mapping[str, Formula]) -> tuple[str, Formula] | None:
     """Its key, and the rule with its numbers filled in. A name without `{i}` wins."""
     layers = {key: layer_of(key, slot) for key in ([slot] if slot in rules else rules)}
     keys = [key for key, layer in layers.items() if layer is not None]
@@ -55,13 +59,13 @@ def rule_for(slot: str, rules: Mapping[str, Rule]) -> tuple[str, Rule] | None:
     return None
 
 
-def generalised(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+def generalised(rules: Mapping[str, Formula]) -> dict[str, Formula]:
     """The same rules, with `{i}` wherever it gives each weight the rule that it has."""
     alike = collections.defaultdict(list)
     for slot, rule in rules.items():
         blank = dataclasses.replace(rule, torch=tuple(map(without_numbers, rule.torch)))
         alike[without_numbers(slot), blank].append(slot)
-    general: dict[str, tuple[str, Rule]] = {}
+    general: dict[str, tuple[str, Formula]] = {}
     for slots in (one for group in alike.values() for one in _series(group, rules)):
         patterns = _patterns([[slot, *rules[slot].torch] for slot in slots])
         if patterns and [s for s in rules if layer_of(patterns[0], s) is not None] == sorted(
@@ -72,7 +76,7 @@ def generalised(rules: Mapping[str, Rule]) -> dict[str, Rule]:
     return dict(general.get(slot, (slot, rule)) for slot, rule in rules.items())
 
 
-def _series(slots: list[str], rules: Mapping[str, Rule]) -> list[list[str]]:
+def _series(slots: list[str], rules: Mapping[str, Formula]) -> list[list[str]]:
     """Groups the slots whose tensors differ in one number alone: the first that varies at all."""
     numbers = {slot: _numbers(rules[slot].torch[0]) for slot in slots}
     columns = enumerate(zip(*numbers.values(), strict=True))
@@ -116,6 +120,34 @@ def _numbers(name: str) -> list[int]:
     return [int(number) for number in NUMBER.findall(name)]
 
 
+def with_a_star(rule: Formula, tensors: Collection[str]) -> Formula:
+    """The same rule with `*` for an expert's number, so that it serves any number of experts."""
+    for each, number in itertools.product((1, 2), NUMBER.finditer(rule.torch[0])):
+        start, end = number.span()
+        names = tuple(f"{name[:start]}*{name[end:]}" for name in rule.torch[:each])
+        if number[0] == "0" and rule.torch[each:] and not (rule.summed or rule.rope):
+            with contextlib.suppress(InputError):
+                short = dataclasses.replace(rule, torch=names, parts=rule.parts[:each])
+                if without_a_star(short, tensors) == rule:
+                    return short
+    return rule
+
+
+def without_a_star(rule: Formula, tensors: Collection[str]) -> Formula:
+    if not all("*" in name for name in rule.torch):
+        return rule
+    each = ([name.replace("*", str(n)) for name in rule.torch] for n in itertools.count())
+    found = [*itertools.takewhile(lambda names: any(name in tensors for name in names), each)]
+    names = tuple(itertools.chain(*found))
+    return dataclasses.replace(rule, torch=names, parts=rule.parts * len(found)) if found else rule
+
+
+def indexed(name: str) -> tuple[str, int | None]:
+    """From `experts[3]`, the tensor's name and the index along its first axis."""
+    found = re.fullmatch(r"(.*)\[([0-9]+)\]", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
 def listed(names: Sequence[str], others: Iterable[str]) -> tuple[str, ...]:
     """Each with `{i}` for its first number, unless that would cover one of the others."""
     others, patterns = [*others], []
@@ -126,3 +158,12 @@ def listed(names: Sequence[str], others: Iterable[str]) -> tuple[str, ...]:
         )
         patterns.append(pattern if is_safe else name)
     return tuple(dict.fromkeys(patterns))
+
+
+def is_listed(name: str, patterns: Iterable[str]) -> bool:
+    return any(layer_of(pattern, name) is not None for pattern in patterns)
+
+
+def layer_in(array: np.ndarray, axis: int | None, index: int) -> np.ndarray:
+    """A view of one layer of a stack, or with no axis of the whole array."""
+    return array if axis is None else np.moveaxis(array, axis, 0)[index, ...]

@@ -1,23 +1,16 @@
 """Gives the slots their tensors in turn, keeping the choices that give most values a twin."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from bridge._compare.sides.jax_side import Tree, is_abstract
 from bridge._compare.sides.outputs import real
-from bridge._compare.sides.torch_side import Original
-from bridge._compare.trace.program import Program, run
-from bridge._compare.trace.torch_trace import Trace
-from bridge._files.tensors import on_host
-from bridge._layouts.rule import Rule
-from bridge._match.candidates import Candidates
-from bridge._match.clues import clues
-from bridge._match.stages import Arrays, Slot, stages
+from bridge._match.bench import Bench
+from bridge._match.formula import Formula
+from bridge._match.stages import Arrays, Slot
 
 NARROW, WIDEST_TIE = 8, 256
 SLACK = 2
@@ -30,7 +23,7 @@ MOST_TRIES = 4096
 
 @dataclass(frozen=True)
 class Guess:
-    chosen: dict[Slot, Rule | None]
+    chosen: dict[Slot, Formula | None]
     gains: dict[Slot, int]
     """How many values found a twin in each slot's stage."""
     arrays: Arrays
@@ -42,43 +35,32 @@ class Guess:
         return max((n + 1 for n, gain in enumerate(self.gains.values()) if gain), default=0)
 
 
-Options = Iterable[tuple[Guess, Rule | None]]
+Options = Iterable[tuple[Guess, Formula | None]]
 
 
 class Search:
-    def __init__(self, program: Program, tree: Tree, original: Original, trace: Trace) -> None:
-        self._program, self._tree, self._twins = program, tree, trace.twins
-        self._start, self.slots = stages(program)
-        names = dict.fromkeys([*trace.first_uses, *original.weights])
-        self.tensors: Mapping[str, np.ndarray] = {n: on_host(original.weights[n]) for n in names}
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items() if tensor.size}
-        self._candidates = Candidates(shapes, clues(trace))
+    def __init__(self, bench: Bench, loose: float) -> None:
+        """`loose` is how far off a twin may be, for a port that differs a little."""
+        self._bench, self._candidates, self._loose = bench, bench.candidates, loose
         self.furthest, self._tries = Guess({}, {}, {}), 0
 
-    def guesses(self) -> Iterator[Guess]:
-        """Yields the guesses that fill every slot, best first. Where it sticks, it looks harder."""
-        order, thorough_until = 0, 0
-        beams = {0: [Guess({}, {}, self._start)]}  # The recent narrow ones, to go back to.
+    def rounds(self) -> Iterator[list[Guess]]:
+        """The guesses that fill every slot, best first. Each further round looks harder."""
+        order, thorough_until, slots = 0, 0, self._bench.slots
+        beams = {0: [Guess({}, {}, self._bench.start)]}  # The recent narrow ones, to go back to.
         while True:
             beam, self._tries = beams[order], 0
-            while beam and order < len(self.slots):
-                beam = self._advanced(beam, self.slots[order], order < thorough_until)
+            while beam and order < len(slots):
+                beam = self._advanced(beam, slots[order], order < thorough_until)
                 order += 1
                 if 0 < len(beam) <= NARROW:
                     oldest = max((n for n in beams if n <= order - 2 * PATIENCE), default=0)
-                    beams = {n: one for n, one in beams.items() if oldest <= n < order} | {
-                        order: beam
-                    }
-            yield from beam
+                    beams = {n: one for n, one in beams.items() if oldest <= n < order}
+                    beams[order] = beam
+            yield beam
             if order <= thorough_until:
                 return
             order, thorough_until = min(beams), order
-
-    def value(self, slot: Slot, rule: Rule | None) -> np.ndarray:
-        if rule:
-            return rule.to_jax(self.tensors, slot.shape)
-        own = np.asarray(self._tree.weights[slot.weight], np.float32)
-        return own if slot.axis is None else np.asarray(own.take(slot.index, slot.axis))
 
     def _advanced(self, beam: list[Guess], slot: Slot, thorough: bool) -> list[Guess]:
         gained, tied = self._by_shortcut(beam, slot, thorough)
@@ -86,10 +68,11 @@ class Search:
             gained, tied = self._tried(slot, self._nearby(beam, slot, thorough))
             if not gained:
                 far = (
-                    (one, rule) for one in beam[:4] for rule in self._anywhere(one, slot, thorough)
+                    (x, rule) for x in beam[:4] for rule in self._last_resorts(x, slot, thorough)
                 )
                 gained, far_ties = self._tried(slot, far)
-                tied = tied or far_ties
+                if not any(one.chosen[slot] for one in tied):
+                    tied += far_ties
         survivors = _distinct(gained or [one for one in tied if one.chosen[slot]] or tied)
         self._tries = 0 if gained else self._tries
         if survivors and survivors[0].confirmed >= self.furthest.confirmed:
@@ -100,7 +83,7 @@ class Search:
         self, beam: list[Guess], slot: Slot, thorough: bool
     ) -> tuple[list[Guess], list[Guess]]:
         """A rule from an earlier layer is believed if it does as well as it did there."""
-        candidates, options, needed = self._candidates, [], dict[Rule | None, int]()
+        candidates, options, needed = self._candidates, [], dict[Formula | None, int]()
         without = []
         for guess in beam:
             rules = dict.fromkeys(candidates.as_its_kernel(slot, guess.chosen), 1)
@@ -123,18 +106,13 @@ class Search:
         for guess in beam:
             for rule in dict.fromkeys(self._candidates.nearby(slot, guess.chosen, thorough)):
                 yield guess, rule
-            if self._may_be_a_table(slot):  # Last, so that a tensor that does as well wins.
-                yield guess, None
+            yield guess, None  # Last, so that a tensor that does as well wins.
 
-    def _anywhere(self, guess: Guess, slot: Slot, thorough: bool) -> Iterator[Rule]:
-        return itertools.islice(self._candidates.anywhere(slot, guess.chosen, thorough), WIDEST_TIE)
-
-    def _may_be_a_table(self, slot: Slot) -> bool:
-        """Such as RoPE's. A bias of zeros would agree too, but is a weight that PyTorch lacks."""
-        if is_abstract(self._tree.weights[slot.weight]) or slot.axis is not None:
-            return False
-        own = self.value(slot, None)
-        return own.size == 1 or own.min() < own.max()
+    def _last_resorts(self, guess: Guess, slot: Slot, thorough: bool) -> Iterator[Formula]:
+        yield from self._candidates.unusual(slot, guess.chosen, thorough)
+        yield from itertools.islice(
+            self._candidates.anywhere(slot, guess.chosen, thorough), WIDEST_TIE
+        )
 
     def _tried(self, slot: Slot, options: Options) -> tuple[list[Guess], list[Guess]]:
         """The best of the guesses that gain a twin, and those that gain none."""
@@ -142,16 +120,10 @@ class Search:
         tied: list[Guess] = []
         for guess, rule in itertools.islice(options, max(MOST_TRIES - self._tries, 0)):
             self._tries += 1
-            given = slot.arrays(self.value(slot, rule))
-            arrays = guess.arrays | {number: jnp.array(array) for number, array in given.items()}
-            twins = set(guess.twins)
-            for step in slot.steps:
-                for number, array in run(step, arrays):
-                    if (sketch := self._program.sketch(step, number, array)) is not None:
-                        twins.update(self._twins.of(sketch))
-            live = {number: arrays[number] for number in slot.live}
-            gains = guess.gains | {slot: len(twins) - len(guess.twins)}
-            child = Guess(guess.chosen | {slot: rule}, gains, live, frozenset(twins))
+            chosen, value = guess.chosen | {slot: rule}, self._bench.value(slot, rule)
+            live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self._loose)
+            gains = guess.gains | {slot: len(twins - guess.twins)}
+            child = Guess(chosen, gains, live, guess.twins | twins)
             if gains[slot]:
                 gained = _best([*gained, child])
             elif len(tied) < WIDEST_TIE and not gained:

@@ -1,6 +1,10 @@
 """A port's program cut into stages, each of which can run once one more weight is known."""
 
 import collections
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +16,16 @@ from minillm_jax._base.types import Shape
 
 Arrays = dict[int, Any]
 
+COMBINING = (
+    "add",
+    "concatenate",
+    "stack",
+    "select_n",
+    "scatter",
+    "scatter-add",
+    "dynamic_update_slice",
+)
+
 
 @dataclass(eq=False)
 class Slot:
@@ -21,8 +35,10 @@ class Slot:
     shape: Shape
     axis: int | None = None
     index: int = 0
-    feeds: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """The program's arrays that are this one, each with the order of its axes there."""
+    feeds: list[int] = field(default_factory=list)
+    """The program's arrays that are this one."""
+    turns: Sequence[Callable[[np.ndarray], np.ndarray]] = ()
+    """The reshapes and transpositions that the stack goes through before it is cut."""
     steps: list[Step] = field(default_factory=list)
     live: set[int] = field(default_factory=set)
     """The arrays that later stages need."""
@@ -33,7 +49,9 @@ class Slot:
 
     def arrays(self, value: np.ndarray) -> dict[int, np.ndarray]:
         whole = value if self.axis is None else np.expand_dims(value, self.axis)
-        return {number: whole.transpose(order) for number, order in self.feeds.items()}
+        for turn in self.turns:
+            whole = turn(whole)
+        return dict.fromkeys(self.feeds, whole)
 
 
 def stages(program: Program) -> tuple[Arrays, list[Slot]]:
@@ -52,6 +70,8 @@ def stages(program: Program) -> tuple[Arrays, list[Slot]]:
     slots, replaced = [], set[int]()
     for name, number in program.weights.items():
         found, cutting = _slots(name, program.shapes[number].shape, number, users, start)
+        if cutting and _are_side_by_side(found, users):
+            found, cutting = [Slot(name, program.shapes[number].shape, feeds=[number])], []
         slots += found
         replaced.update(map(id, cutting))
     steps = [step for step in steps if id(step) not in replaced]
@@ -72,22 +92,57 @@ def _slots(
     name: str, shape: Shape, number: int, users: dict[int, list[Step]], known: Arrays
 ) -> tuple[list[Slot], list[Step]]:
     """Its slots, and the steps that only cut it into those."""
-    order = tuple(range(len(shape)))
-    whole = Slot(name, shape, feeds={number: order})
-    cutting = []
-    while [step.operation for step in users[number]] == ["transpose"]:
-        cutting.append(step := users[number][0])
-        order, [number] = tuple(order[axis] for axis in step.params["permutation"]), step.outputs
-    turned = tuple(shape[axis] for axis in order)
-    cuts = [_unit_slice(step, turned, known) for step in users[number]]
+    whole, turning, shapes = Slot(name, shape, feeds=[number]), [], [shape]
+    while [step.operation for step in users[number]] in (["transpose"], ["reshape"]):
+        turning.append(step := users[number][0])
+        order, [number] = step.params.get("permutation"), step.outputs
+        shapes.append(
+            step.params["new_sizes"] if order is None else tuple(shapes[-1][n] for n in order)
+        )
+    cuts = [_unit_slice(step, shapes[-1], known) for step in users[number]]
     axis = cuts[0][0] if cuts and cuts[0] else None
-    if axis is None or {*cuts} != {(axis, index) for index in range(turned[axis])}:
+    if axis is None or {*cuts} != {(axis, index) for index in range(shapes[-1][axis])}:
         return [whole], []
-    rest = shape[: order[axis]] + shape[order[axis] + 1 :]
-    slots = [Slot(name, rest, order[axis], index) for index in range(turned[axis])]
+    turns: list[Any] = []
+    for step, before, after in reversed([*zip(turning, shapes, shapes[1:], strict=False)]):
+        if step.operation == "transpose":
+            turns.insert(0, functools.partial(np.transpose, axes=step.params["permutation"]))
+            axis = step.params["permutation"][axis]
+            continue
+        turns.insert(0, operator.methodcaller("reshape", (*after[:axis], 1, *after[axis + 1 :])))
+        place = math.prod(after[:axis]), after[axis]
+        same = [n for n, size in enumerate(before) if (math.prod(before[:n]), size) == place]
+        if not same:
+            return [whole], []
+        axis = same[0]
+    rest = shape[:axis] + shape[axis + 1 :]
+    slots = [Slot(name, rest, axis, index, turns=turns) for index in range(shape[axis])]
     for step, cut in zip(users[number], cuts, strict=True):
-        slots[cut[1] if cut else 0].feeds[step.outputs[0]] = order
-    return slots, cutting + users[number]
+        slots[cut[1] if cut else 0].feeds.append(step.outputs[0])
+    return slots, turning + users[number]
+
+
+def _are_side_by_side(slots: list[Slot], users: dict[int, list[Step]]) -> bool:
+    """Whether they are experts and not layers: what two of them give first meets in a sum.
+
+    A layer's bias meets the layers before it in a sum too, but is no result yet.
+    """
+    if len(slots) < 2:
+        return False
+    origins = {number: {side} for side in (0, 1) for number in slots[side].feeds}
+    following = {step.outputs[0]: step for number in origins for step in users[number]}
+    worked_on = set[int]()
+    while following:
+        step = following.pop(min(following))  # Numbers rise in the order of the steps.
+        met = {side for number in step.inputs for side in origins.get(number, ())}
+        if len(met) == 2:
+            results = (number in worked_on for number in step.inputs if number in origins)
+            return step.operation in COMBINING and all(results)
+        if step.operation == "dot_general" or worked_on.intersection(step.inputs):
+            worked_on.update(step.outputs)
+        origins |= dict.fromkeys(step.outputs, met)
+        following |= {user.outputs[0]: user for number in step.outputs for user in users[number]}
+    return False
 
 
 def _unit_slice(step: Step, shape: Shape, known: Arrays) -> tuple[int, int] | None:

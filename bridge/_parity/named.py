@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import torch
 from flax import nnx
 
 from minillm_jax._base.errors import InputError, require
@@ -33,17 +32,25 @@ class GivenPort:
 
 
 class Named:
-    def __init__(
-        self, jax_module: str | None, torch_module: str | None, inputs: str | None, seed: int
-    ) -> None:
+    def __init__(self, seed: int, inputs: str | None = None, **addresses: str | None) -> None:
+        """Each keyword is a flag's name, with its FILE.py:NAME."""
         self._inputs, self._seed = inputs, seed
         code = inputs if inputs and not inputs.lower().endswith((".npy", ".npz")) else None
-        flags = {"--torch-module": torch_module, "--jax-module": jax_module, "--inputs": code}
-        self._addresses = {flag: address for flag, address in flags.items() if address is not None}
-        torch.manual_seed(seed)  # So that a module with fresh weights has the same ones each time.
+        flags = sorted(addresses.items(), key=lambda item: item[0] != "torch_module")
+        self._addresses = {
+            f"--{name.replace('_', '-')}": address
+            for name, address in (*flags, ("inputs", code))
+            if address is not None
+        }
+        if "--torch-module" in self._addresses:
+            import torch
+
+            torch.manual_seed(seed)  # So that fresh weights are the same ones each time.
         self.objects = named_objects(self._addresses)
 
-    def module(self) -> torch.nn.Module:
+    def module(self) -> Any:
+        import torch
+
         address, made = self._addresses["--torch-module"], self.objects["--torch-module"]
         if callable(made) and not isinstance(made, torch.nn.Module):
             needs = ", ".join(required_arguments(made))
@@ -59,7 +66,8 @@ class Named:
 
     def port(self, config: ModelConfig | None = None) -> GivenPort:
         """A class, or a function of at most `config` and `rngs` or `key`, makes the port."""
-        address, made = self._addresses["--jax-module"], self.objects["--jax-module"]
+        flag = "--jax-module" if "--jax-module" in self.objects else "--module"
+        address, made = self._addresses[flag], self.objects[flag]
         if inspect.isclass(made) or (inspect.isroutine(made) and not _takes_inputs(made)):
             factory = ModelFactory(made, address, offers={"key": jax.random.key(self._seed)})
             require(

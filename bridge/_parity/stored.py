@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
-import safetensors.numpy
 
-from bridge._compare.sides.jax_side import Tree
-from bridge._files.safetensors import read_safetensors
+from bridge._compare.sides.tree import Tree
+from bridge._files.safetensors import read_safetensors, write_safetensors
 from minillm_jax._base.errors import require
+from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 from minillm_jax._checkpoint.snapshot import on_one_device
 from minillm_jax._io.destination import Destination, Output
 from minillm_jax._io.paths import PathLike, kind_of, locate
@@ -39,11 +38,13 @@ WEIGHTS = Output(
 )
 
 
-def save_weights(holder: Any, path: PathLike, force: bool, reads: Sequence[PathLike]) -> None:
-    arrays = {name: np.array(one, order="C") for name, one in Tree.of(holder).weights.items()}
+def lazy_weights(holder: Any) -> Lazy:
+    return {name: LazyArray.of(weight) for name, weight in Tree.of(holder).weights.items()}
+
+
+def save_weights(weights: Lazy, path: PathLike, force: bool, reads: Sequence[PathLike]) -> None:
     with staged(Destination(locate(path), WEIGHTS, force, reads)) as target:
-        metadata = {"format": "flax", MARK: FORMAT_VERSION}
-        Path(target).write_bytes(safetensors.numpy.save(arrays, metadata))
+        write_safetensors(Path(target), weights, **{"format": "flax", MARK: FORMAT_VERSION})
 
 
 def load_weights(path: PathLike, into: Any) -> Any:

@@ -202,7 +202,7 @@ def _read_weights(file: Path) -> tuple[Lazy, dict[str, Any]]:
         return read_distributed(file, STATE_KEYS), {}
     if PART.fullmatch(file.name):
         return joined([_read_file(part)[0] for part in parts_with(file)], file.parent), {}
-    return _read_shards(file) if file.suffix == ".json" else _read_file(file)
+    return (read_shards(file, read_tensors), {}) if file.suffix == ".json" else _read_file(file)
 
 
 def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
@@ -225,7 +225,7 @@ def _read_file(path: Path) -> tuple[Lazy, dict[str, Any]]:
     )
 
 
-def _read_shards(index: Path) -> tuple[Lazy, dict[str, Any]]:
+def read_shards(index: Path, read: Callable[[Path], Lazy]) -> Lazy:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict):
         raise InputError(f"{index} has no weight_map; name a checkpoint file or its folder.")
@@ -238,11 +238,11 @@ def _read_shards(index: Path) -> tuple[Lazy, dict[str, Any]]:
             (index.parent / shard).is_file(),
             f"The shard {index.parent / shard} is missing; copy it too.",
         )
-        found = _read_file(index.parent / shard)[0]
+        found = read(index.parent / shard)
         twice = sorted(found.keys() & tensors.keys())
         require(not twice, f"{twice[:1]} is in two shards of {index.parent}; save the model again.")
         tensors |= found
-    return tensors, {}
+    return tensors
 
 
 def _step(extras: Mapping[str, Any], folder: Path) -> int | None:

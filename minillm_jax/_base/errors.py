@@ -44,6 +44,11 @@ class InputError(_Printable, ValueError):
 class CheckFailed(_Printable, RuntimeError):
     """The input was usable, but the result is not good: a run diverged, or a model differs."""
 
+    report: Any = None
+    """From `bridge.match`, the check that failed."""
+    mapping: Any = None
+    """From `bridge.match`, as much of the mapping as was found."""
+
 
 class HostFault(InputError):
     """This host could not read or write, and the others may not know."""

@@ -20,6 +20,9 @@ def command(
     dtype: Literal["float32", "bfloat16", "float16", "q8_0", "Q8_0"] | None = None,
     tokenizer: str | None = None,
     verify: bool = False,
+    mapping: str | None = None,
+    module: str | None = None,
+    sizes: dict[str, int] | None = None,
     force: bool = False,
     hints: HintFlags = NO_HINTS,
 ) -> None:
@@ -36,6 +39,10 @@ def command(
         tokenizer: A tokenizer.json, its folder or a Hub id to send along, if the source has none.
             none leaves the tokenizer out.
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
+        mapping: Convert any safetensors into your own port, by this mapping from `minillm match`.
+            DEST is then a .safetensors file, or for an NNX module a checkpoint folder.
+        module: FILE.py:NAME, the port for --mapping, or a class or function that makes it.
+        sizes: This model's, if they are not the mapping's, such as `head_dim 64`.
         force: Replace what is at DEST.
     """
     import jax
@@ -52,6 +59,29 @@ def command(
         require_one_host("--verify")
     else:  # Orbax starts JAX, which would take a GPU's memory, or wait for a TPU's other hosts.
         jax.config.update("jax_platforms", "cpu")
+    if mapping or module or sizes:
+        from bridge._parity.by_mapping import convert_by_mapping
+
+        require(
+            mapping and module and to == "jax", "Give --mapping, --module and --to jax together."
+        )
+        flags = vars(hints) | {"dtype": dtype, "with_optimizer": with_optimizer, "verify": verify}
+        given = [x.replace("_", "-") for x, value in flags.items() if value and x != "ignore_keys"]
+        require(not given, f"--mapping takes no --{', --'.join(given)}.")
+        assert mapping and module
+        keys = hints.ignore_keys or ()
+        convert_by_mapping(
+            source,
+            dest,
+            mapping,
+            module,
+            sizes=sizes,
+            ignore_keys=keys,
+            tokenizer=tokenizer,
+            force=force,
+        )
+        log.info("Wrote %s.", dest)
+        return
     options = {
         "dtype": dtype,
         "with_optimizer": with_optimizer,
@@ -60,12 +90,12 @@ def command(
     }
     require(not (verify and to in RUN_BY), f"--verify cannot run {RUN_BY.get(to)}; leave it out.")
     target = to if to in ("jax", *RUN_BY) else layout_named(to, "--to", "jax, gguf, peft, ")
-    given = {name: value for name, value in vars(hints).items() if name != "layout"}
-    convert(source, dest, target, source_layout=hints.layout, **options, **given)  # type: ignore[arg-type]
+    others = {name: value for name, value in vars(hints).items() if name != "layout"}
+    convert(source, dest, target, source_layout=hints.layout, **options, **others)  # type: ignore[arg-type]
     log.info("Wrote %s.", dest)
     if not verify:
         return
-    from bridge._compare.blind_spots import DEFAULT_LENGTH
+    from bridge._compare.sides.drawn import DEFAULT_LENGTH
     from bridge._parity.check import parity
     from bridge._parity.modules import named_layout, reference_module
 

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
+from typing import Any
 
-from minillm_jax._base.errors import import_extra, log, require
+from minillm_jax._base.errors import CheckFailed, import_extra, log, require
 from minillm_jax._base.terminal import echo
 from minillm_jax._cli._common import parse, use_compilation_cache
 
@@ -11,7 +12,9 @@ def command(
     torch_module: str,
     inputs: str | None = None,
     mapping: str | None = None,
+    tolerance: float | None = None,
     out: str | None = None,
+    save_partial: str | None = None,
     save_weights: str | None = None,
     seed: int = 0,
     force: bool = False,
@@ -24,7 +27,9 @@ def command(
         torch_module: FILE.py:NAME, a PyTorch module, or a class or function that makes one.
         inputs: FILE.py:NAME, or a .npy or .npz file. Random ids by default.
         mapping: Fit this saved mapping to the two models and prove it, instead of searching.
+        tolerance: Accept outputs that differ by up to this relative L2, and say where they do.
         out: Write the mapping here, as TOML.
+        save_partial: If no mapping is found, write the part that was here, to finish by hand.
         save_weights: Write the port with the module's weights here: a .safetensors file, or for an
             NNX module a checkpoint folder.
         seed: Decides the random ids and weights.
@@ -45,7 +50,7 @@ def command(
     require_one_host("match")
     use_compilation_cache()
     given = None if mapping is None else bridge.load_mapping(mapping)
-    named = Named(jax_module, torch_module, inputs, seed)
+    named = Named(seed, jax_module=jax_module, torch_module=torch_module, inputs=inputs)
     port, is_one_file = named.port(), (save_weights or "").endswith(".safetensors")
     reads = named.files + ([mapping] if mapping else [])
     require(
@@ -58,21 +63,29 @@ def command(
     )
     for path, kind in (
         (out, MAPPING),
+        (save_partial, MAPPING),
         (save_weights, stored.WEIGHTS if is_one_file else model_output()),
     ):
         if path is not None:
             Destination(locate(path), kind, force, reads).require_free()
     module = named.module()
-    found = bridge.match(
-        port.model, module, named.inputs(), params=port.params, mapping=given, seed=seed
-    )
+    options: dict[str, Any] = {"mapping": given, "tolerance": tolerance, "seed": seed}
+    try:
+        found = bridge.match(port.model, module, named.inputs(), params=port.params, **options)
+    except CheckFailed as failure:
+        if save_partial is not None and failure.mapping:
+            failure.mapping.save(save_partial, force=force)
+            log.info("Wrote %s.", save_partial)
+        raise
     echo(found, found.report)
     if out is not None:
         found.save(out, force=force)
         log.info("Wrote %s.", out)
     if save_weights is not None:
         if is_one_file:
-            stored.save_weights(found.to_jax(module), save_weights, force, reads)
+            stored.save_weights(
+                stored.lazy_weights(found.to_jax(module)), save_weights, force, reads
+            )
         else:
             bridge.save(found.to_jax(module), save_weights, "jax", force=force)
         log.info("Wrote %s.", save_weights)

@@ -35,6 +35,7 @@ def command(
     rtol: float | None = None,
     gradients: bool = False,
     train_steps: int = 0,
+    decode: str | None = None,
     tokenizer: str | None = None,
     all_rows: bool = False,
     json: bool = False,
@@ -59,7 +60,9 @@ def command(
         precision: float32 (the default), or mixed for bfloat16 under autocast.
         rtol: One relative tolerance in place of the measured ones. Skips their measurement.
         gradients: Compare every gradient too.
-        train_steps: Compare this many AdamW steps too.
+        train_steps: Compare this many steps of training too.
+        decode: FILE.py:NAME, a pair of functions (new_cache, step). Compare their prefill and
+            cached steps with the full pass: PyTorch's, or with --jax-module alone the port's own.
         tokenizer: A tokenizer for --text, if the checkpoint has none.
         all_rows: Print every block, not just the worst of each level and those that fail.
         json: Print one JSON object.
@@ -74,7 +77,7 @@ def command(
         report is None or report.lower().endswith((".html", ".htm")), "--report must end in .html."
     )
     require(
-        source or (jax_module and torch_module),
+        source or (jax_module and (torch_module or decode)),
         "Give a checkpoint, or both --jax-module and --torch-module.",
     )
     require(
@@ -83,11 +86,14 @@ def command(
     require(seed >= 0, "--seed cannot be negative.")
     require_one_host("parity")
     use_compilation_cache()
-    named = Named(jax_module, torch_module, inputs, seed)
+    named = Named(
+        seed, jax_module=jax_module, torch_module=torch_module, inputs=inputs, decode=decode
+    )
     layout = None
-    if jax_module and torch_module:
+    if jax_module and (torch_module or (decode and not against)):
         require(not (against or tokenizer), "--against and --tokenizer are for a checkpoint alone.")
-        module = named.module()
+        require(torch_module or not mapping, "--mapping needs the --torch-module to convert.")
+        module = named.module() if torch_module else None
         port = _users_port(named, module, source, mapping, hints)
     else:
         assert source
@@ -105,6 +111,7 @@ def command(
         rtol=rtol,
         gradients=gradients,
         train_steps=train_steps,
+        decode=named.objects.get("--decode"),
         layout=layout,
     )
     if report:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge._compare.sides.jax_side import Tree
+from bridge._compare.sides.tree import Tree
 from minillm_jax import CheckFailed, InputError
 from tests.ports import fused, zoo
 from tests.pytorch import SHAPES, assert_same_tensors, torch, twin

@@ -1,9 +1,19 @@
 """What a parity check found."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 TOP = "the top-level module"
+PLURALS = {
+    "output": "outputs",
+    "gradient": "gradients",
+    "cache": "cached steps",
+    "training": "training steps",
+    "update": "weights' updates",
+    "statistics": "running statistics",
+}
 
 
 @dataclass(frozen=True)
@@ -12,7 +22,8 @@ class Row:
 
     level: str
     """weights, embedding, norm, attention, feed-forward, head, wiring, logits, loss, cache,
-    gradient, training or update. In the check of any port, output or gradient."""
+    gradient, training or update. In the check of any port, output, constant, gradient, cache,
+    training, update or statistics."""
     name: str
     error: float
     """Relative L2. Infinite where the two cannot be compared."""
@@ -47,6 +58,18 @@ class Place:
 
 
 @dataclass
+class Difference:
+    """One place where the two sides compute something else."""
+
+    path: str
+    torch_source: str | None
+    jax_source: str | None
+    cause: str | None
+    error: float | None = None
+    """Relative L2 at that place, if it is small enough for the check to have gone on."""
+
+
+@dataclass
 class Findings:
     """What a parity check found. It is true if parity holds."""
 
@@ -73,6 +96,20 @@ class Findings:
     jax_source: str | None = None
     last_agreed: Place | None = None
     neighbourhood: list[Place] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    """The first one and, after each that is small, the next. A line of the model counts once."""
+    differing_rows: list[int] = field(default_factory=list)
+    differing_positions: list[int] = field(default_factory=list)
+    """Where the first output that fails differs, unless that is everywhere."""
+    conditions: list[str] = field(default_factory=list)
+    """What the verdict holds under, such as the mode of the batch norms."""
+    unexercised: list[str] = field(default_factory=list)
+    """The subject of each blind spot, for the verdict's own line."""
+    sides: tuple[str, str] = ("PyTorch", "JAX")
+
+    def add_blind_spot(self, subject: str, sentence: str) -> None:
+        self.unexercised.append(subject)
+        self.blind_spots.append(sentence)
 
     @property
     def ok(self) -> bool:
@@ -83,7 +120,9 @@ class Findings:
     def finding(self) -> str:
         """The verdict in words, with the place and the cause of a failure."""
         if self.ok:
-            return f"Parity holds: {self._agreement()} (relative L2)."
+            unseen = [f"Not exercised: {'; '.join(self.unexercised)}."] if self.unexercised else []
+            verdict = f"Parity holds: {self._agreement()} (relative L2)."
+            return " ".join([verdict, *self.conditions, *unseen])
         failed = [row for row in self.rows if not row.ok]
         here = [row for row in failed if f"{row.name}.".startswith(f"{self.first_divergence}.")]
         measured = "; ".join(map(fact, (here or failed)[:3]))
@@ -97,11 +136,18 @@ class Findings:
             sentences.append(f"Cause: {self.cause}.")
         elif self.by_names:
             sentences.append("No usual suspect fits: cause not identified.")
-        lines = (("PyTorch", self.torch_source), ("JAX", self.jax_source))
+        lines = zip(self.sides, (self.torch_source, self.jax_source), strict=True)
         sentences += [f"In {side}: {line}." for side, line in lines if line]
         if last := self.last_agreed:
             sentences.append(f"They last agree on {last.value} in {last.path or TOP}.")
-        return sentences
+        for later in self.differences[1:]:
+            sources = " and ".join(filter(None, (later.torch_source, later.jax_source)))
+            cause = f": {later.cause}" if later.cause else ""
+            sentences.append(f"They also differ in {later.path or TOP} ({sources}){cause}.")
+        spread = {"in row": self.differing_rows, "at position": self.differing_positions}
+        if said := [f"{words} {_ranges(found)}" for words, found in spread.items() if found]:
+            sentences.append(f"The outputs differ only {', '.join(said)}.")
+        return sentences + self.conditions
 
     def _agreement(self) -> str:
         if self.by_names:
@@ -112,14 +158,23 @@ class Findings:
         worst: dict[str, float] = {}
         for row in self.rows:
             worst[row.level] = max(worst.get(row.level, 0), row.error)
-        parts = (f"the {level}s agree within {error:.1e}" for level, error in worst.items())
-        return f"on {self.inputs} in {self.precision}, {', and '.join(parts)}"
+        *parts, last = (f"the {PLURALS[level]} agree within {x:.1e}" for level, x in worst.items())
+        listed = ", ".join([*parts, f"and {last}"]) if parts else last
+        return f"on {self.inputs} in {self.precision}, {listed}"
 
     def __bool__(self) -> bool:
         return self.ok  # So that `assert report` cannot pass by accident.
 
     def __str__(self) -> str:
         return self.finding
+
+
+def _ranges(numbers: Sequence[int], most: int = 4) -> str:
+    """Such as `2, 5 to 7`."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
+    said = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return f"{numbers[0]} and {len(numbers) - 1} later ones" if said[most:] else ", ".join(said)
 
 
 def fact(row: Row) -> str:

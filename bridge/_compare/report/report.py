@@ -14,6 +14,11 @@ from minillm_jax._io.paths import PathLike, locate, make_folder, write_whole
 class Report(Findings):
     """What `parity` returns: the `Findings`, and the ways to write them out."""
 
+    _pairs: list[Any]
+    """The outputs that were compared."""
+    _is_finite = True
+    """Whether the module's outputs hold no NaN."""
+
     def _tell_blind_spots(self) -> None:
         """A caller who looks only at `ok` must hear of them too."""
         for notice in self.blind_spots if self.ok else ():

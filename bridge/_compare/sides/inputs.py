@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
+from bridge._compare.sides.tree import is_float
 from bridge._files.tensors import on_host
 from minillm_jax._base.errors import InputError, require
 
@@ -55,10 +55,6 @@ class Inputs:
 
     def __str__(self) -> str:
         return ", ".join(f"{array.dtype}{list(array.shape)}" for array in self.arrays)
-
-
-def is_float(array: Any) -> bool:
-    return hasattr(array, "shape") and bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
 def _is_array(value: Any) -> bool:

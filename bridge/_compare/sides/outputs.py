@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bridge._compare.report.tolerance import relative_l2
-from bridge._compare.sides.inputs import is_float
+from bridge._compare.sides.tree import is_float
 from bridge._files.tensors import on_host
 from minillm_jax._base.errors import require
 
@@ -47,6 +47,15 @@ def pick(output: Any, keys: Keys) -> Any:
     return output
 
 
+def main_keys(output: Any) -> Keys:
+    """The way to the logits, or else to the first array."""
+    key = None if _is_array(output) else _main(_parts(output))
+    require(
+        _is_array(output) or key is not None, f"The port gives {_described(output)}, not logits."
+    )
+    return () if key is None else (key,)
+
+
 def distance(found: Any, expected: Any) -> float:
     """Relative L2, or for integers the share that differ."""
     found, expected = real(on_host(found)), real(on_host(expected))
@@ -75,6 +84,11 @@ def _far_above_the_rest(array: np.ndarray) -> np.ndarray | None:
 
 def ruled_out(array: np.ndarray) -> np.ndarray:
     return np.isinf(array) | (array <= np.float32(RULED_OUT))
+
+
+def within(output: Any, expected: np.ndarray) -> Any:
+    """Without the logits that a padded vocabulary adds."""
+    return output if output.shape == expected.shape else output[..., : expected.shape[-1]]
 
 
 def real(array: np.ndarray) -> np.ndarray:

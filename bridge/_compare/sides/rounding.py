@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch._decomp import get_decompositions
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from bridge._compare.report.tolerance import CHUNK
-from bridge._compare.sides.values import MASKED
 
 aten = torch.ops.aten
+unwatched = _disable_current_modes
+"""Our own arithmetic within a watched pass is no part of the model."""
 
+MASKED = -9e3
+"""Masks are written as -1e4, -1e9 or -inf. Leaving them out makes those the same."""
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 STEPWISE = (aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.floor_divide)
 LOW_BITS = 0x3FF
@@ -55,7 +58,7 @@ class Rounding(TorchDispatchMode):
         self.coarsest, self._choices, self._made = coarsest, choices, 0
         self._random = None if seed is None else torch.Generator().manual_seed(seed)
 
-    def seen(self, operation: Any, arguments: list[Tensor], results: list[Tensor]) -> None:
+    def seen(self, operation: Any, arguments: list[Any], results: list[Tensor]) -> None:
         """Called after each operation."""
 
     def eps(self, tensor: Tensor) -> float:
@@ -68,9 +71,9 @@ class Rounding(TorchDispatchMode):
             result = TAKEN_APART.get(func, func.decompose)(*args, **kwargs)
         if result is not NotImplemented:
             return result
-        result, arguments = func(*args, **kwargs), tensors_in((args, kwargs))
+        result, arguments = func(*args, **kwargs), tree_leaves((args, kwargs))
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
-            from_floats = any(map(_is_inexact, arguments))
+            from_floats = any(map(_is_inexact, tensors_in(arguments)))
             stepwise = func.overloadpacket in STEPWISE
             for tensor in tensors_in(result) if from_floats else ():
                 if stepwise or not _is_inexact(tensor):

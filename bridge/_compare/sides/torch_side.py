@@ -1,6 +1,8 @@
 """Any PyTorch module, run as it is and left as it was found."""
 
 import contextlib
+import inspect
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +19,7 @@ from bridge._compare.sides.rounding import (
     looks_like_waves,
     shaken_tables,
     unfused,
+    unwatched,
 )
 from bridge._files.tensors import as_tensor
 from minillm_jax._base.errors import InputError, require
@@ -48,6 +51,36 @@ class Original:
         usual = torch.float32, torch.device("cpu")
         self.dtype, self.device = max(sizes, key=sizes.__getitem__, default=usual)
         self.precision = checked_precision(self.dtype, precision)
+        norms = [part for part in self.module.modules() if _is_batch_norm(part)]
+        self._norms, self.norm_modes = norms, {part.training for part in norms}
+        """Whether its batch norms use the batch's statistics. Empty if it has none."""
+
+    @property
+    def batch_statistics(self) -> bool | None:
+        """None if its batch norms are in different modes."""
+        return None if len(self.norm_modes) > 1 else any(self.norm_modes)
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        """The running statistics as they are now."""
+        return {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, part in self.module.named_modules()
+            if _is_batch_norm(part)
+            for name, buffer in part.named_buffers()
+            if buffer.is_floating_point()
+        }
+
+    @property
+    def vocabularies(self) -> set[int]:
+        return {x.num_embeddings for x in self.module.modules() if isinstance(x, nn.Embedding)}
+
+    def by_name(self, inputs: Inputs) -> dict[str, Any]:
+        """Each input under its parameter's name in `forward`."""
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        names = [one.name for one in parameters if one.kind < one.VAR_POSITIONAL]
+        names += [f"input {place}" for place in range(len(names), len(inputs.args))]
+        return dict(zip(names, inputs.args, strict=False)) | inputs.kwargs
 
     def tensors(self, inputs: Inputs) -> list[Tensor]:
         def tensor(array: np.ndarray) -> Tensor:
@@ -60,6 +93,11 @@ class Original:
 
     def __call__(self, inputs: Inputs, tensors: list[Tensor] | None = None) -> Any:
         """Gradients are recorded only when `tensors` stand in for the inputs' arrays."""
+        with self.keeping_statistics():
+            return self.step(inputs, tensors)
+
+    def step(self, inputs: Inputs, tensors: list[Tensor] | None = None) -> Any:
+        """The same call, but it may move the running statistics."""
         call = inputs.holding(self.tensors(inputs) if tensors is None else tensors)
         mixed = torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "mixed")
         tracked = tensors is not None and torch.is_grad_enabled()
@@ -70,6 +108,34 @@ class Original:
             raise InputError(
                 f"The PyTorch module failed on {inputs} ({type(error).__name__}: {error})."
             ) from error
+
+    @contextlib.contextmanager
+    def keeping_statistics(self) -> Iterator[None]:
+        """Within it, the batch norms that train write to copies."""
+        own = [(part, dict(part._buffers)) for part in self._norms if part.training]
+        try:
+            with unwatched():
+                for part, buffers in own:
+                    part._buffers.update(
+                        {k: x.clone() for k, x in buffers.items() if x is not None}
+                    )
+            yield
+        finally:
+            for part, buffers in own:
+                part._buffers.update(buffers)
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator["Original"]:
+        with steady(self.module):  # Which puts the modes back.
+            for part in self._norms:
+                part.training = False
+            yield Original(self.module)
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator["Original"]:
+        tensors = (*self.module.parameters(), *self.module.buffers())
+        with holding({x: x.detach().float() for x in tensors if x.dtype in NARROW}):
+            yield Original(self.module)
 
     @contextlib.contextmanager
     def watched(self, mode: Rounding, seed: int | None = None) -> Iterator[None]:
@@ -84,6 +150,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
         isinstance(module, nn.Module), f"Expected a PyTorch module, not a {type(module).__name__}."
     )
     return getattr(module, "_orig_mod", module)
+
+
+def _is_batch_norm(part: nn.Module) -> bool:
+    """PyTorch's own, or any layer with running statistics."""
+    names = (name for name, _ in part.named_buffers(recurse=False))
+    is_leaf = next(part.children(), None) is None
+    return is_leaf and any(re.search(r"(running|moving)_|^(mean|var)$", name) for name in names)
 
 
 def checked_precision(dtype: torch.dtype, asked: str | None) -> str:
@@ -112,12 +185,13 @@ def holding(replacements: Mapping[Tensor, Tensor]) -> Iterator[None]:
 def telling_weights(original: Original, seed: int, float32: bool = False) -> dict[Tensor, Tensor]:
     """For `holding`: random weights, all different, and large enough for attention to choose."""
     random, made = torch.Generator().manual_seed(seed), {}
+    statistics = original.statistics
     for name, weight in original.weights.items():
         contents = weight.detach()
         noise = torch.randn(weight.shape, generator=random).to(weight.device)
         if _is_fixed(weight):  # The port may compute such a table itself. Statistics move, though.
-            if name.endswith(("running_mean", "running_var")):
-                contents = (0.2 * noise).exp() if name.endswith("var") else 0.2 * noise
+            if name in statistics:
+                contents = 0.2 * noise if name.endswith("mean") else (0.2 * noise).exp()
         elif weight.squeeze().ndim > 1:
             contents = noise.mul_(0.6 * weight.squeeze()[0].numel() ** -0.5)
         else:
@@ -136,7 +210,7 @@ def _is_fixed(weight: Tensor) -> bool:
 
 @contextlib.contextmanager
 def steady(module: nn.Module) -> Iterator[None]:
-    """No dropout, no compilation and no TF32. All is put back afterwards."""
+    """No dropout, compilation or TF32, while batch norms keep their mode. All is put back."""
     modes = {part: part.training for part in module.modules()}
     backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     precisions, overall = [backend.fp32_precision for backend in backends], "highest"
@@ -145,7 +219,7 @@ def steady(module: nn.Module) -> Iterator[None]:
     cudnn = torch.backends.cudnn.enabled
     try:
         for part in modes:
-            part.training = False
+            part.training = part.training and _is_batch_norm(part)
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.enabled = False  # Its convolutions take TF32 by default.
         with torch.compiler.set_stance("force_eager"):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge._compare.blind_spots import DEFAULT_LENGTH
 from bridge._compare.report.figures import logit_figures
 from bridge._compare.report.findings import Findings, Row
 from bridge._compare.report.tolerance import Judge
+from bridge._compare.sides.drawn import DEFAULT_LENGTH, rows_for
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.torch_side import Original
 from bridge._compare.stock import forward
@@ -132,7 +132,8 @@ class StockCheck:
             report.notes.append(
                 "Every block agrees alone, so the difference lies between them or adds up."
             )
-        report.blind_spots += _out_of_reach(self.model.config, ids.shape[1])
+        for notice in _out_of_reach(self.model.config, ids.shape[1]):
+            report.add_blind_spot("longrope's long factors", notice)
         return True
 
     def add_training(self, report: Findings, gradients: bool) -> None:
@@ -258,7 +259,8 @@ def decoder_ids(
         tokens = [tokenizer.with_bos(tokenizer.encode(text))[:length]]
         require(len(tokens[0]) > 1, "The text is too short; attention needs 2 tokens or more.")
     elif tokens is None:
-        tokens = random.integers(config.vocab_size, size=(1, length))
+        rows = rows_for(length) if what_differs(model) else 1  # Float64 makes each row costly.
+        tokens = random.integers(config.vocab_size, size=(rows, length))
     on_host = tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens
     return np.asarray(checked_tokens(on_host, config.vocab_size, config.context_len))[:, :seq_len]
 

@@ -1,111 +1,184 @@
-"""Finds where two forward passes first differ, by following their values."""
+"""Follows a port's values past each small difference, to list them all.
 
+Where a value is nearly the reference's, the reference's takes its place, and the values after it
+have twins again.
+"""
+
+import itertools
 import linecache
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from bridge._compare.report.findings import Findings, Place
-from bridge._compare.sides.values import Twins, Value, Values, ancestors, descendants
-from bridge._compare.trace.torch_trace import Trace
+from bridge._compare.report.findings import Difference, Findings, Place
+from bridge._compare.report.tolerance import relative_l2
+from bridge._compare.trace.causes import Scene, cause_of
+from bridge._compare.trace.parting import Parting, Side
+from bridge._compare.trace.program import Program
+from bridge._compare.trace.twins import Trace
+from bridge._compare.trace.values import Value, Watch, ancestors
 
 AFTER = 2
 """Operations shown past the culprit."""
 BEFORE = 4
-NEAR = 0.02
+STUDIED = 16
+"""Values after the culprit in which a cause and a near twin are sought."""
+SMALL = 0.1
+MOST_REPLACEMENTS = 8
+OPAQUE = ("while", "scan", "pallas_call", "pure_callback", "io_callback", "ffi_call")
+CACHING = ("scatter", "dynamic_update_slice")
 
 
-def locate(
-    report: Findings, theirs: Trace, their_ends: list[int], ours: Values, our_ends: list[int]
-) -> None:
-    """Writes into the report where the failing outputs, which are those ends, went wrong."""
-    twins = {i: theirs.twins.of(v.sketch) for i, v in ours.items() if v.sketch is not None}
-    our_twins = {index for index, found in twins.items() if found}
-    their_twins = {index for found in twins.values() for index in found}
-    our_misses, their_misses = _near_misses(ours, our_twins, theirs.values, their_twins)
-    our_twins -= _too_blunt(ours, our_twins, our_ends, our_misses)
-    their_twins -= _too_blunt(theirs.values, their_twins, their_ends, their_misses)
-    there = _culprit(theirs.values, their_twins, their_ends, ())
-    if there is None:
-        return
-    agreed = max(ancestors(theirs.values, [there]) & their_twins, default=None)
-    its_twins = [index for index, found in twins.items() if agreed in found]
-    here = _culprit(ours, our_twins, our_ends, descendants(ours, its_twins))
-    culprit = theirs.values[there]
-    report.first_divergence, report.torch_source = culprit.path, culprit.source
-    report.neighbourhood = _around("PyTorch", theirs.values, their_twins, there, their_ends)
-    if agreed is not None:
-        report.last_agreed = _place("PyTorch", theirs.values[agreed], "agrees")
-    if here is not None:
-        report.jax_source = ours[here].source
-        report.neighbourhood += _around("JAX", ours, our_twins, here, our_ends)
-        reordered = there in their_twins and here in our_twins
-        report.cause = report.cause or _cause(ours[here], culprit, reordered)
+@dataclass(frozen=True)
+class _Replacement:
+    """The reference's values from one line, for whichever of the port's are nearly those."""
+
+    operation: str
+    arrays: dict[int, np.ndarray]
 
 
-def _culprit(
-    values: Values, twins: set[int], ends: Iterable[int], preferred: Collection[int]
-) -> int | None:
-    """The first value with no twin, and none among what is computed from it.
+class Follower:
+    def __init__(
+        self, trace: Trace, program: Program, weights: Mapping[str, Any], loose: float = 0
+    ) -> None:
+        self._trace, self._program, self._weights, self._loose = trace, program, weights, loose
+        self._replacements: list[_Replacement] = []
+        self._replaced: dict[int, np.ndarray] = {}
 
-    A fused operation skips values, so lacking a twin proves nothing by itself.
-    """
-    wanted = ancestors(values, ends)
-    telling = [i for i, value in values.items() if i in wanted and value.sketch is not None]
-    vouched_for = ancestors(values, twins & wanted)
-    suspects = [index for index in telling if index not in vouched_for]
-    if not suspects:
-        return max(wanted, default=None)  # Every value agrees, so the last step is at fault.
-    return next((index for index in suspects if index in preferred), suspects[0])
-
-
-def _near_misses(
-    ours: Values, our_twins: set[int], theirs: Values, their_twins: set[int]
-) -> tuple[set[int], set[int]]:
-    """On each side, the values with no twin that nearly equal such a value on the other."""
-    alone = {
-        i: v.sketch for i, v in theirs.items() if v.sketch is not None and i not in their_twins
-    }
-    near = Twins(theirs, {i: NEAR * float(np.linalg.norm(sketch)) for i, sketch in alone.items()})
-    pairs = [
-        (index, other)
-        for index, value in ours.items()
-        if value.sketch is not None and index not in our_twins
-        for other in near.of(value.sketch)
-        if math.prod(value.shape) == math.prod(theirs[other].shape)
-    ]
-    return {index for index, _ in pairs}, {other for _, other in pairs}
-
-
-def _too_blunt(values: Values, twins: set[int], ends: list[int], misses: set[int]) -> set[int]:
-    """Twins that prove nothing, since they come from a value that is seen to be wrong.
-
-    A norm undoes a stray factor, and a flat softmax hides a small error. The wrong value is known
-    by being nearly right or a multiple, and by reaching the outputs past every twin.
-    """
-    unexplained, wrong = set(ends) - twins, []
-    for index, value in reversed(values.items()):
-        if index in unexplained:
-            unexplained.update(set(value.parents) - twins)
-            parents = [one for one in value.parents if one in values and values[one].varies]
-            scaled = (
-                len(parents) == 1 and parents[0] in twins and _factor(value, values[parents[0]])
+    def locate(self, report: Findings) -> None:
+        """Writes into the report where the program's outputs went wrong."""
+        if (parting := self._parting()) is None:
+            return
+        culprit = parting.ours.values.get(-1 if parting.here is None else parting.here)
+        if culprit and culprit.operation in OPAQUE:
+            report.jax_source = culprit.source
+            report.notes.append(
+                f"The place could not be found: it is inside or after the port's "
+                f"{culprit.operation}, whose values cannot be followed."
             )
-            wrong += [index] if index in misses or scaled else []
-    return descendants(values, wrong)
+            return
+        _describe(report, parting)
+        replaced: Mapping[int, Any] = {}
+        for _ in range(MOST_REPLACEMENTS):
+            if parting is None or parting.here is None:
+                break
+            scene, last = self._scene(parting, report.sides), report.differences[-1:]
+            theirs, ours = scene.culprits
+            found = Difference(theirs.path, theirs.source, ours.source, cause_of(scene))
+            is_part_of_the_last = last and (
+                parting.agreed in replaced
+                or (last[0].path, last[0].torch_source) == (found.path, found.torch_source)
+            )
+            if last and parting.is_at_the_end:
+                break
+            report.differences += [] if is_part_of_the_last else [found]
+            if parting.is_at_the_end or not (replaced := self._replace(scene, report.differences)):
+                break
+            parting = self._parting()
+        if report.differences:
+            report.cause = report.cause or report.differences[0].cause
+
+    def _parting(self) -> Parting | None:
+        twins: dict[int, list[int]] = {}
+        waiting = [(one.operation, dict(one.arrays)) for one in self._replacements]
+
+        def seen(number: int, value: Value, array: Any) -> Any:
+            if value.sketch is None:
+                return array
+            near = self._trace.twins
+            twins[number] = near.of(value.sketch, self._loose)
+            twins[number] += near.among_rows(np.asarray(array), self._loose)
+            for operation, arrays in () if twins[number] else waiting:
+                for index in arrays if operation == value.operation else ():
+                    if (theirs := _aligned(arrays[index], np.asarray(array))) is not None:
+                        twins[number], self._replaced[number] = [index], theirs.astype(array.dtype)
+                        del arrays[index]
+                        return self._replaced[number]
+            if not twins[number] and value.operation in CACHING:
+                value.sketch = None  # A cache is part empty, so its lack of a twin says nothing.
+            return array
+
+        ours = self._program.values(self._weights, Watch(), seen)
+        return Parting.of(self._trace, ours, [*self._program.outputs.values()], twins)
+
+    def _scene(self, parting: Parting, sides: tuple[str, str]) -> Scene:
+        assert parting.here is not None
+        theirs = parting.theirs.following(parting.there)[:STUDIED]
+        ours = parting.ours.following(parting.here)[:STUDIED]
+        operands = (one for index in theirs[:4] for one in self._trace.values[index].parents)
+        their_arrays = self._trace.arrays({*theirs, *operands, parting.agreed or 0})
+        watch = Watch(sketches=False, keep={*ours, *parting.ours.values[parting.here].parents})
+        again = self._program.values(
+            self._weights, watch, lambda number, _, array: self._replaced.get(number, array)
+        )
+        parting.ours.values.update({n: x for n, x in again.items() if x.operation == "constant"})
+        our_arrays = {number: one.array for number, one in again.items() if one.array is not None}
+        return Scene(parting, sides, theirs, ours, their_arrays, our_arrays, self._trace.weights)
+
+    def _replace(self, scene: Scene, found: list[Difference]) -> Mapping[int, np.ndarray]:
+        """The values that take the place of the first near twin, in every layer. Empty if none."""
+        values, difference = self._trace.values, found[-1]
+        for there, here in itertools.product(scene.theirs, scene.ours):
+            theirs, ours = scene.their_arrays.get(there), scene.our_arrays.get(here)
+            if theirs is None or ours is None or (theirs := _aligned(theirs, ours)) is None:
+                continue
+            kind = _kind(values[there])
+            arrays = self._trace.arrays({i for i, one in values.items() if _kind(one) == kind})
+            operation = scene.parting.ours.values[here].operation
+            self._replacements.append(_Replacement(operation, arrays))
+            difference.error = difference.error or relative_l2(ours, theirs)
+            return arrays
+        return {}
 
 
-def _around(
-    side: str, values: Values, twins: set[int], culprit: int, ends: list[int]
-) -> list[Place]:
-    earlier = sorted(i for i in ancestors(values, [culprit]) if values[i].sketch is not None)
-    agreed = [index for index in earlier if index in twins and index != culprit][-2:]
-    between = [index for index in earlier if max(agreed, default=-1) < index < culprit][-BEFORE:]
-    later = descendants(values, [culprit]) & ancestors(values, ends) - {culprit}
-    after = [index for index in sorted(later) if values[index].sketch is not None][:AFTER]
+def _kind(value: Value) -> tuple[Any, ...]:
+    return value.source, value.operation, value.constants, value.sketch is None
+
+
+def _aligned(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray | None:
+    """`theirs` in the order of `ours`, if a transposition makes the two nearly equal."""
+    if theirs.size != ours.size or ours.dtype.kind == "c":
+        return None
+    places = np.random.default_rng(0).integers(ours.size, size=512)
+    for one, other, order in _turns(theirs.squeeze(), ours.squeeze()):
+        expected, found = (x.flat[places].astype(np.float64) for x in (one, other))
+        counted = np.abs(expected) < 1e4  # Not masks.
+        if np.linalg.norm(found[counted] - expected[counted]) < SMALL * np.linalg.norm(
+            expected[counted]
+        ):
+            return one.reshape(other.shape).transpose(np.argsort(order)).reshape(ours.shape)
+    return None
+
+
+def _turns(theirs: np.ndarray, ours: np.ndarray) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
+    """Both, with either one transposed, and the order of our axes."""
+    for order in itertools.islice(itertools.permutations(range(theirs.ndim)), 120):
+        yield theirs.transpose(order), ours, tuple(range(ours.ndim))
+    for order in itertools.islice(itertools.permutations(range(ours.ndim)), 1, 120):
+        yield theirs, ours.transpose(order), order
+
+
+def _describe(report: Findings, parting: Parting) -> None:
+    values, (theirs, ours) = parting.theirs.values, report.sides
+    culprit = values[parting.there]
+    report.first_divergence, report.torch_source = culprit.path, culprit.source
+    report.neighbourhood = _around(theirs, parting.theirs, parting.there)
+    if parting.agreed is not None:
+        report.last_agreed = _place(theirs, values[parting.agreed], "agrees")
+    if parting.here is not None:
+        report.jax_source = parting.ours.values[parting.here].source
+        report.neighbourhood += _around(ours, parting.ours, parting.here)
+
+
+def _around(name: str, side: Side, culprit: int) -> list[Place]:
+    earlier = side.telling(ancestors(side.values, [culprit]) - {culprit})
+    agreed = [index for index in earlier if index in side.twins][-2:]
+    between = [index for index in earlier if max(agreed, default=-1) < index][-BEFORE:]
+    after = [index for index in side.following(culprit) if index != culprit][:AFTER]
     groups = {"agrees": agreed, "has no twin": between, "parts here": [culprit], "differs": after}
-    return [_place(side, values[i], state) for state, indices in groups.items() for i in indices]
+    return [_place(name, side.values[i], state) for state, some in groups.items() for i in some]
 
 
 def _place(side: str, value: Value, state: str) -> Place:
@@ -113,25 +186,3 @@ def _place(side: str, value: Value, state: str) -> Place:
     linecache.checkcache(file)  # It may have been edited since the last check.
     code = linecache.getline(file, int(line)).strip()
     return Place(side, state, value.operation, value.shape, value.path, value.source, code)
-
-
-def _cause(ours: Value, theirs: Value, reordered: bool) -> str | None:
-    if reordered:
-        return "the outputs hold the same numbers in another order or shape"
-    if ours.sketch is None or theirs.sketch is None:
-        return None
-    for side, sketch in (("PyTorch", theirs.sketch), ("JAX", ours.sketch)):
-        if np.isnan(sketch).any():
-            return f"{side} gives NaN"
-    factor = _factor(theirs, ours)
-    return f"PyTorch's value is {factor:.5g} times JAX's" if factor else None
-
-
-def _factor(one: Value, other: Value) -> float | None:
-    """If one is a multiple of the other, and not the same."""
-    size = math.prod(one.shape)
-    if one.sketch is None or other.sketch is None or size <= 16 or size != math.prod(other.shape):
-        return None
-    factor = float(one.sketch @ other.sketch / (other.sketch @ other.sketch))
-    rest = np.linalg.norm(one.sketch - factor * other.sketch) / np.linalg.norm(one.sketch)
-    return factor if rest < 2e-6 and abs(factor - 1) > 1e-4 else None

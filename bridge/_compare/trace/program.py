@@ -1,6 +1,8 @@
 """A port as one flat list of JAX's primitives, with its loops unrolled and its calls inlined."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,21 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from bridge._compare.sides.inputs import Inputs, is_float
+from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.lines import Frame, source_line
-from bridge._compare.sides.outputs import Pair, pick, real
-from bridge._compare.sides.values import Sketch, Value, Values, sketch_of
+from bridge._compare.sides.outputs import Pair, pick
+from bridge._compare.sides.rounding import FLOAT32_EPS, MASKED
+from bridge._compare.sides.tree import is_float
+from bridge._compare.trace.one_device import CALLS, PLACING, as_a_vmap, bind, body_of
+from bridge._compare.trace.values import Value, Values, Watch
 
-CALLS = (
-    "jit",
-    "closed_call",
-    "core_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "remat2",
-    "checkpoint",
-)
+OF_CONSTANTS = {"neg": np.negative, "sqrt": np.sqrt, "mul": np.multiply, "div": np.divide}
 REARRANGING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "copy", "stop_gradient")
 
 
@@ -51,24 +48,42 @@ class Program:
     outputs: dict[Pair, int] = field(default_factory=dict)
     varying: set[int] = field(default_factory=set)
     """What is computed from the inputs."""
+    numbers: dict[int, float] = field(default_factory=dict)
+    """The constants that are one number, perhaps repeated."""
+    widened: bool = False
+    """Whether it computes in float32 wherever the port computes in fewer bits."""
+    is_narrow: bool = False
+    """Whether the port computes anything from the inputs in fewer bits."""
     _makers: dict[int, Step] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, port: Port, inputs: Inputs, pairs: list[Pair]) -> "Program":
+    def of(
+        cls,
+        port: Port,
+        inputs: Inputs,
+        pairs: list[Pair],
+        *,
+        widened: bool = False,
+        outline: bool = False,
+    ) -> "Program":
+        """An `outline` has each loop's body once. It is quick to make, and can only be read."""
+
         def wanted(weights: list[Any], arrays: list[Any]) -> list[Any]:
             named = dict(zip(port.tree.weights, weights, strict=True))
             output = port.apply(named, inputs.holding(arrays))
             return [pick(output, pair.jax) for pair in pairs]
 
         weights, arrays = list(port.tree.weights.values()), list(map(jnp.asarray, inputs.arrays))
-        with jax.disable_jit():  # Scans become loops, and no cached trace brings its old lines.
+        # Without jit, scans become loops, and no cached trace brings its old lines.
+        with jax.disable_jit(not outline):
             closed = jax.make_jaxpr(wanted)(weights, arrays)
-        program = cls()
+        program = cls(widened=widened)
         numbers = [program._new(variable.aval) for variable in closed.jaxpr.invars]
         program.weights = dict(zip(port.tree.weights, numbers, strict=False))
-        program.given = dict(zip(numbers[len(weights) :], arrays, strict=True))
+        program.given = dict(zip(numbers[len(weights) :], map(program._plain, arrays), strict=True))
         program.varying = set(program.given)
-        program.outputs = dict(zip(pairs, program._inline(closed, numbers, None), strict=True))
+        results = program._inline(closed, numbers, None, ("scan",) * outline)
+        program.outputs = dict(zip(pairs, results, strict=True))
         needed, steps = set(program.outputs.values()), []
         for step in reversed(program.steps):
             if needed.intersection(step.outputs):
@@ -77,55 +92,83 @@ class Program:
         program.steps = steps[::-1]
         return program
 
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it computes anything from the inputs in floats of fewer than 32 bits."""
-        shapes = (self.shapes[number] for number in self.varying)
-        return any(is_float(shape) and shape.dtype.itemsize < 4 for shape in shapes)
+    def is_telling(self, step: Step, number: int) -> bool:
+        """Whether a twin of this result proves anything."""
+        is_new = number in self.varying and step.operation not in REARRANGING
+        return is_new and jnp.issubdtype(self.shapes[number].dtype, jnp.inexact)
 
-    def sketch(self, step: Step, number: int, array: Any) -> Sketch | None:
-        telling = number in self.varying and step.operation not in REARRANGING
-        if not (telling and jnp.issubdtype(array.dtype, jnp.inexact)):
-            return None
-        return sketch_of(real(np.asarray(array)))
+    def outline(self) -> Values:
+        """Its values without their contents."""
+        start = [number for number in self.given if number in self.varying]
+        values = {number: self._value("input", number, ()) for number in start}
+        for step in self.steps:
+            for number in step.outputs:
+                values[number] = self._value(step.operation, number, step.inputs, step.source)
+        return values
 
-    def values(self, weights: Mapping[str, Any]) -> Values:
-        """Runs it, keeping each array only while it is needed."""
-        arrays = self.given | {number: weights[name] for name, number in self.weights.items()}
-        values = {
-            number: Value("input", array.shape, (), True, self._input_sketch(array))
-            for number, array in self.given.items()
-            if number in self.varying
-        }
+    def values(
+        self,
+        weights: Mapping[str, Any],
+        watch: Watch,
+        seen: Callable[[int, Value, Any], Any] = lambda number, value, array: array,
+    ) -> Values:
+        """Runs it, keeping each array only while it is needed. `seen` may replace a result."""
+        values, random = self.outline(), np.random.default_rng(watch.seed)
+        arrays, waiting = dict(self.given), {n: weights[name] for name, n in self.weights.items()}
+
+        def note(number: int, telling: bool) -> None:
+            if not jax.dtypes.issubdtype(self.shapes[number].dtype, jax.dtypes.extended):
+                watch.note(number, values[number], lambda: np.asarray(arrays[number]), telling)
+                arrays[number] = seen(number, values[number], arrays[number])
+
+        for number in self.given.keys() & self.varying:
+            note(number, values[number].is_float)
         last_use = {number: step for step in self.steps for number in step.inputs}
         for step in self.steps:
+            arrays |= {n: self._plain(waiting.pop(n)) for n in step.inputs if n in waiting}
+            for number in (n for n in step.inputs if n in watch.keep and n not in values):
+                values[number] = self._value("constant", number, ())
+                note(number, telling=False)
             for number, array in run(step, arrays):
-                values[number] = Value(
-                    step.operation,
-                    array.shape,
-                    step.inputs,
-                    number in self.varying,
-                    self.sketch(step, number, array),
-                    step.source,
-                )
+                if watch.seed is not None and step.operation not in REARRANGING:
+                    arrays[number] = _shaken(array, random)
+                note(number, self.is_telling(step, number))
             for number in step.inputs + step.outputs:
                 if last_use.get(number, step) is step:
                     arrays.pop(number, None)
         return values
 
-    def _input_sketch(self, array: Any) -> Sketch | None:
-        inexact = jnp.issubdtype(array.dtype, jnp.inexact)
-        return sketch_of(real(np.asarray(array))) if inexact else None
+    def _value(
+        self, operation: str, number: int, parents: tuple[int, ...], source: str | None = None
+    ) -> Value:
+        shape = self.shapes[number]
+        value = Value(operation, shape.shape, parents, number in self.varying, source)
+        constants = tuple(self.numbers[one] for one in parents if one in self.numbers)
+        inexact = jnp.issubdtype(shape.dtype, jnp.inexact)
+        return dataclasses.replace(value, constants=constants, is_float=bool(inexact))
+
+    def _plain(self, array: Any) -> Any:
+        """On one device, and widened if the program is."""
+        if isinstance(array, jax.Array) and isinstance(array.sharding, jax.NamedSharding):
+            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+            with jax.set_mesh(None):
+                array = jax.device_put(array, jax.devices()[0]) if is_key else np.asarray(array)
+        is_narrow = _is_narrow(getattr(array, "dtype", None))
+        return np.asarray(array).astype(np.float32) if self.widened and is_narrow else array
 
     def _new(self, shape: Any) -> int:
         self.shapes.append(shape)
         return len(self.shapes) - 1
 
     def _constant(self, shape: Any, value: Any) -> int:
-        self.given[number := self._new(shape)] = value
+        self.given[number := self._new(shape)] = self._plain(value)
+        if math.prod(shape.shape) == 1 and is_float(shape):
+            self.numbers[number] = float(np.asarray(value).item())
         return number
 
-    def _inline(self, body: Any, inputs: Sequence[int], caller: str | None) -> list[int]:
+    def _inline(
+        self, body: Any, inputs: Sequence[int], caller: str | None, opened: tuple[str, ...]
+    ) -> list[int]:
         jaxpr = getattr(body, "jaxpr", body)
         numbers = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, value in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
@@ -136,18 +179,24 @@ class Program:
             return self._constant(atom.aval, atom.val) if is_literal else numbers[atom]
 
         for equation in jaxpr.eqns:
-            results = self._equation(equation, [*map(number, equation.invars)], caller)
+            results = self._equation(equation, [*map(number, equation.invars)], caller, opened)
             numbers.update(zip(equation.outvars, results, strict=True))
         return [*map(number, jaxpr.outvars)]
 
-    def _equation(self, equation: Any, inputs: list[int], caller: str | None) -> Sequence[int]:
+    def _equation(
+        self, equation: Any, inputs: list[int], caller: str | None, opened: tuple[str, ...]
+    ) -> Sequence[int]:
         name, params = equation.primitive.name, equation.params
         shapes = [variable.aval for variable in equation.outvars]
         source = source_line(_frames(equation)) or caller
-        if name in CALLS:
-            return self._inline(params.get("call_jaxpr") or params["jaxpr"], inputs, source)
+        if name in PLACING:
+            return inputs
+        if name in CALLS + opened or (name == "shard_map" and opened):
+            return self._inline(body_of(equation), inputs, source, opened)
+        if name == "shard_map":
+            return self._inline(as_a_vmap(equation), inputs, source, opened)
         if name == "cond":
-            branches = [self._inline(one, inputs[1:], source) for one in params["branches"]]
+            branches = [self._inline(one, inputs[1:], source, opened) for one in params["branches"]]
             return [
                 self._add("select", {}, _select, (inputs[0], *options), [shape], source)[0]
                 for shape, *options in zip(shapes, *branches, strict=True)
@@ -155,7 +204,10 @@ class Program:
         if name == "slice" and (layer := self._stacked_layer(inputs[0], params)) is not None:
             reshape = functools.partial(_reshape, shapes[0].shape)
             return self._add("reshape", {}, reshape, (layer,), shapes, source)
-        return self._add(name, params, functools.partial(_bind, equation), inputs, shapes, source)
+        if self.widened:
+            params = {key: np.dtype("float32") if _is_narrow(x) else x for key, x in params.items()}
+        function = functools.partial(bind, equation.primitive, params)
+        return self._add(name, params, function, inputs, shapes, source)
 
     def _add(
         self,
@@ -171,7 +223,22 @@ class Program:
         self._makers.update(dict.fromkeys(step.outputs, step))
         if self.varying.intersection(inputs):
             self.varying.update(step.outputs)
+            self.is_narrow |= any(_is_narrow(shape.dtype) for shape in shapes)
+        elif name in (*REARRANGING, "convert_element_type", *OF_CONSTANTS) and is_float(shapes[0]):
+            self._fold(step)
         return step.outputs
+
+    def _fold(self, step: Step) -> None:
+        """Notes the result if it is one number."""
+        operands = []
+        for number in step.inputs:
+            is_scalar = number in self.given and not self.shapes[number].shape
+            if not (is_scalar or number in self.numbers):
+                return
+            operands.append(self.numbers[number] if number in self.numbers else self.given[number])
+        with np.errstate(all="ignore"):
+            function: Any = OF_CONSTANTS.get(step.operation, np.real)
+            self.numbers[step.outputs[0]] = float(function(*map(np.real, operands)))
 
     def _stacked_layer(self, number: int, params: Mapping[str, Any]) -> int | None:
         """The array that this slice takes back out of a stack, which then needs no other layer."""
@@ -186,7 +253,8 @@ class Program:
 
 def run(step: Step, arrays: dict[int, Any]) -> Iterator[tuple[int, Any]]:
     """Adds the step's results to `arrays`, and gives them."""
-    results = dict(zip(step.outputs, step.run(*(arrays[n] for n in step.inputs)), strict=True))
+    with jax.set_mesh(None):
+        results = dict(zip(step.outputs, step.run(*(arrays[n] for n in step.inputs)), strict=True))
     arrays.update(results)
     return iter(results.items())
 
@@ -201,11 +269,18 @@ def unit_slice(shape: tuple[int, ...], params: Mapping[str, Any]) -> tuple[int, 
     return cut[0], spans[cut[0]][0]
 
 
-def _bind(equation: Any, *arrays: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
+def _is_narrow(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.name in ("bfloat16", "float16")
+
+
+def _shaken(array: Any, random: np.random.Generator) -> Any:
+    """As `Rounding` does to PyTorch's results."""
+    if not is_float(array):
+        return array
+    wide, eps = np.asarray(array, np.float32), max(float(jnp.finfo(array.dtype).eps), FLOAT32_EPS)
+    is_exact = ~np.isfinite(wide) | (wide <= MASKED) | (wide == np.round(wide))
+    noise = np.where(is_exact, 0, random.uniform(-eps, eps, wide.shape))
+    return (wide * (1 + noise)).astype(array.dtype)
 
 
 def _select(index: Any, *options: Any) -> list[Any]:
