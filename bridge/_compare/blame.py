@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bridge._compare.reference import Reference
 from bridge._compare.report.figures import differing_places
 from bridge._compare.report.findings import Findings
 from bridge._compare.sides.inputs import Inputs
@@ -48,7 +49,7 @@ def find_the_place(
         if original.precision == "float32":
             _follow(report, Program.of(port, inputs, failed), port, original, inputs, 0)
         else:
-            _follow_in_float32(report, port, original, inputs, failed)
+            InFloat32(port, original, inputs, failed).follow(report)
 
 
 @contextlib.contextmanager
@@ -75,37 +76,46 @@ def _follow(
     Follower(theirs, program, port.tree.weights, loose).locate(report)
 
 
-def _follow_in_float32(
-    report: Findings, port: Port, original: Original, inputs: Inputs, failed: list[Pair]
-) -> None:
-    """In 16 bits, rounding is as large as many a fault, and nearly any two values look alike."""
-    has_rounded_tables = any(buffer.dtype in NARROW for buffer in original.module.buffers())
-    wide_inputs = inputs.map(_widened)
-    try:
-        wide = port.holding(jax.tree.map(_widened, port.tree.weights))
-        program = Program.of(wide, wide_inputs, failed, widened=True)
-    except (TypeError, ValueError):  # It insists on its dtypes.
-        program = Program.of(wide := port, inputs, failed, widened=True)
-    loose = ROUNDED if program.is_narrow or has_rounded_tables else 0
-    with original.in_float32() as module:
-        output = module(wide_inputs)
-        ends = program.values(
-            wide.tree.weights, Watch(sketches=False, keep=program.outputs.values())
+class InFloat32:
+    """Both sides of a check in 16 bits, widened. There, rounding is as large as many a fault."""
+
+    def __init__(self, port: Port, original: Original, inputs: Inputs, pairs: list[Pair]) -> None:
+        self._original, self._inputs = original, inputs.map(_widened)
+        try:
+            self._port = port.holding(jax.tree.map(_widened, port.tree.weights))
+            self._program = Program.of(self._port, self._inputs, pairs, widened=True)
+        except (TypeError, ValueError):  # It insists on its dtypes.
+            self._port, self._program = port, Program.of(port, inputs, pairs, widened=True)
+        stored = {*map(id, original.state.values())}
+        own = (x for x in original.module.buffers() if x.dtype in NARROW and id(x) not in stored)
+        self.has_rounded_tables = any(bool(table.frac().nan_to_num().any()) for table in own)
+        """Such as RoPE's frequencies after `module.bfloat16()`. The port has the exact ones."""
+
+    def errors(self) -> dict[Pair, float]:
+        """Of the outputs that have the module's shape."""
+        ends = self._program.outputs
+        ours = self._program.values(
+            self._port.tree.weights, Watch(sketches=False, keep=ends.values())
         )
-        shapes = {pair: np.shape(pick(output, pair.torch)) for pair in failed}
-        apart = [
-            distance(ends[number].array, pick(output, pair.torch))
-            for pair, number in program.outputs.items()
-            if ends[number].shape == shapes[pair]
-        ]
-        if apart and np.max(apart) < ROUNDED:
+        with self._original.in_float32() as module:
+            theirs = Reference(module, self._inputs, module(self._inputs), [*ends], None)
+        return {
+            pair: distance(found, expected)
+            for pair, expected in theirs.expected.items()
+            if (found := theirs.counted(pair, ours[ends[pair]].array)).shape == expected.shape
+        }
+
+    def follow(self, report: Findings) -> None:
+        if (errors := [*self.errors().values()]) and np.max(errors) < ROUNDED:
             report.notes.append(
-                f"In float32 the two agree within {max(apart):.0e}, so they differ in where they "
+                f"In float32 the two agree within {max(errors):.0e}, so they differ in where they "
                 "round to 16 bits. That cannot be located; compare their casts."
             )
             return
-        _follow(report, program, wide, module, wide_inputs, loose)
-    report.notes.append("The place was found with both sides computing in float32.")
+        loose = ROUNDED if self._program.is_narrow or self.has_rounded_tables else 0
+        with self._original.in_float32() as module:
+            _follow(report, self._program, self._port, module, self._inputs, loose)
+        report.notes.append("The place was found with both sides computing in float32.")
 
 
 def _widened(array: Any) -> Any:

@@ -99,7 +99,7 @@ def against_its_own(port: Port, inputs: Inputs, decode: Decode, rtol: float | No
 
             theirs = Trace.of(record, pieces_for(found, inputs, steps), {})
             Follower(theirs, steps, weights, ROUNDED * full.is_narrow).locate(found)
-            found.first_divergence = None  # JAX's values have lines, but no modules' paths.
+        found.first_divergence = None  # JAX's values have lines, but no modules' paths.
 
     _Steps(port, inputs, decode, []).check(report, expected, whole, None, blame)
     return report

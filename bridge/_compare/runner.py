@@ -1,15 +1,18 @@
 """The one comparison of any port: a verdict from the outputs, and on failure the place."""
 
+import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from bridge._compare.blame import find_the_place, note_the_spread
+from bridge._compare.blame import ROUNDED, InFloat32, find_the_place, note_the_spread
 from bridge._compare.gradients import gradient_rows
 from bridge._compare.reference import Reference
 from bridge._compare.report.figures import logit_figures
 from bridge._compare.report.findings import Findings
 from bridge._compare.report.report import Report
+from bridge._compare.report.tolerance import Judge
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair, paired, pick, ruled_out
@@ -77,6 +80,8 @@ def compare(
     found = [reference.counted(*two) for two in zip(pairs, found, strict=True)]
     _add_figures(report, original, inputs, reference, found[0])
     _add_advice(report, reference, found)
+    if report.ok and original.precision != "float32" and rtol is None:
+        _sharpen(report, port, original, inputs)
     if not report.ok and locating:
         failed = [place for place, row in enumerate(report.rows) if not row.ok]
         first, tolerance = failed[0], report.rows[failed[0]].tolerance
@@ -91,6 +96,31 @@ def as_the_module_takes(original: Original, inputs: Inputs) -> Inputs:
     """Floats in the module's dtype, so that both sides start from the same numbers."""
     arrays = zip(inputs.arrays, original.tensors(inputs), strict=True)
     return inputs.holding([on_host(tensor) if is_float(own) else own for own, tensor in arrays])
+
+
+def _sharpen(report: Report, port: Port, original: Original, inputs: Inputs) -> None:
+    """Repeats a check of 16 bits in float32, where only rounded weights and constants remain.
+
+    Those move the outputs by well under the floor, which is for rounding every operation.
+    """
+    errors, hidden = {}, max(row.tolerance for row in report.rows)
+    with contextlib.suppress(Exception):  # JAX may not be able to trace the port.
+        wide = InFloat32(port, original, inputs, report._pairs)
+        errors = {} if wide.has_rounded_tables else wide.errors()
+    for place, (pair, row) in enumerate(zip(report._pairs, report.rows, strict=True)):
+        allowed = max((row.torch_floor or 0) / 2, ROUNDED)
+        if row.tolerance and not errors.get(pair, 0) <= allowed:
+            name = f"{row.name} in float32"
+            report.rows[place] = dataclasses.replace(
+                row, name=name, error=errors[pair], tolerance=allowed
+            )
+    hidden = max(errors.values(), default=hidden)
+    if report.ok and hidden > Judge("float32").ceiling / 100:
+        report.add_blind_spot(
+            f"faults of up to {hidden:.0e}",
+            f"In 16 bits, a fault of up to {hidden:.0e} cannot be told from rounding. Check both "
+            "sides in float32 too.",
+        )
 
 
 def _add_source_lines(

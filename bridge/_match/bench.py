@@ -71,12 +71,16 @@ class Bench:
         return {number: arrays[number] for number in slot.live}, twins
 
     def _twins_of(self, array: np.ndarray, scales: list[float], loose: float) -> list[int]:
-        """One that is much nearer than it need be counts twice, the second time as its negative."""
+        """Only the first, or a value that PyTorch copies would count for more than others.
+
+        One that is much nearer than it need be counts twice, the second time as its complement.
+        """
         if (sketch := sketch_of(array)) is None:
             return []
         for scaled in (*map(sketch.over, scales), sketch):
             if found := self._twins.of(scaled, loose):
-                return found + [~index for index in self._twins.of(scaled, loose / 10) if loose]
+                nearer = self._twins.of(scaled, loose / 10) if loose else []
+                return found[:1] + [~index for index in nearer[:1]]
         return self._twins.among_rows(array, loose)
 
 

@@ -24,7 +24,7 @@ def without_effect(bench: Bench, chosen: Chosen, loose: float) -> set[Slot]:
         wrong = _stages(bench, chosen, order, noise(slot, 1), arrays, max(loose, 10 * SAME))
         for step, ((live, twins), (changed, kept)) in enumerate(zip(right, wrong, strict=True)):
             arrays = arrays if step else live
-            if {index for index in twins if index >= 0} - kept:
+            if sum(index >= 0 for index in twins) > sum(index >= 0 for index in kept):
                 break
             if all(x is changed[n] or distance(changed[n], x) < SAME for n, x in live.items()):
                 found.add(slot)

@@ -37,6 +37,7 @@ from minillm_jax._base.errors import CheckFailed, require, some_of
 
 LOOSE, LOOSEST = 3e-3, 3e-2
 """How far off twins may be in the searches for a port that differs a little."""
+FEW_TRIES, MANY_TRIES = 256, 4096
 
 
 def unmatched(report: Report, mapping: WeightMapping, *sentences: str) -> CheckFailed:
@@ -107,26 +108,18 @@ class _Finder:
 
     def find(self, tolerance: float) -> Found:
         """A quick exact search, a quick loose one, and only then the slow ones."""
-        levels = 0, LOOSE, min(max(LOOSEST, tolerance), 0.1)
-        searches = {loose: Search(self._bench, loose) for loose in levels}
-        exact, near, far = (search.rounds() for search in searches.values())
-        plan = [
-            (0, itertools.islice(exact, 1)),
-            (LOOSE, itertools.islice(near, 1)),
-            (0, exact),
-            (levels[2], itertools.islice(far, None if tolerance else 1)),
-            (LOOSE, near if tolerance else ()),
-        ]
-        for loose, rounds in plan:
-            for guesses in rounds:
-                ranked = sorted(((self._error(one), n) for n, one in enumerate(guesses)))
+        far, best = min(max(LOOSEST, tolerance), 0.1), Guess({}, {}, {})
+        plan = [(0, FEW_TRIES), (LOOSE, FEW_TRIES), (0, MANY_TRIES), (far, FEW_TRIES)]
+        for loose, tries in plan + [(max(tolerance, LOOSE), MANY_TRIES)] * bool(tolerance):
+            search = Search(self._bench, min(loose, far), tries)
+            for guesses in itertools.islice(search.rounds(), 1 if tries == FEW_TRIES else None):
+                ranked = sorted((self._error(one), n) for n, one in enumerate(guesses))
                 for error, n in (one for one in ranked[:4] if one[0] <= 3 * loose):
-                    if contents := self._confirmed(guesses[n].chosen, loose):
+                    if contents := self._confirmed(guesses[n].chosen, min(loose, far)):
                         return Found(contents, error)
-        furthest = (
-            search.furthest for loose, search in searches.items() if loose <= max(LOOSE, tolerance)
-        )
-        raise self._how_far(max(furthest, key=lambda guess: guess.confirmed))
+            if loose <= LOOSE:  # A looser twin is too weak a proof, without the outputs' own.
+                best = max(best, search.furthest, key=lambda guess: guess.confirmed)
+        raise self._how_far(best)
 
     def _error(self, guess: Guess) -> float:
         rows = self._reference.rows([guess.arrays[n] for n in self._bench.program.outputs.values()])

@@ -83,20 +83,23 @@ def _proof(
 ) -> tuple[Report, float]:
     """The check that shows a difference, if any does, and the largest error of the outputs."""
     filled = converted(found.contents, port, original)
-    report, on_random = compare(filled, original, inputs), found.error
+    report, on_random = compare(filled, original, inputs, locating=False), found.error
     if original.precision != "float32" and on_random < 2.0**-6:
         on_random = 0  # Its constants were rounded to 16 bits, as the module's are.
-    if report.ok and on_random:
+    errors = [row.error for row in report.rows]
+    if on_random > max(errors):
         with random_weights(port, original, inputs, seed) as (wide, its_inputs):
             report = compare(converted(found.contents, port, wide), wide, its_inputs)
-        report.conditions.append("It shows only with random weights.")
-    elif report.ok:
+        report.conditions.append(f"That is with random weights; its own give {max(errors):.1e}.")
+    elif not report.ok:
+        report = compare(filled, original, inputs)
+    else:
 
         def convert() -> Port:
             return converted(found.contents, port, original)
 
         report = Exercise(report, filled, original, inputs, convert).run(None, seed)
-    errors = [row.error for row in report.rows if row.level == "output"]
+    errors += [row.error for row in report.rows if row.level == "output"]
     return report, float(np.max([on_random, *errors]))
 
 

@@ -17,8 +17,6 @@ SLACK = 2
 """A choice stays in the running with this many twins fewer than the best."""
 PATIENCE = 5
 """Slots in a row that may give no twin, as those inside a fused operation do."""
-MOST_TRIES = 4096
-"""Since the last twin was found."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,9 @@ Options = Iterable[tuple[Guess, Formula | None]]
 
 
 class Search:
-    def __init__(self, bench: Bench, loose: float) -> None:
-        """`loose` is how far off a twin may be, for a port that differs a little."""
+    def __init__(self, bench: Bench, loose: float, most_tries: int) -> None:
+        """`loose` is how far off a twin may be. Tries count from the last twin that was found."""
+        self._most_tries = most_tries
         self._bench, self._candidates, self._loose = bench, bench.candidates, loose
         self.furthest, self._tries = Guess({}, {}, {}), 0
 
@@ -99,7 +98,9 @@ class Search:
             for some in self._tried(slot, options)
         )
         if gained and len(without) <= NARROW:  # A rival's shortcut says nothing against these.
-            gained = _best(gained + self._tried(slot, self._nearby(without, slot, thorough))[0])
+            gained = self._best(
+                gained + self._tried(slot, self._nearby(without, slot, thorough))[0]
+            )
         return gained, tied
 
     def _nearby(self, beam: list[Guess], slot: Slot, thorough: bool) -> Options:
@@ -118,22 +119,22 @@ class Search:
         """The best of the guesses that gain a twin, and those that gain none."""
         gained: list[Guess] = []
         tied: list[Guess] = []
-        for guess, rule in itertools.islice(options, max(MOST_TRIES - self._tries, 0)):
+        for guess, rule in itertools.islice(options, max(self._most_tries - self._tries, 0)):
             self._tries += 1
             chosen, value = guess.chosen | {slot: rule}, self._bench.value(slot, rule)
             live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self._loose)
             gains = guess.gains | {slot: len(twins - guess.twins)}
             child = Guess(chosen, gains, live, guess.twins | twins)
             if gains[slot]:
-                gained = _best([*gained, child])
+                gained = self._best([*gained, child])
             elif len(tied) < WIDEST_TIE and not gained:
                 tied.append(child)
         return gained, tied
 
-
-def _best(guesses: list[Guess]) -> list[Guess]:
-    ranked = sorted(guesses, key=lambda one: -len(one.twins))[:WIDEST_TIE]
-    return [one for one in ranked if len(one.twins) + SLACK >= len(ranked[0].twins)]
+    def _best(self, guesses: list[Guess]) -> list[Guess]:
+        ranked = sorted(guesses, key=lambda one: -len(one.twins))[:WIDEST_TIE]
+        slack = 2 * SLACK if self._loose else SLACK
+        return [one for one in ranked if len(one.twins) + slack >= len(ranked[0].twins)]
 
 
 def _distinct(guesses: list[Guess]) -> list[Guess]:

@@ -97,7 +97,8 @@ def test_force_replaces_only_what_match_wrote(minillm):
         ("match --jax-module pair.py:module --torch-module pair.py:module", "It comes first"),
         ("match --jax-module pair.py:pair --torch-module pair.py:pair", "Expected a PyTorch"),
         ("parity --jax-module pair.py:pair", "both --jax-module and --torch-module"),
-        (f"parity {MODELS} --train-steps 2", "train_steps is for the stock decoder"),
+        (f"parity {MODELS} --decode pair.py:module", "must be a pair of functions"),
+        (f"match {MODELS} --tolerance 2", "give a relative error below 1"),
         (f"parity {MODELS} --text hello", "text needs a Decoder"),
     ],
 )

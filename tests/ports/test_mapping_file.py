@@ -52,7 +52,7 @@ def test_a_wrong_edit_is_caught_when_the_mapping_is_proved(edit, module):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("format_version = 1", "format_version = 2", "upgrade"),
+        ("format_version = 1", "format_version = 3", "upgrade"),
         ("format_version = 1", "", "is not a mapping"),
         ("[weights]", "[weights", "not valid TOML"),
         ("rotated", "rotate", "rotate"),

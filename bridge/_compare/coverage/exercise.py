@@ -113,7 +113,9 @@ class Exercise:
             return not any(gate.kind in kinds for gate in self._gates)
 
         for mask in masks_among(original, inputs):
-            yield from until(lambda: mask.name not in self._spots, trials.padded(inputs, mask))  # noqa: B023
+            yield from until(
+                lambda: mask.name not in self._spots, trials.padded(original, inputs, mask)
+            )  # noqa: B023
         yield from until(
             lambda: no_gate("mask") and not self._misses_the_window(inputs),
             trials.longer(original, inputs, random),

@@ -23,6 +23,7 @@ class Gate(NamedTuple):
     """clamp, cap, branch, mask or id."""
     bound: float | None
     source: str | None
+    operation: str = ""
 
     def __str__(self) -> str:
         what = {"id": "case of the id", "cap": "soft cap"}.get(self.kind, self.kind)
@@ -46,12 +47,12 @@ def passages(values: Values, ends: Collection[int]) -> Iterator[Passage]:
     read = [index for index, value in values.items() if value.operation == "local_scalar_dense"]
     wanted = ancestors(values, [*ends, *read])
     for value in (value for index, value in values.items() if index in wanted):
-        operands = [i for i in value.parents if i in values and values[i].varies]
+        operands = [i for i in value.parents if values[i].varies]
         if len(operands) == 1 and values[operands[0]].is_float:
             for gate in thresholds(value):
                 yield through(gate, operands[0], values[operands[0]])
         else:
-            yield from _masks(value, [values[i] for i in value.parents if i in values])
+            yield from _masks(value, [values[i] for i in value.parents])
 
 
 def thresholds(value: Value) -> list[Gate]:
@@ -81,7 +82,7 @@ def through(gate: Gate, index: int, operand: Value) -> Passage:
 def _masks(value: Value, operands: list[Value]) -> Iterator[Passage]:
     name, is_mixed = value.operation, bool(value.span and value.span[0] != value.span[1])
     if name in COMPARISONS and not value.varies and sum(size > 1 for size in value.shape) > 1:
-        yield Passage(Gate("mask", None, value.source), is_mixed)
+        yield Passage(Gate("mask", None, value.source, name), is_mixed)
     elif name in ("triu", "tril") and value.constants and min(value.shape[-2:]) > 1:
         [diagonal] = value.constants
         cuts = diagonal > 1 - value.shape[-2] if name == "triu" else diagonal < value.shape[-1] - 1

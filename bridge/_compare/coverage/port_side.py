@@ -6,37 +6,25 @@ Either may move the outputs by less than their tolerance, until a value is small
 import functools
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from bridge._compare.coverage.gates import Gate, thresholds, through
-from bridge._compare.report.findings import Difference, Findings, Row
+from bridge._compare.report.findings import TOP, Findings, Row
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair
 from bridge._compare.sides.torch_side import Original
-from bridge._compare.trace.program import REARRANGING, Program
+from bridge._compare.trace.epsilons import differing_epsilons, roots, same
+from bridge._compare.trace.program import Program
 from bridge._compare.trace.torch_trace import trace
 from bridge._compare.trace.twins import Trace
 from bridge._compare.trace.values import Values, Watch, ancestors
-
-AS_IN_16_BITS = 2.0**-7
-"""Constants within this of each other are the same one, rounded."""
-
-PASSING_ON = (*REARRANGING, "convert_element_type", "to_copy", "view", "unsqueeze", "expand")
-
-
-class Root(NamedTuple):
-    """A square root of `base` plus `epsilon`."""
-
-    base: int
-    epsilon: float
-    result: int
 
 
 class PortSide:
     def __init__(self, port: Port, original: Original, inputs: Inputs, pairs: list[Pair]) -> None:
         self._port, self._original, self._inputs, self._pairs = port, original, inputs, pairs
         self._outline = Program.of(port, inputs, pairs, outline=True).outline()
+        self._loose = 1e-4 if original.precision == "float32" else 1e-2
 
     @functools.cached_property
     def _followed(self) -> tuple[Trace, Values]:
@@ -48,32 +36,29 @@ class PortSide:
 
     def _twins(self, index: int) -> list[int]:
         theirs, ours = self._followed
-        sketch, loose = ours[index].sketch, 1e-4 if self._original.precision == "float32" else 1e-2
-        return [] if sketch is None else theirs.twins.of(sketch, loose)
+        while ours[index].operation in ("reduce_max", "reduce_min"):  # One number has no twin.
+            [index] = ours[index].parents
+        sketch = ours[index].sketch
+        return [] if sketch is None else theirs.twins.of(sketch, self._loose)
 
     def compare_epsilons(self, report: Findings, values: Values, ends: Collection[int]) -> None:
         """Adds a row that fails for each line whose epsilon is another in the port."""
         wanted = ancestors(values, ends)
-        there = [root.epsilon for root in _roots(values) if root.result in wanted]
-        here = [root.epsilon for root in _roots(self._outline)]
+        there = [root.epsilon for root in roots(values) if root.result in wanted]
+        here = [root.epsilon for root in roots(self._outline)]
         if len(there) != len(here):  # A loop's body is in the outline once.
             there, here = sorted({*there}), sorted({*here})
-        if not there or (len(there) == len(here) and all(map(_same, there, here))):
+        if not there or (len(there) == len(here) and all(map(same, there, here))):
             return
-        theirs, ours = self._followed
-        candidates, lines = [(root, self._twins(root.base)) for root in _roots(ours)], set()
-        for root in _roots(theirs.values):
-            own = [one for one, twins in candidates if root.base in twins]
-            value = theirs.values[root.result]
-            if own and not any(_same(root.epsilon, one.epsilon) for one in own):
-                source, epsilon = ours[own[0].result].source, own[0].epsilon
-                if (line := (value.source, source, root.epsilon)) not in lines:
-                    lines.add(line)
-                    said = f"is {root.epsilon:.3g} in PyTorch and {epsilon:.3g} in JAX"
-                    name = f"the epsilon of {value.path or 'the module'}"
-                    report.rows.append(Row("constant", name, math.inf, 0, note=said))
-                    cause = f"the epsilon {said}"
-                    report.differences.append(Difference(value.path, value.source, source, cause))
+        report.differences = [
+            *differing_epsilons(*self._followed, report.sides, self._loose).values()
+        ]
+        for one in report.differences:
+            name, note = (
+                f"the epsilon of {one.path or TOP}",
+                (one.cause or "").removeprefix("the epsilon "),
+            )
+            report.rows.append(Row("constant", name, math.inf, 0, note=note))
         for first in report.differences[:1]:
             report.first_divergence, report.cause = first.path, first.cause
             report.torch_source, report.jax_source = first.torch_source, first.jax_source
@@ -96,27 +81,8 @@ class PortSide:
 def _own_gates(values: Values, bounds: Collection[float]) -> Iterator[tuple[Gate, int]]:
     """Not those at zero, which JAX's own functions are full of."""
     for value in values.values():
-        operands = [index for index in value.parents if index in values and values[index].varies]
+        operands = [index for index in value.parents if values[index].varies]
         if len(operands) == 1 and values[operands[0]].is_float:
             for gate in thresholds(value):
-                if gate.bound and not any(_same(gate.bound, bound) for bound in bounds):
+                if gate.bound and not any(same(gate.bound, bound) for bound in bounds):
                     yield gate, operands[0]
-
-
-def _roots(values: Values) -> Iterator[Root]:
-    def operand(index: int) -> int:
-        [index, *_] = (one for one in values[index].parents if one in values and values[one].varies)
-        return operand(index) if values[index].operation in PASSING_ON else index
-
-    for index, value in values.items():
-        is_a_power = value.operation == "pow" and {*map(abs, value.constants)} == {0.5}
-        if value.varies and (value.operation in ("sqrt", "rsqrt") or is_a_power):
-            under = values[base := operand(index)]
-            if under.operation == "add" and len(under.constants) == 1:
-                yield Root(operand(base), under.constants[0], index)
-            else:
-                yield Root(base, 0, index)
-
-
-def _same(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=AS_IN_16_BITS)

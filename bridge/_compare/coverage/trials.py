@@ -9,7 +9,7 @@ from torch import Tensor
 from bridge._compare.coverage.gates import Gate
 from bridge._compare.sides.drawn import lengthened, redrawn, window_of
 from bridge._compare.sides.inputs import Inputs
-from bridge._compare.sides.padding import Mask
+from bridge._compare.sides.padding import Mask, masks_among
 from bridge._compare.sides.torch_side import Original, telling_weights
 from bridge._compare.sides.tree import is_float
 from minillm_jax._base.errors import some_of
@@ -56,12 +56,16 @@ def longer(original: Original, inputs: Inputs, random: np.random.Generator) -> I
             yield Trial(f"longer inputs, of {made}", made)
 
 
-def padded(inputs: Inputs, mask: Mask) -> Iterator[Trial]:
+def padded(original: Original, inputs: Inputs, mask: Mask) -> Iterator[Trial]:
     count = max(mask.array.shape[1] // 4, 1)
     for end, span in (("right", slice(-count, None)), ("left", slice(count))):
         tokens = mask.tokens
         tokens[-1, span] = False
-        yield Trial(f"{end} padding in {mask.name}", mask.marking(tokens, inputs))
+        marked = mask.marking(tokens, inputs)
+        if (mask.name, mask.real) in [
+            (one.name, one.real) for one in masks_among(original, marked)
+        ]:
+            yield Trial(f"{end} padding in {mask.name}", marked)
 
 
 def with_the_id(inputs: Inputs, gate: Gate) -> Iterator[Trial]:

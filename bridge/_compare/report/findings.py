@@ -140,10 +140,16 @@ class Findings:
         sentences += [f"In {side}: {line}." for side, line in lines if line]
         if last := self.last_agreed:
             sentences.append(f"They last agree on {last.value} in {last.path or TOP}.")
-        for later in self.differences[1:]:
-            sources = " and ".join(filter(None, (later.torch_source, later.jax_source)))
-            cause = f": {later.cause}" if later.cause else ""
-            sentences.append(f"They also differ in {later.path or TOP} ({sources}){cause}.")
+        for cause in dict.fromkeys(later.cause for later in self.differences[1:]):
+            places = [
+                f"{one.path or TOP} ({one.jax_source or one.torch_source})"
+                for one in self.differences[1:]
+                if one.cause == cause
+            ]
+            why = (
+                "" if not cause else ", for the same cause" if cause == self.cause else f": {cause}"
+            )
+            sentences.append(f"They also differ in {' and '.join(places)}{why}.")
         spread = {"in row": self.differing_rows, "at position": self.differing_positions}
         if said := [f"{words} {_ranges(found)}" for words, found in spread.items() if found]:
             sentences.append(f"The outputs differ only {', '.join(said)}.")

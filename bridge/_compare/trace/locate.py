@@ -6,6 +6,7 @@ have twins again.
 
 import itertools
 import linecache
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from bridge._compare.report.findings import Difference, Findings, Place
 from bridge._compare.report.tolerance import relative_l2
 from bridge._compare.trace.causes import Scene, cause_of
+from bridge._compare.trace.epsilons import differing_epsilons
 from bridge._compare.trace.parting import Parting, Side
 from bridge._compare.trace.program import Program
 from bridge._compare.trace.twins import Trace
@@ -26,6 +28,10 @@ BEFORE = 4
 STUDIED = 16
 """Values after the culprit in which a cause and a near twin are sought."""
 SMALL = 0.1
+TOO_FEW = 8
+"""So few numbers may equal a piece of a larger value by chance."""
+FAINT = 10
+"""An error of fewer tolerances than this is lost in the noise of many values on its way."""
 MOST_REPLACEMENTS = 8
 OPAQUE = ("while", "scan", "pallas_call", "pure_callback", "io_callback", "ffi_call")
 CACHING = ("scatter", "dynamic_update_slice")
@@ -49,6 +55,8 @@ class Follower:
 
     def locate(self, report: Findings) -> None:
         """Writes into the report where the program's outputs went wrong."""
+        failed = [row for row in report.rows if not row.ok]
+        self._is_faint = bool(failed) and all(row.error < FAINT * row.tolerance for row in failed)
         if (parting := self._parting()) is None:
             return
         culprit = parting.ours.values.get(-1 if parting.here is None else parting.here)
@@ -60,7 +68,7 @@ class Follower:
             )
             return
         _describe(report, parting)
-        replaced: Mapping[int, Any] = {}
+        first, replaced = parting, dict[int, Any]()
         for _ in range(MOST_REPLACEMENTS):
             if parting is None or parting.here is None:
                 break
@@ -77,8 +85,23 @@ class Follower:
             if parting.is_at_the_end or not (replaced := self._replace(scene, report.differences)):
                 break
             parting = self._parting()
-        if report.differences:
-            report.cause = report.cause or report.differences[0].cause
+        self._add_epsilons(report, first)
+        for one in report.differences[:1]:
+            report.cause = report.cause or one.cause
+            if self._is_faint and not one.cause:
+                report.notes.append(
+                    "The difference is so near to rounding that its place is unsure."
+                )
+
+    def _add_epsilons(self, report: Findings, first: Parting) -> None:
+        """Also those that these inputs hide."""
+        loose = max(self._loose, 1e-4)
+        for one in differing_epsilons(self._trace, first.ours.values, report.sides, loose).values():
+            lines = one.torch_source, one.jax_source
+            listed = [x for x in report.differences if (x.torch_source, x.jax_source) == lines]
+            for other in listed:
+                other.cause = other.cause or one.cause
+            report.differences += [] if listed else [one]
 
     def _parting(self) -> Parting | None:
         twins: dict[int, list[int]] = {}
@@ -89,6 +112,10 @@ class Follower:
                 return array
             near = self._trace.twins
             twins[number] = near.of(value.sketch, self._loose)
+            if array.size < TOO_FEW:
+                twins[number] = [
+                    i for i in twins[number] if math.prod(self._trace.values[i].shape) < TOO_FEW
+                ]
             twins[number] += near.among_rows(np.asarray(array), self._loose)
             for operation, arrays in () if twins[number] else waiting:
                 for index in arrays if operation == value.operation else ():
@@ -101,7 +128,9 @@ class Follower:
             return array
 
         ours = self._program.values(self._weights, Watch(), seen)
-        return Parting.of(self._trace, ours, [*self._program.outputs.values()], twins)
+        return Parting.of(
+            self._trace, ours, [*self._program.outputs.values()], twins, self._is_faint
+        )
 
     def _scene(self, parting: Parting, sides: tuple[str, str]) -> Scene:
         assert parting.here is not None
@@ -113,11 +142,10 @@ class Follower:
         again = self._program.values(
             self._weights, watch, lambda number, _, array: self._replaced.get(number, array)
         )
-        parting.ours.values.update({n: x for n, x in again.items() if x.operation == "constant"})
         our_arrays = {number: one.array for number, one in again.items() if one.array is not None}
         return Scene(parting, sides, theirs, ours, their_arrays, our_arrays, self._trace.weights)
 
-    def _replace(self, scene: Scene, found: list[Difference]) -> Mapping[int, np.ndarray]:
+    def _replace(self, scene: Scene, found: list[Difference]) -> dict[int, np.ndarray]:
         """The values that take the place of the first near twin, in every layer. Empty if none."""
         values, difference = self._trace.values, found[-1]
         for there, here in itertools.product(scene.theirs, scene.ours):

@@ -9,7 +9,7 @@ import numpy as np
 from bridge._compare.trace.twins import Trace
 from bridge._compare.trace.values import Value, Values, ancestors, descendants
 
-NEAR = 0.02
+NEAR, NEAR_AND_FAINT = 2e-2, 1e-3
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,32 @@ class Parting:
 
     @classmethod
     def of(
-        cls, trace: Trace, ours: Values, our_ends: list[int], twins: Mapping[int, list[int]]
+        cls,
+        trace: Trace,
+        ours: Values,
+        our_ends: list[int],
+        twins: Mapping[int, list[int]],
+        is_faint: bool,
     ) -> "Parting | None":
-        """`twins` has the reference's values for each of ours."""
+        """`twins` has the reference's values for each of ours.
+
+        A difference that `is_faint` at the outputs may leave twins on the whole way there, so then
+        any value that is nearly right counts as wrong.
+        """
         our_twins = {index for index, found in twins.items() if found}
         their_twins = {index for found in twins.values() for index in found}
         near = [
             (index, other)
             for index, value in ours.items()
             if value.sketch is not None and index not in our_twins
-            for other in trace.twins.of(value.sketch, NEAR)
+            for other in trace.twins.of(value.sketch, NEAR_AND_FAINT if is_faint else NEAR)
             if other not in their_twins
             and math.prod(value.shape) == math.prod(trace.values[other].shape)
         ]
-        our_side = _side(ours, our_twins, our_ends, {index for index, _ in near})
-        theirs = _side(trace.values, their_twins, [*trace.outputs.values()], {i for _, i in near})
+        our_side = _side(ours, our_twins, our_ends, {index for index, _ in near}, is_faint)
+        theirs = _side(
+            trace.values, their_twins, [*trace.outputs.values()], {i for _, i in near}, is_faint
+        )
         if (there := theirs.culprit()) is None:
             return None
         agreed = max(ancestors(trace.values, [there]) & theirs.twins, default=None)
@@ -78,17 +89,19 @@ class Parting:
         return self.there in self.theirs.twins or self.theirs.values[self.there].sketch is None
 
 
-def _side(values: Values, twins: set[int], ends: list[int], misses: set[int]) -> Side:
+def _side(
+    values: Values, twins: set[int], ends: list[int], misses: set[int], is_faint: bool
+) -> Side:
     """Without the twins that prove nothing, since they come from a value that is seen to be wrong.
 
     A norm undoes a stray factor, and a flat softmax hides a small error. The wrong value is known
     by being nearly right or a multiple, and by reaching the outputs past every twin.
     """
-    unexplained, wrong = set(ends) - twins, []
+    unexplained, wrong = set(ends) - twins, [*misses] if is_faint else []
     for index, value in reversed(values.items()):
         if index in unexplained:
             unexplained.update(set(value.parents) - twins)
-            parents = [one for one in value.parents if one in values and values[one].varies]
+            parents = [one for one in value.parents if values[one].varies]
             scaled = len(parents) == 1 and parents[0] in twins and factor(value, values[parents[0]])
             wrong += [index] if index in misses or scaled else []
     return Side(values, twins - descendants(values, wrong), ends)

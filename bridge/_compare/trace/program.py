@@ -99,8 +99,10 @@ class Program:
 
     def outline(self) -> Values:
         """Its values without their contents."""
-        start = [number for number in self.given if number in self.varying]
-        values = {number: self._value("input", number, ()) for number in start}
+        start = sorted([*self.given, *self.weights.values()])
+        values = {
+            n: self._value("input" if n in self.varying else "constant", n, ()) for n in start
+        }
         for step in self.steps:
             for number in step.outputs:
                 values[number] = self._value(step.operation, number, step.inputs, step.source)
@@ -126,8 +128,7 @@ class Program:
         last_use = {number: step for step in self.steps for number in step.inputs}
         for step in self.steps:
             arrays |= {n: self._plain(waiting.pop(n)) for n in step.inputs if n in waiting}
-            for number in (n for n in step.inputs if n in watch.keep and n not in values):
-                values[number] = self._value("constant", number, ())
+            for number in (n for n in step.inputs if n in watch.keep and not values[n].parents):
                 note(number, telling=False)
             for number, array in run(step, arrays):
                 if watch.seed is not None and step.operation not in REARRANGING:

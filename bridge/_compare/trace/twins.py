@@ -53,8 +53,11 @@ class Twins:
 
     def of(self, sketch: Sketch, loose: float = 0) -> list[int]:
         """`loose` admits those that are that far off, as all are after a small difference."""
-        apart = np.linalg.norm(self._blocks - sketch.blocks, axis=1)
+        offsets = self._blocks - sketch.blocks
+        apart = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
         near = apart <= self._allowed
+        if not loose:
+            return self._indices[near].tolist()
         [maybe] = np.nonzero(~near & (apart < loose * self._sizes))
         ends_apart = np.linalg.norm(self._extremes[maybe] - sketch.extremes, axis=1)
         near[maybe] = ends_apart < loose * np.linalg.norm(sketch.extremes)

@@ -11,6 +11,7 @@ from bridge._compare.sides.outputs import real
 from bridge._compare.sides.rounding import FLOAT32_EPS, MASKED
 
 EDGES = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2  # Quantiles, closest together in the tails.
+WIDTHS = np.sqrt(np.diff(EDGES))
 EXTREMES = np.r_[0:8, -8:0]
 
 
@@ -91,9 +92,10 @@ def sketch_of(array: np.ndarray) -> Sketch | None:
     edges = EDGES * ordered.size
     whole = edges.astype(int)
     sums = np.add.reduceat(ordered, whole[:-1], dtype=np.float64) * (whole[1:] > whole[:-1])
-    sums += np.diff((edges - whole) * ordered[np.minimum(whole, ordered.size - 1)])
+    fractions = (edges - whole) * ordered[np.minimum(whole, ordered.size - 1)]
+    sums += fractions[1:] - fractions[:-1]
     extremes = ordered[EXTREMES % ordered.size].astype(np.float64)
-    return Sketch(sums / (ordered.size * np.sqrt(np.diff(EDGES))), extremes)
+    return Sketch(sums / (ordered.size * WIDTHS), extremes)
 
 
 def row_marks(rows: Float[np.ndarray, "*rows width"]) -> Float[np.ndarray, "*rows marks"]:
