@@ -15,7 +15,7 @@ MODULES = ("minillm_jax", "minillm_jax.layers", "minillm_jax.losses", "bridge", 
 RETURNED = {
     "minillm_jax._model.calls": ["Options"],
     "minillm_jax._inference.inspection": ["Activations", "TokenScores"],
-    "bridge._compare.report.findings": ["Findings", "Row"],
+    "bridge._compare.report.findings": ["Findings", "Row", "Difference"],
     "bridge._compare.report.report": ["Report"],
     "bridge._match.mapping": ["WeightMapping"],
 }

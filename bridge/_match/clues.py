@@ -76,6 +76,9 @@ def clues(trace: Trace) -> dict[str, Clue]:
         if not turned_parts and sum(pieces) == whole and len({*pieces}) > 1:
             found[name].shares = tuple(size // math.gcd(*pieces) for size in pieces)
             found[name].parts = len(pieces)
+    of_queries = {c for name in [*found] if "q" in roles[name] for c in found[name].scales}
+    for name in (name for name, own in roles.items() if own.keys() == {"k"}):
+        found[name].scales -= of_queries  # Either would do, and ports fold it into the queries.
     return found
 
 

@@ -29,7 +29,7 @@ from bridge._match.file import Contents
 from bridge._match.formula import Formula
 from bridge._match.mapping import WeightMapping
 from bridge._match.names import generalised, indexed, layer_in, listed, with_a_star
-from bridge._match.search import Guess, Search
+from bridge._match.search import FEW_TRIES, MANY_TRIES, Guess, Search
 from bridge._match.sizes import proved_on
 from bridge._match.source import Source
 from bridge._match.stages import Slot
@@ -37,7 +37,6 @@ from minillm_jax._base.errors import CheckFailed, require, some_of
 
 LOOSE, LOOSEST = 3e-3, 3e-2
 """How far off twins may be in the searches for a port that differs a little."""
-FEW_TRIES, MANY_TRIES = 256, 4096
 
 
 def unmatched(report: Report, mapping: WeightMapping, *sentences: str) -> CheckFailed:

@@ -105,7 +105,11 @@ class WeightMapping:
         slots: dict[str, list[str]] = {}
         for slot, rule in self._contents.weights.items():
             slots.setdefault(rule.way_back or "", []).append(slot)
-        return [
+        scaled = [slot for slot, rule in self._contents.weights.items() if rule.scale != 1]
+        folded = (
+            f"A factor is folded into {some_of(scaled, 3)}. Unless you meant that, it is a bug."
+        )
+        return [folded] * bool(scaled) + [
             f"The rule for {some_of(names, 3)} cannot be undone exactly: {how}."
             for how, names in slots.items()
             if how

@@ -17,6 +17,7 @@ SLACK = 2
 """A choice stays in the running with this many twins fewer than the best."""
 PATIENCE = 5
 """Slots in a row that may give no twin, as those inside a fused operation do."""
+FEW_TRIES, MANY_TRIES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -97,17 +98,20 @@ class Search:
             [guess for guess in some if guess.gains[slot] >= needed[guess.chosen[slot]]]
             for some in self._tried(slot, options)
         )
-        if gained and len(without) <= NARROW:  # A rival's shortcut says nothing against these.
+        if gained:  # A rival's shortcut says nothing against these.
             gained = self._best(
-                gained + self._tried(slot, self._nearby(without, slot, thorough))[0]
+                gained + self._tried(slot, self._nearby(without[:NARROW], slot, thorough))[0]
             )
         return gained, tied
 
     def _nearby(self, beam: list[Guess], slot: Slot, thorough: bool) -> Options:
+        """Of two that do as well the first wins: a tensor over a table, noise over a tensor."""
+        is_a_table = self._bench.is_a_table(slot)
         for guess in beam:
-            for rule in dict.fromkeys(self._candidates.nearby(slot, guess.chosen, thorough)):
-                yield guess, rule
-            yield guess, None  # Last, so that a tensor that does as well wins.
+            rules = dict.fromkeys(self._candidates.nearby(slot, guess.chosen, thorough))
+            yield from (
+                (guess, rule) for rule in ([*rules, None] if is_a_table else [None, *rules])
+            )
 
     def _last_resorts(self, guess: Guess, slot: Slot, thorough: bool) -> Iterator[Formula]:
         yield from self._candidates.unusual(slot, guess.chosen, thorough)
@@ -119,7 +123,9 @@ class Search:
         """The best of the guesses that gain a twin, and those that gain none."""
         gained: list[Guess] = []
         tied: list[Guess] = []
-        for guess, rule in itertools.islice(options, max(self._most_tries - self._tries, 0)):
+        for guess, rule in options:
+            if self._tries >= (MANY_TRIES if gained else self._most_tries):
+                break
             self._tries += 1
             chosen, value = guess.chosen | {slot: rule}, self._bench.value(slot, rule)
             live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self._loose)

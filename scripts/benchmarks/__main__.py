@@ -14,6 +14,7 @@ from scripts.benchmarks import (
     decoding,
     first_token,
     lora,
+    mapped,
     optimizers,
     training,
 )
@@ -69,6 +70,7 @@ def benchmarks(
         ),
         "parity": commands.parity,
         "ports": commands.ports,
+        "mapped": mapped.compare,
         "tpu": commands.tpu,
         "gpu-compiler": commands.gpu_compiler,
     }

@@ -55,7 +55,7 @@ def convert() -> None:
     rows = []
     for layers in (1, 24):  # The last has 2.0 billion parameters.
         with tempfile.TemporaryDirectory() as folder:
-            parameters = alone(_write_model, f"{folder}/source", layers)
+            parameters = alone(write_model, f"{folder}/source", layers)
             idle = minillm("inspect", f"{folder}/source").peak_bytes
             there = minillm("convert", f"{folder}/source", f"{folder}/ours", "--to", "jax")
             costs = [there]
@@ -68,7 +68,7 @@ def convert() -> None:
     table(f"Converting bfloat16: memory above the idle {idle / 1e9:.2f} GB, and time", header, rows)
 
 
-def _write_model(folder: str, layers: int) -> int:
+def write_model(folder: str, layers: int) -> int:
     import ml_dtypes
 
     from bridge._write.save import write

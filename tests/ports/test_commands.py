@@ -105,3 +105,9 @@ def test_force_replaces_only_what_match_wrote(minillm):
 def test_bad_input_is_refused_by_name(line, words, minillm):
     np.save("wide.npy", np.ones((2, 9)))
     assert words in minillm(line, code=2).err
+
+
+def test_the_part_that_was_matched_is_saved_if_that_is_asked(minillm):
+    Path("pair.py").write_text(PAIR.replace('+ w["shift"]', '+ jnp.cos(w["shift"])'))
+    minillm(f"match {OWN} --inputs pair.py:inputs --out m.toml --save-partial part.toml", code=1)
+    assert '# "shift" = ' in Path("part.toml").read_text() and not Path("m.toml").exists()

@@ -2,11 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import bridge
 from bridge._parity.stored import load_weights
 from minillm_jax import CheckFailed, InputError
 from tests.ports import fused
+from tests.ports import test_forms as forms
 from tests.ports.test_match import IDS, SMALL, assert_same_params
 from tests.pytorch import twin
 from tests.support import ROOT
@@ -69,3 +71,23 @@ def test_a_wrong_edit_is_caught_when_the_mapping_is_proved(edit, module):
 def test_a_slip_is_refused_by_name(old, new, words, module):
     with pytest.raises(InputError, match=words):
         edited(old, new).to_jax(module, fused.params_of(module, SMALL))
+
+
+def test_the_stored_mappings_of_format_2_convert():
+    def converted(name, module, into):
+        return bridge.load_mapping(FROZEN / f"2/{name}.toml").to_jax(module, into)
+
+    loaded = converted("forms", module := forms.Scaling(), forms.folded_params())
+    np.testing.assert_allclose(loaded["q"] * 12**0.5, module.q.weight.detach().T, rtol=1e-6)
+    np.testing.assert_array_equal(loaded["gain"], 1 + module.gain.detach())
+    assert not loaded["head"][:, 50:].any()
+    for name, stacked in (("listed_experts", False), ("stacked_experts", True)):
+        loaded = converted(
+            name, module := forms.Experts(stacked), forms.experts_params(not stacked)
+        )
+        np.testing.assert_array_equal(loaded["up"][4], module.gate_up[4].detach()[14:].T)
+    port, module = nnx.RNN(nnx.OptimizedLSTMCell(10, 7, rngs=nnx.Rngs(0))), forms.Recurrent()
+    expected = (module.cell.bias_ih_l0 + module.cell.bias_hh_l0).detach()
+    np.testing.assert_array_equal(converted("summed", module, port).cell.dense_h.bias, expected)
+    port = nnx.eval_shape(lambda: nnx.MultiHeadAttention(1, 10, rngs=nnx.Rngs(0)))
+    assert not converted("inert", forms.Attention(False), port).key.bias[...].any()

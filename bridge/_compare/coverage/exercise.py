@@ -113,16 +113,16 @@ class Exercise:
             return not any(gate.kind in kinds for gate in self._gates)
 
         for mask in masks_among(original, inputs):
-            yield from until(
-                lambda: mask.name not in self._spots, trials.padded(original, inputs, mask)
-            )  # noqa: B023
+            yield from (
+                x for x in trials.padded(original, inputs, mask) if mask.name in self._spots
+            )
         yield from until(
             lambda: no_gate("mask") and not self._misses_the_window(inputs),
             trials.longer(original, inputs, random),
         )
         yield from until(lambda: no_gate("clamp", "cap", "branch"), trials.scaled_inputs(inputs))
         for gate in [*self._gates][:MOST_GATES]:
-            yield from until(lambda: gate not in self._gates, self._trials_for(gate))  # noqa: B023
+            yield from (trial for trial in self._trials_for(gate) if gate in self._gates)
         yield from until(lambda: not self._unmet, trials.other_inputs(inputs, random))
         if self._unmet or self._faint:
             yield trials.random_weights(original, inputs, seed)

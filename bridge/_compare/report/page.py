@@ -12,7 +12,7 @@ from bridge._compare.report.findings import Findings
 
 LEFT, RIGHT, TOP, BOTTOM = 64, 880, 12, 212
 SMALLEST = 1e-10  # Where an error of exactly 0 is drawn.
-NOT_BLOCKS = ("weights", "output", "logits", "loss", "cache", "gradient", "training", "update")
+BLOCKS = ("embedding", "norm", "attention", "feed-forward", "head", "wiring")
 
 
 class Series(NamedTuple):
@@ -23,7 +23,7 @@ class Series(NamedTuple):
 
 
 def render(report: Findings) -> str:
-    blocks = [row for row in report.rows if row.level not in NOT_BLOCKS]
+    blocks = [row for row in report.rows if row.level in BLOCKS]
     charts = []
     if blocks:
         floors = [
