@@ -26,6 +26,8 @@ from minillm_jax._base.errors import require, some_of
 from minillm_jax._base.user_code import failing_as
 
 LEARNING_RATE = 1e-3
+BETAS = 7 / 8, 15 / 16
+"""Exact in float32. optax rounds 1 - 0.999 by more than the updates' tolerance."""
 CEILING = 0.05
 
 Arrays = dict[str, np.ndarray]
@@ -137,7 +139,9 @@ class Training:
         for pair, arrays in self._targets.items():
             result = pick(output, pair.torch)
             target, weight = (torch.from_numpy(np.asarray(x)).to(result) for x in arrays)
-            terms.append(((result.where(weight != 0, 0) - target) * weight).square().sum())
+            terms.append(
+                ((result.where(weight != 0, 0) - target) * weight).square().cpu().double().sum()
+            )
         loss = torch.stack(terms).sum()
         require(loss.requires_grad, "The module's outputs have no gradients; is it under no_grad?")
         return loss.item(), torch.autograd.grad(
@@ -153,7 +157,7 @@ class Training:
 
     def _train_torch(self, copies: list[Tensor]) -> np.ndarray:
         optimizer, losses = (
-            torch.optim.Adam(copies, LEARNING_RATE, eps=self._eps, foreach=False),
+            torch.optim.Adam(copies, LEARNING_RATE, BETAS, eps=self._eps, foreach=False),
             [],
         )
         for _ in range(self._steps):
@@ -166,27 +170,25 @@ class Training:
 
     def _train_jax(self, pairing: Pairing | None) -> tuple[np.ndarray, dict[str, Any], set[str]]:
         """The losses, the weights at the end, and which of those are its state."""
-        port, optimizer = self._port, optax.adam(LEARNING_RATE, eps=self._eps)
+        port, optimizer = self._port, optax.adam(LEARNING_RATE, *BETAS, eps=self._eps)
         weights = {name: jnp.asarray(weight) for name, weight in port.tree.weights.items()}
         trained = {name: x for name, x in weights.items() if self._is_trained(name, x, pairing)}
 
         def loss_of(trained: Any, weights: Any, arrays: Any, targets: Any) -> tuple[Any, Any]:
             output, changed = port.run(weights | trained, self._inputs.holding(arrays))
-            loss = jnp.zeros(())
+            terms = []
             for pair, (target, weight) in zip(self._targets, targets, strict=True):
                 result = jnp.where(weight != 0, within(pick(output, pair.jax), target), 0)
-                loss += jnp.square((result - target) * weight).sum()
-            return loss, changed
+                terms.append(jnp.square((result - target) * weight))
+            return sum(term.sum() for term in terms), (terms, changed)
 
         @jax.jit
         def step(weights: Any, moments: Any, *data: Any) -> Any:
             own = {name: weights[name] for name in trained}
-            (loss, changed), gradients = jax.value_and_grad(loss_of, has_aux=True)(
-                own, weights, *data
-            )
+            gradients, (terms, changed) = jax.grad(loss_of, has_aux=True)(own, weights, *data)
             updates, moments = optimizer.update(gradients, moments)
             return (
-                loss,
+                terms,
                 {**weights, **optax.apply_updates(own, updates), **changed},
                 moments,
                 changed,
@@ -196,8 +198,9 @@ class Training:
         with failing_as("The port could not be trained"), jax.default_matmul_precision("highest"):
             for _ in range(self._steps):
                 data = self._inputs.arrays, [*self._targets.values()]
-                loss, weights, moments, changed = step(weights, moments, *data)
-                losses.append(float(loss))
+                terms, weights, moments, changed = step(weights, moments, *data)
+                # XLA's float32 sum of so many terms is further off than the outputs are.
+                losses.append(sum(np.asarray(term).sum(dtype=np.float64) for term in terms))
         return np.array(losses), weights, set(changed)
 
     def _is_trained(self, name: str, weight: Any, pairing: Pairing | None) -> bool:

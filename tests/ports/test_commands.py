@@ -35,7 +35,7 @@ def _files():
 
 @pytest.mark.slow
 def test_the_guides_commands_print_what_it_shows(minillm):
-    commands = re.findall("^minillm (.*)", GUIDE, re.MULTILINE)
+    commands = re.findall(r"^minillm (.*\$models.*)", GUIDE, re.MULTILINE)
     match, parity = (line.replace("$models", MODELS) for line in commands)
     table, parting = re.findall("\n\n```\n(.*?)```", GUIDE, re.DOTALL)
 

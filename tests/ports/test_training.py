@@ -7,6 +7,7 @@ import pytest
 from flax import linen, nnx
 
 import bridge
+from tests.ports import zoo
 from tests.ports.language import IDS, Model, Port, params_of
 from tests.pytorch import assert_same_tensors, torch
 
@@ -135,3 +136,12 @@ def test_flaxs_own_batch_norms_follow_the_module_and_differ_in_their_variance():
         report = bridge.parity(model, module, X, params=params, train_steps=2)
         assert [row.name for row in report.rows if not row.ok] == ["1.running_var"]
     assert bridge.parity(port, module.eval(), X, train_steps=2).ok
+
+
+@pytest.mark.slow
+def test_fresh_biases_train_alike_too():
+    """Near zero, float32 is fine enough to show the rounding of an optimizer's own constants."""
+    port, _, module, inputs = zoo.cross_attention()
+    bridge.assert_parity(
+        bridge.match(port, module, inputs).to_jax(module), module, inputs, train_steps=5
+    )

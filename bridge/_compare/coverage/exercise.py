@@ -78,11 +78,17 @@ class Exercise:
     def run(self, rtol: float | None, seed: int) -> Report:
         """The report with its blind spots, or else that of the first trial that fails."""
         report, first = self._report, self._first
-        with contextlib.suppress(Exception):  # JAX may not be able to trace the port.
+        try:
             side = PortSide(self._port, self._original, self._inputs, self._pairs)
             if rtol is None:
                 side.compare_epsilons(report, first.values, first.ends)
             self._ours = side.unreached_gates([gate.bound or 0 for gate in self._gates])
+        except Exception as error:  # The user's own code can raise anything.
+            report.add_blind_spot(
+                "the port's own clamps and epsilons",
+                f"JAX cannot trace the port ({type(error).__name__}), so it was not searched for "
+                "clamps and epsilons that these inputs hide.",
+            )
         if not report.ok:
             return report
         first.add(self._ours)
@@ -136,23 +142,15 @@ class Exercise:
             yield from trials.scaled_weights(self._original, self._inputs, names, nearest.factor)
 
     def _misses_the_window(self, inputs: Inputs) -> bool:
-        window, time = window_of(self._original), max(x.shape[:2][-1] for x in inputs.arrays)
-        return blind_spots.LATER_POSITIONS in self._spots and time <= (window or 0)
+        is_short = blind_spots.LATER_POSITIONS in self._spots
+        return is_short and inputs.length <= (window_of(self._original) or 0)
 
     def _tried(self, trial: Trial, rtol: float | None) -> Report | None:
         """None if it reaches nothing new, or if rounding is too large there to tell anything."""
-        original, seen = (
-            self._original,
-            _Pass(self._original, trial.inputs, self._pairs, self._ours),
-        )
+        original = self._original
+        seen = _Pass(original, trial.inputs, self._pairs, self._ours)
         gates = self._gates.keys() & (seen.reached | self._gone_the_other_way(seen))
-        unmet, faint = (
-            seen.idle() if self._unmet or (self._faint and trial.weights) else ({*()},) * 2
-        )
-        if trial.words == "random weights":
-            self._faint -= faint  # Such as a key's bias, which can have no effect at all.
-        woken = (self._unmet - unmet - faint) | (self._faint - faint if trial.weights else set())
-        spots = self._spots_cleared_by(trial)
+        woken, spots = self._woken_by(trial, seen), self._spots_cleared_by(trial)
         if not (gates or woken or spots):
             return None
         if (port := self._convert() if trial.weights else self._port) is None:
@@ -166,6 +164,15 @@ class Exercise:
         self._unmet, self._faint = self._unmet - woken, self._faint - woken
         self._spots = {subject: x for subject, x in self._spots.items() if subject not in spots}
         return result
+
+    def _woken_by(self, trial: Trial, seen: _Pass) -> set[str]:
+        """The idle weights that have an effect there."""
+        if not (self._unmet or (self._faint and trial.is_random)):
+            return set()
+        unmet, faint = seen.idle()
+        if trial.is_random:
+            self._faint -= faint  # Such as a key's bias, which can have no effect at all.
+        return (self._unmet | self._faint) - unmet - faint
 
     def _gone_the_other_way(self, seen: _Pass) -> set[Gate]:
         """A single number cannot lie on both sides of a bound, and Python's `if` shows no bound."""

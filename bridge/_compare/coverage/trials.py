@@ -24,6 +24,8 @@ class Trial:
     """Completes "with ..."."""
     inputs: Inputs
     weights: Callable[[], Mapping[Tensor, Tensor]] | None = None
+    is_random: bool = False
+    """Whether all its weights are."""
 
 
 def scaled_inputs(inputs: Inputs) -> Iterator[Trial]:
@@ -50,7 +52,7 @@ def scaled_weights(
 
 
 def longer(original: Original, inputs: Inputs, random: np.random.Generator) -> Iterator[Trial]:
-    time, window = max(x.shape[:2][-1] for x in inputs.arrays if x.ndim), window_of(original)
+    time, window = inputs.length, window_of(original)
     for length in [window + 32] if window and window >= time else [4 * time, 1056]:
         if made := lengthened(original, inputs, length, random):
             yield Trial(f"longer inputs, of {made}", made)
@@ -85,4 +87,4 @@ def other_inputs(inputs: Inputs, random: np.random.Generator) -> Iterator[Trial]
 
 
 def random_weights(original: Original, inputs: Inputs, seed: int) -> Trial:
-    return Trial("random weights", inputs, lambda: telling_weights(original, seed))
+    return Trial("random weights", inputs, lambda: telling_weights(original, seed), True)

@@ -43,6 +43,11 @@ class Inputs:
     def ids(self) -> list[np.ndarray]:
         return [array for array in self.arrays if array.dtype.kind == "i"]
 
+    @property
+    def length(self) -> int:
+        """Of the longest sequence, taking the batch to come first."""
+        return max((array.shape[1] for array in self.arrays if array.ndim > 1), default=0)
+
     def holding(self, arrays: list[Any]) -> "Inputs":
         """The same call, with these in place of `arrays`."""
         replacements = iter(arrays)
