@@ -32,6 +32,7 @@ Decode = tuple[Callable[..., Any], Callable[..., Any]]
 """`new_cache(model, batch, length)` and `step(model, cache, ids)`."""
 
 SHORT_PREFILL, STEPS, FEW_STEPS, PADDING = 5, 64, 16, 3
+UNPADDED = "decode adds the padding itself; give inputs without any."
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def against_the_module(
 ) -> None:
     require(
         all(mask.tokens.all() for mask in masks_among(original, inputs)),
-        "decode adds the padding itself; give inputs without any.",
+        UNPADDED,
     )
     window, pair = window_of(original), report._pairs[0]
     if window:
@@ -101,7 +102,13 @@ def against_its_own(port: Port, inputs: Inputs, decode: Decode, rtol: float | No
             Follower(theirs, steps, weights, ROUNDED * full.is_narrow).locate(found)
         found.first_divergence = None  # JAX's values have lines, but no modules' paths.
 
-    _Steps(port, inputs, decode, []).check(report, expected, whole, None, blame)
+    if inputs.length < STEPS:
+        report.add_blind_spot(
+            "later positions", f"A sequence of {inputs.length} may not pass a window."
+        )
+    masks = [array for name, array in inputs.kwargs.items() if name.endswith("mask")]
+    require(all(mask.all() for mask in masks), UNPADDED)
+    _Steps(port, inputs, decode, masks).check(report, expected, whole, None, blame)
     return report
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,8 @@ class Pairing:
     """The module's weights of that moment, in the port's form."""
     tensors: Mapping[str, list[str]]
     """For each of those, the tensors that it is made of."""
+    folded: Collection[str]
+    """Those that are a sum of tensors, or a multiple of one."""
 
 
 class Training:
@@ -243,6 +245,10 @@ def _explain(report: Findings, rows: list[Row], pairing: Pairing | None) -> None
             f"the updates differ, most of all in {worst.name} ({some_of(tensors, 2)}); "
             "gradients=True (--gradients) tells more"
         )
+        for name in [name for name in names if pairing and name in pairing.folded][:1]:
+            report.cause = (
+                f"{name} is a sum or a multiple of PyTorch's, so it learns at another rate"
+            )
     elif names := failed["statistics"]:
         report.first_divergence = names[0].rpartition(".")[0]
         report.cause = (

@@ -85,9 +85,12 @@ class Candidates:
                 continue
             bias = dataclasses.replace(rule, torch=names, axis=0, flipped=False, axes=(), offset=0)
             if all(name in self._shapes for name in names) and used.allows_all(bias):
+                unscaled = dataclasses.replace(bias, scale=1)
                 sums = self._forms.summed(self._window(chosen), math.prod(slot.shape))
                 others = [one for one in sums if names[0] in one.torch and used.allows_all(one)]
-                yield from self._oriented([bias, *others], slot.shape, thorough=False)
+                yield from self._oriented(
+                    dict.fromkeys([bias, unscaled, *others]), slot.shape, thorough=False
+                )
 
     def nearby(self, slot: Slot, chosen: Chosen, thorough: bool) -> Iterator[Formula]:
         used = _Used(chosen)
@@ -149,7 +152,8 @@ class Candidates:
         shape, clue = self._shapes[name], self._clues[name]
         ratio, rest = divmod(math.prod(shape), size)
         is_stack = len(shape) > 2 and ratio == shape[0]
-        counts = {clue.parts, ratio if not rest and (is_stack or (thorough and ratio <= 8)) else 1}
+        may_be_fused = ratio <= 8 and (thorough or re.search(r"(weight|bias)_(ih|hh)", name))
+        counts = {clue.parts, ratio if not rest and (is_stack or may_be_fused) else 1}
         for axis in range(len(shape)) if len(shape) <= 3 else [0]:
             cuts: list[tuple[Any, dict[str, int]]] = [(n, {}) for n in sorted(counts - {1})]
             cuts += [(clue.shares, {})] if clue.shares else []
@@ -182,11 +186,11 @@ class Candidates:
         """One tensor of each expert, a half of one, or two side by side."""
         series = []
         for name in window:
-            for number in (one for one in NUMBER.finditer(name) if one[0] == "0"):
+            for number in NUMBER.finditer(name):  # The first expert may have had no token.
                 start, end = name[: number.start()], name[number.end() :]
                 numbered = (f"{start}{n}{end}" for n in itertools.count())
                 series.append(tuple(itertools.takewhile(self._shapes.__contains__, numbered)))
-        series = [names for names in series if names[1:] and free.issuperset(names)]
+        series = [names for names in dict.fromkeys(series) if names[1:] and free.issuperset(names)]
         for names in series:
             total, count = len(names) * math.prod(self._shapes[names[0]]), len(names)
             if total == size:

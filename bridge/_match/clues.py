@@ -68,7 +68,7 @@ def clues(trace: Trace) -> dict[str, Clue]:
         turned_parts = [roles[name][role] for role in "qkv" if role in roles[name]]
         found[name].rotated = {part for part, turned in enumerate(turned_parts) if turned}
         found[name].operation = values[first].operation
-        found[name].scales = _scales(values, children, first)
+        found[name].scales = _scales(values, _linear_after(values, children, first))
         found[name].sums = _sums(values, children, first)
         whole, pieces = _pieces(values, children, first)
         equal = (whole // size for size in pieces if whole <= 8 * size and whole % size == 0)
@@ -76,6 +76,9 @@ def clues(trace: Trace) -> dict[str, Clue]:
         if not turned_parts and sum(pieces) == whole and len({*pieces}) > 1:
             found[name].shares = tuple(size // math.gcd(*pieces) for size in pieces)
             found[name].parts = len(pieces)
+    taken = {scale for clue in found.values() for scale in clue.scales}
+    for name, first in trace.first_uses.items():  # A factor on the weight itself, or on its input.
+        found[name].scales |= _scales(values, _linear_before(values, first)) - taken
     of_queries = {c for name in [*found] if "q" in roles[name] for c in found[name].scales}
     for name in (name for name, own in roles.items() if own.keys() == {"k"}):
         found[name].scales -= of_queries  # Either would do, and ports fold it into the queries.
@@ -119,18 +122,25 @@ def _pieces(values: Values, children: dict[int, list[int]], index: int) -> tuple
     return whole, []
 
 
-def _scales(values: Values, children: dict[int, list[int]], first: int) -> set[float]:
-    """From the operations on the weight or its input, and from the linear ones after it."""
-    near, edge = {first}, {first}
+def _linear_before(values: Values, first: int) -> set[int]:
+    near, edge = set(), {first}
     for _ in range(3):
         edge = {p for i in edge for p in values[i].parents if values[p].operation in LINEAR}
         near |= edge
-    edge = {first}
+    return near
+
+
+def _linear_after(values: Values, children: dict[int, list[int]], first: int) -> set[int]:
+    near, edge = set[int](), {first}
     for _ in range(16):
         following = (child for index in edge for child in children[index])
         edge = {i for i in following if values[i].operation in LINEAR} - near
         near |= edge
-    scalings = (values[i] for i in near if values[i].operation in ("mul", "div"))
+    return near
+
+
+def _scales(values: Values, indices: set[int]) -> set[float]:
+    scalings = (values[i] for i in indices if values[i].operation in ("mul", "div"))
     found = {c if x.operation == "mul" else 1 / c for x in scalings for c in x.constants if c > 0}
     return found - {1, math.inf}
 

@@ -17,6 +17,7 @@ from bridge._compare.report.report import Report
 from bridge._compare.runner import as_the_module_takes, compare
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
+from bridge._compare.sides.padding import masks_among
 from bridge._compare.sides.torch_side import Original, holding, telling_weights
 from bridge._compare.sides.tree import is_abstract, sharding_of
 from bridge._compare.trace.program import Program
@@ -60,6 +61,8 @@ def find_mapping(
         with contextlib.suppress(CheckFailed), original.in_eval_mode() as still:
             resting = dataclasses.replace(port, batch_statistics=False)
             return find_mapping(resting, still, inputs, seed, tolerance)
+    for mask in masks_among(original, inputs):  # Values that differ on padding have no twins.
+        inputs = mask.marking(np.ones_like(mask.tokens), inputs)
     with random_weights(port, original, inputs, seed) as (original, inputs):
         return _Finder(port, original, inputs).find(tolerance)
 

@@ -54,7 +54,7 @@ class Formula(Rule):
             rows = min(whole.shape[self.axis], resized.shape[self.axis])
             self.by_rows(resized)[:, :rows] = self.by_rows(whole)[:, :rows]
             tensors = {self.torch[0]: resized}
-        first, *others = (Rule.to_jax(term, tensors, shape) for term in self._terms())
+        first, *others = (Rule.to_jax(term, tensors, shape) for term in self.terms())
         if not (others or self.rounds):
             return first
         total = sum((term.astype(np.float32) for term in others), first.astype(np.float32))
@@ -67,7 +67,7 @@ class Formula(Rule):
             weight = ((weight.astype(np.float32) - self.offset) / self.scale).astype(weight.dtype)
         if self.summed:
             shares = [weight, *[np.zeros_like(weight)] * len(shapes[1:])]
-            terms = zip(self._terms(), shares, shapes, strict=True)
+            terms = zip(self.terms(), shares, shapes, strict=True)
             return [Rule.pieces(term, share, [shape])[0] for term, share, shape in terms]
         found = Rule.pieces(self, weight, self.sizes_taken(shapes, weight.shape))
         end = shapes[0][self.axis] if self.resized else None
@@ -77,7 +77,7 @@ class Formula(Rule):
         """What the tensors make before their axes are ordered."""
         if not self.summed:
             return self.joining(self.sizes_taken(shapes, shape))[0]
-        made = {term.joining([one])[0] for term, one in zip(self._terms(), shapes, strict=True)}
+        made = {term.joining([one])[0] for term, one in zip(self.terms(), shapes, strict=True)}
         require(len(made) == 1, f"{', '.join(self.torch)} differ in shape, and cannot be added.")
         return made.pop()
 
@@ -90,7 +90,7 @@ class Formula(Rule):
         rows = math.prod(shape) * own[self.axis] // math.prod(own)
         return [(*own[: self.axis], rows, *own[self.axis + 1 :])]
 
-    def _terms(self) -> list[Rule]:
+    def terms(self) -> list["Formula"]:
         if not self.summed:
             return [self]
         return [

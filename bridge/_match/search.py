@@ -129,6 +129,9 @@ class Search:
             self._tries += 1
             chosen, value = guess.chosen | {slot: rule}, self._bench.value(slot, rule)
             live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self._loose)
+            if rule and rule.summed:  # One bias alone has twins before the sum does, and would win.
+                first = self._bench.value(slot, rule.terms()[0])
+                twins |= self._bench.stage(slot, first, guess.arrays, chosen, self._loose)[1]
             gains = guess.gains | {slot: len(twins - guess.twins)}
             child = Guess(chosen, gains, live, guess.twins | twins)
             if gains[slot]:

@@ -79,6 +79,12 @@ class Source:
         theirs, ours = map(sorted, prefixes)
         changes = [("", ""), *((x, "") for x in theirs), *(("", x) for x in ours)]
         old, new = max(changes, key=found)
+        rivals = [x for x in theirs if old and found((x, "")) == found((old, new))]
+        require(
+            not rivals[1:],
+            f"The tensors are there twice, under {' and '.join(rivals)}; give a state dict of the "
+            "ones that you mean.",
+        )
         names = {k: k if k in wanted else new + k.removeprefix(old) for k in self.tensors}
         tensors = {names[key]: tensor for key, tensor in self.tensors.items()}
         canonical = {names[key]: names[first] for key, first in self.canonical.items()}

@@ -213,11 +213,16 @@ class _Check:
         def conversion() -> Conversion:
             return Conversion(contents, Source.of(self.original.module), self._port.tree)
 
-        tensors = {
-            name: [indexed(x)[0] for rule in weight.rules.values() if rule for x in rule.torch]
-            for name, weight in conversion().weights.items()
-        }
-        return Pairing(lambda: {n: x.read() for n, x in conversion().lazy().items()}, tensors)
+        weights = conversion().weights.items()
+        rules = {name: [*filter(None, weight.rules.values())] for name, weight in weights}
+        return Pairing(
+            lambda: {name: weight.read() for name, weight in conversion().lazy().items()},
+            {
+                name: [indexed(x)[0] for rule in own for x in rule.torch]
+                for name, own in rules.items()
+            },
+            [name for name, own in rules.items() if any(x.summed or x.scale != 1 for x in own)],
+        )
 
 
 def _with_several_rows(report: Report, port: Port, original: Original, inputs: Inputs) -> Report:

@@ -35,7 +35,9 @@ class Model(nn.Module):
 
     def forward(self, ids, attention_mask=None):
         at = torch.arange(ids.shape[1])
-        allowed = ((at <= at[:, None]) & (at > at[:, None] - self.sliding_window))[None]
+        allowed = (at <= at[:, None])[None]
+        if self.sliding_window:
+            allowed = allowed & (at > at[:, None] - self.sliding_window)
         if attention_mask is not None:
             allowed = allowed & attention_mask[:, None].bool()
         x, angles = self.table(ids), at[:, None] * 0.5 ** torch.arange(DIM)

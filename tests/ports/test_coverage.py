@@ -18,6 +18,11 @@ GATES = {
     "where": (lambda y: y.where(y > -20, y / 2), lambda y: jnp.where(y > -20, y, y / 2)),
     "if": (lambda y: y / 2 if y.abs().max() > 30 else y, lambda y: y / (1 + (abs(y).max() > 30))),
     "item": (lambda y: y / 2 if y.max().item() > 30 else y, lambda y: y / (1 + (y.max() > 30))),
+    "bounds": (
+        lambda y: y.clamp(max=torch.arange(6.0, 26)),
+        lambda y: jnp.minimum(y, np.arange(6.0, 26)),
+    ),
+    "threshold": (lambda y: nn.functional.threshold(y, -6, 0), lambda y: jnp.where(y > -6, y, 0)),
     "cap": (lambda y: 5e3 * (y / 5e3).tanh(), lambda y: 5e3 * jnp.tanh(y / 5e3)),
 }
 
@@ -88,8 +93,17 @@ def test_a_window_longer_than_the_input_is_reached(stated):
     assert wrong.differing_positions[0] == 40 and "longer inputs" in wrong.finding
 
 
-def test_a_mask_of_all_ones_is_given_padding():
-    module, inputs = Model(), {"ids": IDS, "attention_mask": np.ones_like(IDS)}
+def test_a_window_that_only_the_port_has_is_reached_too():
+    module, port = Model(), Port(window=40)
+    module.sliding_window = None
+    report = bridge.parity(port, module, IDS, params=params_of(module))
+    assert report.differing_positions[0] == 40 and "longer inputs" in report.finding
+
+
+@pytest.mark.parametrize("real", [24, 20])
+def test_a_mask_that_changes_no_real_token_is_given_padding_that_does(real):
+    mask = (np.arange(24) < np.array([[24], [real]])).astype(int)
+    module, inputs = Model(), {"ids": IDS, "attention_mask": mask}
     right, wrong = (
         bridge.parity(port, module, inputs, params=params_of(module))
         for port in (Port(), Port("mask"))

@@ -201,3 +201,30 @@ def test_what_was_matched_before_a_failure_can_be_finished_by_hand(tmp_path):
     )
     loaded = bridge.load_mapping(path).to_jax(module, params)
     np.testing.assert_array_equal(loaded["b"], module[2].weight.detach().T)
+
+
+def test_a_scale_on_the_embedding_is_folded_into_that_alone():
+    class Scaled(nn.Sequential):
+        def forward(self, ids):
+            return self[2](self[1](self[0](ids) * 4).tanh())
+
+    module = Scaled(nn.Embedding(50, 12), nn.Linear(12, 9), nn.Linear(9, 5, bias=False))
+    params = shaped(e=(50, 12), w=(12, 9), b=(9,), o=(9, 5))
+    mapping = bridge.match(
+        lambda p, ids: jnp.tanh(p["e"][ids] @ p["w"] + p["b"]) @ p["o"], module, IDS, params=params
+    )
+    np.testing.assert_array_equal(mapping.to_jax(module)["e"], 4 * module[0].weight.detach())
+    assert "A factor is folded into e." in str(mapping)
+
+
+def test_experts_are_found_although_most_get_no_token():
+    module = Experts(stacked=False, count=12)
+    loaded = bridge.match(experts_port, module, X[:3], params=experts_params(True, 12)).to_jax(
+        module
+    )
+    np.testing.assert_array_equal(loaded["down"], np.stack([x.detach().T for x in module.down]))
+
+
+def test_left_padding_does_not_mislead_the_search():
+    module, mask = Model(), (np.arange(24) >= np.array([[0], [5]])).astype(int)
+    assert bridge.match(Port(), module, (IDS, mask), params=params_of(module)).report.ok

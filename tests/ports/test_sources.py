@@ -61,6 +61,8 @@ def test_files_of_another_model_are_refused_by_name(module, mapping):
     Path(in_shards(state, "other"), "config.json").write_text('{"attention_n_heads": 3}')
     with pytest.raises(InputError, match="attention_n_heads = 6, not 3"):
         mapping.to_jax("other", into)
+    with pytest.raises(InputError, match=r"twice, under ema. and model."):
+        mapping.to_jax({f"{x}.{k}": v for x in ("model", "ema") for k, v in state.items()}, into)
     Path("empty").mkdir()
     for source, words in (("absent", "nothing at"), ("empty", "no sets"), (3, "Expected a")):
         with pytest.raises(InputError, match=words):

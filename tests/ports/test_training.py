@@ -145,3 +145,11 @@ def test_fresh_biases_train_alike_too():
     bridge.assert_parity(
         bridge.match(port, module, inputs).to_jax(module), module, inputs, train_steps=5
     )
+
+
+def test_dropout_that_ignores_the_mode_is_off_too():
+    class Drops(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x.tanh(), 0.5)
+
+    assert bridge.parity(jnp.tanh, Drops(), X).ok

@@ -44,7 +44,7 @@ def of_inputs(original: Original, inputs: Inputs) -> Iterator[BlindSpot]:
             yield BlindSpot(
                 LATER_POSITIONS,
                 f"A sequence of {length} is too short to show faults of later positions{beyond}. "
-                "Give a longer one, or none to have random ids drawn.",
+                "Give a longer one.",
             )
     for name, array in original.by_name(inputs).items():
         if isinstance(array, np.ndarray) and array.size > 1 and array.min() == array.max():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from bridge._compare.coverage import blind_spots, trials
+from bridge._compare.coverage.blind_spots import BlindSpot
 from bridge._compare.coverage.gates import Gate, passages, through, weights_before
 from bridge._compare.coverage.idle import idle_weights
 from bridge._compare.coverage.port_side import PortSide
@@ -23,6 +24,7 @@ from bridge._compare.sides.torch_side import Original, holding
 from bridge._compare.trace.torch_trace import recording
 from bridge._compare.trace.values import Watch
 from minillm_jax._base.errors import InputError, some_of
+from minillm_jax._base.user_code import failing_as
 
 MOST_GATES = 8
 """That get trials of their own."""
@@ -70,10 +72,11 @@ class Exercise:
         self._report, self._port, self._original, self._convert = report, port, original, convert
         self._inputs, self._pairs = as_the_module_takes(original, inputs), report._pairs
         self._ours: dict[Gate, int | None] = {}
+        self._our_masks: set[Gate] = set()
         self._first = _Pass(original, self._inputs, self._pairs, {})
         self._gates = dict.fromkeys(passage.gate for passage in self._first.passages)
         self._unmet, self._faint = self._first.idle()
-        self._spots = {x.subject: x for x in blind_spots.of_inputs(original, self._inputs)}
+        self._spots = {x.subject: x for x in self._spots_of(self._inputs)}
 
     def run(self, rtol: float | None, seed: int) -> Report:
         """The report with its blind spots, or else that of the first trial that fails."""
@@ -82,7 +85,10 @@ class Exercise:
             side = PortSide(self._port, self._original, self._inputs, self._pairs)
             if rtol is None:
                 side.compare_epsilons(report, first.values, first.ends)
-            self._ours = side.unreached_gates([gate.bound or 0 for gate in self._gates])
+            known = [x for x in self._gates if x.kind == "cap" or x not in first.reached]
+            self._ours = side.unreached_gates([gate.bound or 0 for gate in known])
+            if not any(gate.kind == "mask" for gate in known):
+                self._our_masks = side.masks_that_hide_nothing()
         except Exception as error:  # The user's own code can raise anything.
             report.add_blind_spot(
                 "the port's own clamps and epsilons",
@@ -92,7 +98,8 @@ class Exercise:
         if not report.ok:
             return report
         first.add(self._ours)
-        self._gates = {x: None for x in (*self._gates, *self._ours) if x not in first.reached}
+        gates = *self._gates, *self._ours, *sorted(self._our_masks, key=str)
+        self._gates = {gate: None for gate in gates if gate not in first.reached}
         passed = []
         for trial in self._trials(np.random.default_rng(seed), seed):
             with holding(trial.weights() if trial.weights else {}), contextlib.suppress(InputError):
@@ -150,6 +157,10 @@ class Exercise:
         original = self._original
         seen = _Pass(original, trial.inputs, self._pairs, self._ours)
         gates = self._gates.keys() & (seen.reached | self._gone_the_other_way(seen))
+        if self._our_masks and trial.inputs.length != self._inputs.length:
+            with failing_as("The port failed"):
+                side = PortSide(self._port, original, trial.inputs, self._pairs)
+                gates |= self._gates.keys() & self._our_masks - side.masks_that_hide_nothing()
         woken, spots = self._woken_by(trial, seen), self._spots_cleared_by(trial)
         if not (gates or woken or spots):
             return None
@@ -187,21 +198,25 @@ class Exercise:
         return found | {gate for gate, both in sides.items() if len(both) > 1}
 
     def _spots_cleared_by(self, trial: Trial) -> set[str]:
-        original = self._original
-        left = {spot.subject for spot in blind_spots.of_inputs(original, trial.inputs)}
-        cleared = self._spots.keys() - left
+        spots = {spot.subject for spot in self._spots_of(trial.inputs)}
         if self._misses_the_window(self._inputs) and not self._misses_the_window(trial.inputs):
-            cleared.add(blind_spots.LATER_POSITIONS)
-        if cleared & {mask.name for mask in masks_among(original, trial.inputs)}:
-            # Padding exercises a mask only if the real tokens' outputs then change.
-            padded = Reference(original, trial.inputs, original(trial.inputs), self._pairs, None)
-            before = original(self._inputs)
+            spots.discard(blind_spots.LATER_POSITIONS)
+        return self._spots.keys() - spots
+
+    def _spots_of(self, inputs: Inputs) -> Iterator[BlindSpot]:
+        """Padding exercises its mask only if it changes the real tokens' outputs."""
+        original = self._original
+        for mask in (one for one in masks_among(original, inputs) if not one.tokens.all()):
+            padded = Reference(original, inputs, original(inputs), self._pairs, None)
+            whole = original(mask.marking(np.ones_like(mask.tokens), inputs))
             moved = (
-                distance(padded.counted(pair, pick(before, pair.torch)), expected)
+                distance(padded.counted(pair, pick(whole, pair.torch)), expected)
                 for pair, expected in padded.expected.items()
             )
-            return cleared if max(moved) > 1e-4 else set()
-        return cleared
+            if max(moved) < Judge(original.precision).tolerance("output", 0):
+                sentence = f"The padding in {mask.name} changes no real token's output."
+                yield BlindSpot(mask.name, sentence)
+        yield from blind_spots.of_inputs(original, inputs)
 
     def _name_what_is_left(self) -> None:
         report = self._report

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from bridge._compare.trace.values import Value, Values, ancestors
 
-CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "max", "min")
+ELEMENTWISE_CLAMPS = ("clamp", "clamp_min", "clamp_max", "maximum", "minimum")
+CLAMPS = (*ELEMENTWISE_CLAMPS, "hardtanh", "max", "min")
 COMPARISONS = ("gt", "ge", "lt", "le")
 KINKS = {"relu": (0,), "hardswish": (-3, 3), "hardsigmoid": (-3, 3), "abs": (0,)}
 GUARD = 6e4
@@ -49,19 +50,28 @@ def passages(values: Values, ends: Collection[int]) -> Iterator[Passage]:
     for value in (value for index, value in values.items() if index in wanted):
         operands = [i for i in value.parents if values[i].varies]
         if len(operands) == 1 and values[operands[0]].is_float:
-            for gate in thresholds(value):
+            for gate in thresholds(value, values):
                 yield through(gate, operands[0], values[operands[0]])
         else:
             yield from _masks(value, [values[i] for i in value.parents])
 
 
-def thresholds(value: Value) -> list[Gate]:
+def thresholds(value: Value, values: Values) -> list[Gate]:
     """The gates of an operation on one float that is computed from the inputs."""
     name, source = value.operation, value.source
     if name in ("tanh", "local_scalar_dense"):
         return [Gate("cap", STRAIGHT, source) if name == "tanh" else Gate("branch", None, source)]
     bounds = KINKS.get(name, value.constants if name in CLAMPS + COMPARISONS else ())
     kind = "branch" if name in COMPARISONS else "clamp"
+    if name == "threshold":
+        bounds = value.constants[:1]
+    elif name == "softplus" and value.constants[1:] and value.constants[1] < 16:
+        bounds = (value.constants[1] / value.constants[0],)  # Beyond 16, it changes nothing.
+    elif name in ELEMENTWISE_CLAMPS and not bounds:  # Each element has a bound of its own.
+        spans = (values[index].span for index in value.parents if not values[index].varies)
+        bounds = tuple(max(span, key=abs) for span in spans if span)
+        if value.weights:
+            return [Gate(kind, None, source)]
     return [Gate(kind, float(f"{bound:.6g}"), source) for bound in bounds if abs(bound) < GUARD]
 
 
@@ -83,6 +93,9 @@ def _masks(value: Value, operands: list[Value]) -> Iterator[Passage]:
     name, is_mixed = value.operation, bool(value.span and value.span[0] != value.span[1])
     if name in COMPARISONS and not value.varies and sum(size > 1 for size in value.shape) > 1:
         yield Passage(Gate("mask", None, value.source, name), is_mixed)
+    elif name in COMPARISONS and not value.varies and not value.shape and value.constants[1:]:
+        if (length := max(value.constants)) >= 16:  # Such as where a dynamic RoPE begins to scale.
+            yield Passage(Gate("branch", length, value.source), False)
     elif name in ("triu", "tril") and value.constants and min(value.shape[-2:]) > 1:
         [diagonal] = value.constants
         cuts = diagonal > 1 - value.shape[-2] if name == "triu" else diagonal < value.shape[-1] - 1

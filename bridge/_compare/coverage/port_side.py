@@ -3,18 +3,21 @@
 Either may move the outputs by less than their tolerance, until a value is small or large.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Collection, Iterator
 
-from bridge._compare.coverage.gates import Gate, thresholds, through
+import numpy as np
+
+from bridge._compare.coverage.gates import COMPARISONS, Gate, thresholds, through
 from bridge._compare.report.findings import TOP, Findings, Row
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair
 from bridge._compare.sides.torch_side import Original
 from bridge._compare.trace.epsilons import differing_epsilons, roots, same
-from bridge._compare.trace.program import Program
+from bridge._compare.trace.program import Program, run
 from bridge._compare.trace.torch_trace import trace
 from bridge._compare.trace.twins import Trace
 from bridge._compare.trace.values import Values, Watch, ancestors
@@ -23,7 +26,8 @@ from bridge._compare.trace.values import Values, Watch, ancestors
 class PortSide:
     def __init__(self, port: Port, original: Original, inputs: Inputs, pairs: list[Pair]) -> None:
         self._port, self._original, self._inputs, self._pairs = port, original, inputs, pairs
-        self._outline = Program.of(port, inputs, pairs, outline=True).outline()
+        self._program = Program.of(port, inputs, pairs, outline=True)
+        self._outline = self._program.outline()
         self._loose = 1e-4 if original.precision == "float32" else 1e-2
 
     @functools.cached_property
@@ -64,6 +68,27 @@ class PortSide:
             report.torch_source, report.jax_source = first.torch_source, first.jax_source
             report.conditions.append("These inputs hide that, but smaller activations would not.")
 
+    def masks_that_hide_nothing(self) -> set[Gate]:
+        """Comparisons of each position with each other, which all come out the same."""
+        program, found = self._program, set()
+        square = (self._inputs.length,) * 2
+        masks = [
+            index
+            for index, value in self._outline.items()
+            if value.operation in COMPARISONS and not value.varies and value.shape[-2:] == square
+        ]
+        needed = ancestors(self._outline, masks)
+        known = {number: x for number, x in program.given.items() if number in needed}
+        for step in (step for step in program.steps if needed.intersection(step.outputs)):
+            with contextlib.suppress(
+                KeyError, TypeError, ValueError
+            ):  # It needs a weight or a loop.
+                [(number, result), *_] = run(step, known)
+                wraps_an_index = not all(np.any(known[operand]) for operand in step.inputs)
+                if number in masks and not wraps_an_index and np.ptp(np.int8(result)) == 0:
+                    found.add(Gate("mask", None, step.source, step.operation))
+        return found
+
     def unreached_gates(self, bounds: Collection[float]) -> dict[Gate, int | None]:
         """Those with none of the module's `bounds`, each with the twin of its operand."""
         if not any(_own_gates(self._outline, bounds)):
@@ -83,6 +108,6 @@ def _own_gates(values: Values, bounds: Collection[float]) -> Iterator[tuple[Gate
     for value in values.values():
         operands = [index for index in value.parents if values[index].varies]
         if len(operands) == 1 and values[operands[0]].is_float:
-            for gate in thresholds(value):
+            for gate in thresholds(value, values):
                 if gate.bound and not any(same(gate.bound, bound) for bound in bounds):
                     yield gate, operands[0]

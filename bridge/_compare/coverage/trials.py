@@ -61,7 +61,7 @@ def longer(original: Original, inputs: Inputs, random: np.random.Generator) -> I
 def padded(original: Original, inputs: Inputs, mask: Mask) -> Iterator[Trial]:
     count = max(mask.array.shape[1] // 4, 1)
     for end, span in (("right", slice(-count, None)), ("left", slice(count))):
-        tokens = mask.tokens
+        tokens = np.ones_like(mask.tokens)
         tokens[-1, span] = False
         marked = mask.marking(tokens, inputs)
         if (mask.name, mask.real) in [

@@ -102,7 +102,7 @@ class Original:
         mixed = torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "mixed")
         tracked = tensors is not None and torch.is_grad_enabled()
         try:
-            with steady(self.module), mixed, torch.set_grad_enabled(tracked):
+            with steady(self.module), _NoDropout(), mixed, torch.set_grad_enabled(tracked):
                 return call_users_code(self.module, *call.args, **call.kwargs)
         except Exception as error:  # The user's own code can raise anything.
             raise InputError(
@@ -142,6 +142,16 @@ class Original:
         tables = {} if seed is None else shaken_tables(self.module, seed)
         with holding(tables), unfused(), mode:
             yield
+
+
+class _NoDropout(torch.overrides.TorchFunctionMode):
+    """For calls such as `F.dropout(x, 0.1)`, which take no notice of a module's mode."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return args[0] if "dropout" in name and args else func(*args, **kwargs)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """Names the common reasons for a difference, each from the values around it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "SiLU": functional.silu,
     "the squared ReLU": lambda x: x.relu().square(),
     "ReLU": functional.relu,
+    "ELU": functional.elu,
     "tanh": torch.tanh,
 }
 PRODUCTS = ("mm", "bmm", "baddbmm", "convolution", "dot_general", "conv_general_dilated")
@@ -83,8 +85,15 @@ def _activation(scene: Scene) -> Iterator[str]:
 
 
 def _clamp(scene: Scene) -> Iterator[str]:
-    bounds = [one.constants if one.operation in CLAMPS else () for one in scene.culprits]
-    if any(bounds) and bounds[0] != bounds[1]:
+    def bounds_of(side: Side, indices: list[int]) -> tuple[float, ...]:
+        """JAX clamps at one end at a time."""
+        values = (side.values[index] for index in indices[:2])
+        clamps = itertools.takewhile(lambda value: value.operation in CLAMPS, values)
+        return tuple(sorted(float(f"{x:.6g}") for value in clamps for x in value.constants))
+
+    parting = scene.parting
+    bounds = bounds_of(parting.theirs, scene.theirs), bounds_of(parting.ours, scene.ours)
+    if any(map(any, bounds)) and bounds[0] != bounds[1]:
         said = (f"clamps at {_listed(one)}" if one else "does not clamp" for one in bounds)
         yield ", and ".join(map(" ".join, zip(scene.sides, said, strict=True)))
 
@@ -109,6 +118,7 @@ def _weight(scene: Scene) -> Iterator[str]:
     if not (scene.are_alike and len(theirs.weights) == 1):
         return
     [name], values = theirs.weights, scene.parting.ours.values
+    is_whole = math.prod(theirs.shape) == math.prod(ours.shape)  # And no device's partial sum.
     tensor = on_host(scene.weights[name]).astype(np.float32)
     for number in ours.parents:
         array = scene.our_arrays.get(number)
@@ -118,7 +128,7 @@ def _weight(scene: Scene) -> Iterator[str]:
                 yield f"one side multiplies by {name} and the other by 1 + {name}"
             elif held is not None and not _same(sketch_of(tensor), held):
                 yield f"the port's weight holds other numbers than {name}"
-            elif held is not None and theirs.operation in PRODUCTS:
+            elif held is not None and theirs.operation in PRODUCTS and is_whole:
                 yield f"{name} or its input has its numbers in another order, as if transposed"
 
 
@@ -144,8 +154,9 @@ def _table(scene: Scene) -> Iterator[str]:
             return
         for index in value.parents:
             array = scene.their_arrays.get(index)
-            is_constant = array is not None and not values[index].varies
-            if is_constant and looks_like_waves(torch.from_numpy(array)):
+            if array is None or values[index].varies or len(np.unique(array)) <= 4:
+                continue
+            if looks_like_waves(torch.from_numpy(array)):
                 yield "sines and cosines enter here; compare their positions, base and pairing"
 
 

@@ -1,4 +1,4 @@
-"""The epsilons under square roots, compared as numbers: they hardly show in large values."""
+"""The epsilons of roots, divisions and logarithms, compared as numbers: large values hide them."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ PASSING_ON = (*REARRANGING, "convert_element_type", "to_copy", "view", "unsqueez
 
 
 class Root(NamedTuple):
-    """`result` is a square root of `base` plus `epsilon`."""
+    """`result` is a root or a logarithm of, or a division by, `base` plus `epsilon`."""
 
     base: int
     epsilon: float
@@ -39,16 +39,18 @@ def differing_epsilons(
 
 def roots(values: Values) -> Iterator[Root]:
     def operand(index: int) -> int:
-        [index, *_] = (one for one in values[index].parents if values[one].varies)
+        [*_, index] = (one for one in values[index].parents if values[one].varies)
         return operand(index) if values[index].operation in PASSING_ON else index
 
     for index, value in values.items():
         is_a_power = value.operation == "pow" and {*map(abs, value.constants)} == {0.5}
-        if value.varies and (value.operation in ("sqrt", "rsqrt") or is_a_power):
+        is_a_root = value.operation in ("sqrt", "rsqrt") or is_a_power
+        if value.varies and (is_a_root or value.operation in ("div", "log")):
             under = values[base := operand(index)]
-            if under.operation == "add" and len(under.constants) == 1:
+            is_a_sum = under.operation == "add" and len(under.constants) == 1
+            if is_a_sum and (is_a_root or 0 < under.constants[0] <= 1e-2):
                 yield Root(operand(base), under.constants[0], index)
-            else:
+            elif is_a_root:
                 yield Root(base, 0, index)
 
 

@@ -20,7 +20,7 @@ from bridge._compare.trace.values import Value, Values, Watch
 from bridge._files.tensors import on_host
 
 WITH_CONSTANTS = """add sub rsub mul div pow clamp clamp_min clamp_max hardtanh threshold maximum
-    minimum gt ge lt le eq ne triu tril""".split()  # noqa: SIM905
+    minimum gt ge lt le eq ne triu tril softplus""".split()  # noqa: SIM905
 """Operations in which a Python number is an operand, and not an axis or a size."""
 GATHERING, SCATTERING = ("index", "index_select"), ("index_add", "index_put", "scatter_add")
 
