@@ -109,19 +109,38 @@ class _Finder:
         self._bench = Bench(program, port.tree, original, trace(original, inputs, pairs))
 
     def find(self, tolerance: float) -> Found:
-        """A quick exact search, a quick loose one, and only then the slow ones."""
-        far, best = min(max(LOOSEST, tolerance), 0.1), Guess({}, {}, {})
-        plan = [(0, FEW_TRIES), (LOOSE, FEW_TRIES), (0, MANY_TRIES), (far, FEW_TRIES)]
-        for loose, tries in plan + [(max(tolerance, LOOSE), MANY_TRIES)] * bool(tolerance):
-            search = Search(self._bench, min(loose, far), tries)
-            for guesses in itertools.islice(search.rounds(), 1 if tries == FEW_TRIES else None):
+        best = Guess({}, {}, {})
+        for search, rounds in self._searches(tolerance):
+            for guesses in rounds:
                 ranked = sorted((self._error(one), n) for n, one in enumerate(guesses))
-                for error, n in (one for one in ranked[:4] if one[0] <= 3 * loose):
-                    if contents := self._confirmed(guesses[n].chosen, min(loose, far)):
+                for error, n in (one for one in ranked[:4] if one[0] <= 3 * search.loose):
+                    if contents := self._confirmed(guesses[n].chosen, search.loose):
                         return Found(contents, error)
-            if loose <= LOOSE:  # A looser twin is too weak a proof, without the outputs' own.
+            if search.loose <= LOOSE:  # A looser twin is too weak a proof, without the outputs'.
                 best = max(best, search.furthest, key=lambda guess: guess.confirmed)
         raise self._how_far(best)
+
+    def _searches(self, tolerance: float) -> Iterator[tuple[Search, Iterator[list[Guess]]]]:
+        """The quick ones first, since a search that fails uses up all its tries."""
+
+        def once(loose: float, tries: int) -> tuple[Search, Iterator[list[Guess]]]:
+            return (search := Search(self._bench, loose, tries)), itertools.islice(
+                search.rounds(), 1
+            )
+
+        yield (quick := once(0, FEW_TRIES))
+        yield once(LOOSE, FEW_TRIES)
+        exact = Search(self._bench, 0, MANY_TRIES)
+        yield exact, itertools.islice(rounds := exact.rounds(), 1)
+        needed_more = exact.furthest.confirmed > quick[0].furthest.confirmed
+        tries = min(2 * exact.hardest, MANY_TRIES) if needed_more else FEW_TRIES
+        if needed_more:
+            yield once(LOOSE, tries)
+        yield exact, rounds
+        yield once(min(max(LOOSEST, tolerance), 0.1), tries)
+        if tolerance:
+            last = Search(self._bench, min(max(LOOSE, tolerance), 0.1), MANY_TRIES)
+            yield last, last.rounds()
 
     def _error(self, guess: Guess) -> float:
         rows = self._reference.rows([guess.arrays[n] for n in self._bench.program.outputs.values()])

@@ -41,8 +41,10 @@ class Search:
     def __init__(self, bench: Bench, loose: float, most_tries: int) -> None:
         """`loose` is how far off a twin may be. Tries count from the last twin that was found."""
         self._most_tries = most_tries
-        self._bench, self._candidates, self._loose = bench, bench.candidates, loose
+        self._bench, self._candidates, self.loose = bench, bench.candidates, loose
         self.furthest, self._tries = Guess({}, {}, {}), 0
+        self.hardest = 0
+        """The most tries that any twin took."""
 
     def rounds(self) -> Iterator[list[Guess]]:
         """The guesses that fill every slot, best first. Each further round looks harder."""
@@ -74,7 +76,8 @@ class Search:
                 if not any(one.chosen[slot] for one in tied):
                     tied += far_ties
         survivors = _distinct(gained or [one for one in tied if one.chosen[slot]] or tied)
-        self._tries = 0 if gained else self._tries
+        if gained:
+            self.hardest, self._tries = max(self.hardest, self._tries), 0
         if survivors and survivors[0].confirmed >= self.furthest.confirmed:
             self.furthest = replace(survivors[0], arrays={})
         return [guess for guess in survivors if len(guess.chosen) - guess.confirmed <= PATIENCE]
@@ -128,10 +131,10 @@ class Search:
                 break
             self._tries += 1
             chosen, value = guess.chosen | {slot: rule}, self._bench.value(slot, rule)
-            live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self._loose)
+            live, twins = self._bench.stage(slot, value, guess.arrays, chosen, self.loose)
             if rule and rule.summed:  # One bias alone has twins before the sum does, and would win.
                 first = self._bench.value(slot, rule.terms()[0])
-                twins |= self._bench.stage(slot, first, guess.arrays, chosen, self._loose)[1]
+                twins |= self._bench.stage(slot, first, guess.arrays, chosen, self.loose)[1]
             gains = guess.gains | {slot: len(twins - guess.twins)}
             child = Guess(chosen, gains, live, guess.twins | twins)
             if gains[slot]:
@@ -142,7 +145,7 @@ class Search:
 
     def _best(self, guesses: list[Guess]) -> list[Guess]:
         ranked = sorted(guesses, key=lambda one: -len(one.twins))[:WIDEST_TIE]
-        slack = 2 * SLACK if self._loose else SLACK
+        slack = 2 * SLACK if self.loose else SLACK
         return [one for one in ranked if len(one.twins) + slack >= len(ranked[0].twins)]
 
 

@@ -54,7 +54,7 @@ def test_the_guides_commands_print_what_it_shows(minillm):
     assert "approximate=True" in page and "functional.gelu" in page
     report = json.loads(minillm(f"{parity} --json", code=1).out)
     assert report["first_divergence"] == "h.0" and "port.py:" in report["jax_source"]
-    assert "No mapping makes" in minillm(f"match {MODELS} --out wrong.toml", code=1).err
+    assert "--tolerance 1e-3" in minillm(f"match {MODELS} --out wrong.toml", code=1).err
     assert not Path("wrong.toml").exists()
 
 

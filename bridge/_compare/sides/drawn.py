@@ -33,16 +33,16 @@ def random_ids(
     length = seq_len or min(context_of(original) or DEFAULT_LENGTH, DEFAULT_LENGTH)
     require_on_host(32 * length * (length + vocabulary), f"{length:,} tokens", "lower --seq-len")
     while True:
-        several = Inputs.of(random.integers(vocabulary, size=(rows_for(length), length)))
-        one = several.map(lambda ids: ids[:1])
-        with contextlib.suppress(InputError):
-            original(several)
-            return several if port.takes(several) or not port.takes(one) else one
-        with contextlib.suppress(InputError):
-            original(one)
-            return one
+        ids = random.integers(vocabulary, size=(8, length))
+        options = (Inputs.of(ids[:rows]) for rows in (rows_for(length), 4, 8, 1))
+        # A mesh may need more rows, and a port with no batch axis of its own takes only one.
+        inputs = next(filter(port.takes, options), Inputs.of(ids[: rows_for(length)]))
+        for option in (inputs, Inputs.of(ids[:1])):
+            with contextlib.suppress(InputError):
+                original(option)
+                return option
         if seq_len or length < 4:
-            return several
+            return inputs
         length //= 2
 
 
