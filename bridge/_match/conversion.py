@@ -59,7 +59,9 @@ class Conversion:
         unfitted = [self._weight(name, own) for name, own in tree.weights.items()]
         stated = [rule for one in unfitted for rule in one.rules.values() if rule]
         wanted = {indexed(name.replace("*", "0"))[0] for rule in stated for name in rule.torch}
-        self.source = source = source.under(wanted | {*contents.tied}, contents.tied)
+        self.source = source = source.under(
+            wanted | {*contents.tied}, contents.tied, contents.stored_as
+        )
         self.rules = [without_a_star(rule, source.tensors) for rule in stated]
         self.weights = {one.name: one for one in unfitted if any(one.rules.values())}
         self.kept = [name for name in tree.weights if name not in self.weights]

@@ -42,6 +42,8 @@ class Contents:
     """The module's other tensors that go into none. A file cannot tell them from parameters."""
     tied: dict[str, str] = field(default_factory=dict)
     """Further names of a tensor. A file holds it under only one."""
+    stored_as: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names in files of the tensors that transformers renames or stacks as it loads them."""
 
 
 def to_toml(contents: Contents, unfinished: Sequence[str] = ()) -> str:

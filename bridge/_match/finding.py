@@ -34,6 +34,7 @@ from bridge._match.search import FEW_TRIES, MANY_TRIES, Guess, Search
 from bridge._match.sizes import proved_on
 from bridge._match.source import Source
 from bridge._match.stages import Slot
+from bridge._match.stored_names import stored_names
 from minillm_jax._base.errors import CheckFailed, require, some_of
 
 LOOSE, LOOSEST = 3e-3, 3e-2
@@ -180,6 +181,7 @@ class _Finder:
             unused=listed(unused, used | touched),
             buffers=listed([n for n in left if indexed(n)[0] not in original.parameters], used),
             tied={name: first for name, first in original.canonical.items() if name != first},
+            stored_as=stored_names(original.module),
         )
         return proved_on(contents, filter(None, chosen.values()), Source.of(original.module))
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge._files.safetensors import read_safetensors
 from bridge._match.names import indexed
+from bridge._match.stored_names import StoredAs, as_loaded, pieces_of
 from bridge._read.sources import read_shards
 from minillm_jax._base.errors import require
 from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
@@ -65,10 +66,12 @@ class Source:
             return tensor
         return LazyArray(tensor.shape[1:], tensor.dtype, lambda: tensor.read()[index])
 
-    def under(self, wanted: set[str], tied: Mapping[str, str]) -> "Source":
+    def under(self, wanted: set[str], tied: Mapping[str, str], stored_as: StoredAs) -> "Source":
         """With the names that the module had: a file may lack its prefix, or a tied name."""
         if self.parameters is not None:
             return self
+        pieces = {name: rule for name in wanted if (rule := pieces_of(name, stored_as))}
+        wanted = wanted | {x.replace("*", "0") for rule in pieces.values() for x in rule.torch}
 
         def found(change: tuple[str, str]) -> int:
             return sum(change[1] + key.removeprefix(change[0]) in wanted for key in self.tensors)
@@ -88,6 +91,8 @@ class Source:
         names = {k: k if k in wanted else new + k.removeprefix(old) for k in self.tensors}
         tensors = {names[key]: tensor for key, tensor in self.tensors.items()}
         canonical = {names[key]: names[first] for key, first in self.canonical.items()}
+        tensors = as_loaded(tensors, pieces)
+        canonical = {name: canonical.get(name, name) for name in tensors}
         for alias, first in tied.items():
             if first not in tensors and alias in tensors:
                 tensors[first], canonical[first] = tensors[alias], canonical[alias]

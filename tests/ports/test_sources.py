@@ -11,13 +11,15 @@ import pytest
 from flax import nnx
 
 import bridge
+from bridge._match.source import Source
+from bridge._match.stored_names import stored_names
 from examples.porting.original import Model, trained
 from examples.porting.port import Port
 from minillm_jax import InputError
 from tests.ports import fused
 from tests.ports.test_mapping_file import FROZEN
 from tests.ports.test_match import SMALL, assert_same_params
-from tests.pytorch import torch, twin
+from tests.pytorch import hugging_face, torch, twin
 from tests.support import ROOT
 
 from safetensors.torch import save_file  # isort: skip
@@ -98,3 +100,16 @@ def test_a_tied_head_and_the_command_which_needs_no_pytorch(minillm):
     assert "takes no --dtype" in minillm(f"convert {source} b {flags} --dtype float16", code=2).err
     minillm(f"convert {source} {source} {flags} --force", code=2)
     assert Path(source, "model-0.safetensors").exists()
+
+
+def test_experts_that_transformers_stacks_as_it_loads_them_are_read_from_its_files():
+    small, large = (
+        hugging_face("mixtral", num_local_experts=n, num_hidden_layers=n // 2) for n in (4, 6)
+    )
+    large.save_pretrained("mixtral")
+    state = large.state_dict()
+    assert not state.keys() <= Source.of("mixtral").tensors.keys()
+    mapping = bridge.load_mapping(FROZEN / "2/stored_as.toml")
+    assert stored_names(small) == mapping._contents.stored_as
+    expected = {name: tensor.numpy() for name, tensor in state.items()}
+    assert_same_params(mapping.to_jax("mixtral", expected), expected)
