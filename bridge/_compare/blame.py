@@ -128,7 +128,7 @@ def _without_padding_if_it_fails_so(
     """Values that differ only on padding would take the blame."""
     if (mask := mask_of_the_outputs(original, inputs)) is None:
         return inputs
-    unpadded = mask.marking(np.ones_like(mask.tokens), inputs)
+    unpadded = mask.unpadded(inputs)
     ours, theirs = port(unpadded), original(unpadded)
     apart = [distance(pick(ours, pair.jax), pick(theirs, pair.torch)) for pair in failed]
     if np.max(apart) <= min(row.tolerance for row in report.rows if not row.ok):

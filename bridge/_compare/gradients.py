@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bridge._compare.reference import Reference, floors
 from bridge._compare.report.findings import Row
+from bridge._compare.report.tolerance import absolute_l2
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair, pick, within
@@ -61,7 +62,7 @@ def gradient_rows(
     )
     expected, found = in_torch(), [*keys.sums(our_weights, our_gradients), *our_inputs]
     judge, rows = reference.judge, []
-    noises = floors(original, in_torch, _apart) if judge.rtol is None else [0.0] * len(names)
+    noises = floors(original, in_torch, absolute_l2) if judge.rtol is None else [0.0] * len(names)
     usual = float(np.median([np.sqrt(np.mean(np.square(one))) for one in expected]))
     for name, ours, theirs, noise in zip(names, found, expected, noises, strict=True):
         # One that is zero but for rounding, as a key bias's gradient is, takes the others' size.
@@ -69,7 +70,9 @@ def gradient_rows(
         floor = max(noise / size, judge.rounding("gradient"))
         tolerance = 2 * judge.margin * floor if judge.rtol is None else judge.rtol
         measured = floor if judge.rtol is None else None
-        rows.append(Row("gradient", name, _apart(ours, theirs) / size, tolerance, None, measured))
+        rows.append(
+            Row("gradient", name, absolute_l2(ours, theirs) / size, tolerance, None, measured)
+        )
     if port.tree.weights:  # A closure's constants are not what an optimizer would be given.
         tied = _tied_on_one_side(keys, weights, our_weights, used)
         rows = [
@@ -219,7 +222,3 @@ def torch_gradients(
         ends, ways = zip(*terms, strict=True)
         gradients = list(torch.autograd.grad(ends, wanted, ways, materialize_grads=True))
     return gradients[: len(parameters)], gradients[len(parameters) :]
-
-
-def _apart(found: Any, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(found).astype(np.float64) - expected))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from bridge._compare.reference import Reference, floors
 from bridge._compare.report.findings import Findings, Row
+from bridge._compare.report.tolerance import absolute_l2
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.outputs import Pair, pick, ruled_out, within
@@ -80,7 +81,7 @@ class Training:
         expected, rtol = in_torch(), self._judge.rtol
         noises = [0.0] * len(expected)
         if rtol is None:
-            noises = floors(self._original, lambda: [*in_torch().values()], _apart)
+            noises = floors(self._original, lambda: [*in_torch().values()], absolute_l2)
         losses, weights, state = self._train_jax(pairing)
         start, statistics = self._port.tree.weights, self._original.statistics
         updated = [name for name in expected if name in (pairing.tensors if pairing else ())]
@@ -90,7 +91,7 @@ class Training:
             size = max(float(np.linalg.norm(expected[key])), least * expected[key].size ** 0.5) or 1
             floor = max(noises[[*expected].index(key)] / size, self._judge.rounding(level))
             allowed = min(2 * self._judge.margin * floor, CEILING) if rtol is None else rtol
-            return Row(level, name, _apart(found, expected[key]) / size, allowed, None, floor)
+            return Row(level, name, absolute_l2(found, expected[key]) / size, allowed, None, floor)
 
         rows = [row("training", "losses", "training losses", losses)]
         for name in updated:
@@ -229,7 +230,7 @@ def _nearest(
         )
         if np.array_equal(first, before.ravel())
     ]
-    return min(changes, key=lambda one: _apart(one, change), default=None)
+    return min(changes, key=lambda one: absolute_l2(one, change), default=None)
 
 
 def _explain(report: Findings, rows: list[Row], pairing: Pairing | None) -> None:
@@ -261,7 +262,3 @@ def _explain(report: Findings, rows: list[Row], pairing: Pairing | None) -> None
             "each weight's update",
             "The updates were compared only through the losses, since no mapping was found.",
         )
-
-
-def _apart(found: Any, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(found).astype(np.float64) - expected))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bridge._compare.sides.tree import Tree, is_abstract, sharding_of
+from bridge._compare.sides.tree import Tree, is_abstract, sharding_of, zeros_for
 from bridge._layouts.rule import Sizes
 from bridge._match.file import Contents
 from bridge._match.formula import Formula
@@ -78,7 +78,7 @@ class Conversion:
         """The largest first, so that their passing copies come while the least is held."""
         order = sorted(self.weights.values(), key=lambda one: -math.prod(one.own.shape))
         return {weight.name: self._on_devices(weight) for weight in order} | {
-            name: _zeros(own)
+            name: zeros_for(own)
             for name in self.kept
             if is_abstract(own := self._tree.weights[name]) and name in self.inert
         }
@@ -222,10 +222,6 @@ def about(slot: str) -> Iterator[None]:
 
 def _sized(rule: Formula, sizes: Sizes) -> Formula:
     return dataclasses.replace(rule, sizes=tuple({**sizes, **dict(rule.sizes)}.items()))
-
-
-def _zeros(like: Any) -> jax.Array:
-    return jax.device_put(np.zeros(like.shape, like.dtype), sharding_of(like))
 
 
 def _aligned_like(array: np.ndarray) -> np.ndarray:

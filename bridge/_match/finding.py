@@ -19,7 +19,7 @@ from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.jax_side import Port
 from bridge._compare.sides.padding import masks_among
 from bridge._compare.sides.torch_side import Original, holding, telling_weights
-from bridge._compare.sides.tree import is_abstract, sharding_of
+from bridge._compare.sides.tree import is_abstract, sharding_of, zeros_for
 from bridge._compare.trace.program import Program
 from bridge._compare.trace.torch_trace import trace
 from bridge._match.bench import Bench
@@ -63,7 +63,7 @@ def find_mapping(
             resting = dataclasses.replace(port, batch_statistics=False)
             return find_mapping(resting, still, inputs, seed, tolerance)
     for mask in masks_among(original, inputs):  # Values that differ on padding have no twins.
-        inputs = mask.marking(np.ones_like(mask.tokens), inputs)
+        inputs = mask.unpadded(inputs)
     with random_weights(port, original, inputs, seed) as (original, inputs):
         return _Finder(port, original, inputs).find(tolerance)
 
@@ -89,7 +89,7 @@ def converted(contents: Contents, port: Port, original: Original) -> Port:
     weights = Conversion(contents, Source.of(original.module), port.tree).arrays()
     return port.holding(
         {
-            name: jax.device_put(np.zeros(own.shape, own.dtype), sharding_of(own))
+            name: zeros_for(own)
             for name, own in port.tree.weights.items()
             if is_abstract(own) and name not in weights
         }

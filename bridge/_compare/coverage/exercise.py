@@ -208,7 +208,7 @@ class Exercise:
         original = self._original
         for mask in (one for one in masks_among(original, inputs) if not one.tokens.all()):
             padded = Reference(original, inputs, original(inputs), self._pairs, None)
-            whole = original(mask.marking(np.ones_like(mask.tokens), inputs))
+            whole = original(mask.unpadded(inputs))
             moved = (
                 distance(padded.counted(pair, pick(whole, pair.torch)), expected)
                 for pair, expected in padded.expected.items()

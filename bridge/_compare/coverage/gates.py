@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bridge._compare.trace.values import Value, Values, ancestors
+from bridge._compare.trace.values import CLAMPS, ELEMENTWISE_CLAMPS, Value, Values, ancestors
 
-ELEMENTWISE_CLAMPS = ("clamp", "clamp_min", "clamp_max", "maximum", "minimum")
-CLAMPS = (*ELEMENTWISE_CLAMPS, "hardtanh", "max", "min")
 COMPARISONS = ("gt", "ge", "lt", "le")
 KINKS = {"relu": (0,), "hardswish": (-3, 3), "hardsigmoid": (-3, 3), "abs": (0,)}
 GUARD = 6e4

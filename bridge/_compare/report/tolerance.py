@@ -26,6 +26,10 @@ def sliceable(values: Any) -> Any:
     return values.detach() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
+def absolute_l2(found: Any, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(found).astype(np.float64) - expected))
+
+
 def relative_l2(found: Any, expected: Any) -> float:
     found, expected = sliceable(found), sliceable(expected)
     if tuple(found.shape) != tuple(expected.shape):

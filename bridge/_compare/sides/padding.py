@@ -28,6 +28,9 @@ class Mask(NamedTuple):
         marks = np.where(tokens, self.real, 1 - self.real).astype(self.array.dtype)
         return inputs.map(lambda array: marks if array is self.array else array)
 
+    def unpadded(self, inputs: Inputs) -> Inputs:
+        return self.marking(np.ones_like(self.tokens), inputs)
+
 
 def masks_among(original: Original, inputs: Inputs) -> list[Mask]:
     found = (_as_a_mask(name, value) for name, value in original.by_name(inputs).items())

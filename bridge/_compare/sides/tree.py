@@ -67,3 +67,7 @@ def sharding_of(weight: Any) -> jax.sharding.Sharding | None:
         )
         return sharding.update(mesh=mesh)
     return sharding if is_abstract(weight) or getattr(weight, "committed", False) else None
+
+
+def zeros_for(weight: Any) -> jax.Array:
+    return jax.device_put(np.zeros(weight.shape, weight.dtype), sharding_of(weight))

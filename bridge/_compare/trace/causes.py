@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bridge._compare.sides.rounding import MASKED, looks_like_waves
 from bridge._compare.trace.parting import Parting, Side, factor
-from bridge._compare.trace.values import Sketch, Value, sketch_of
+from bridge._compare.trace.values import CLAMPS, Sketch, Value, sketch_of
 from bridge._files.tensors import on_host
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -26,7 +26,6 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "tanh": torch.tanh,
 }
 PRODUCTS = ("mm", "bmm", "baddbmm", "convolution", "dot_general", "conv_general_dilated")
-CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "max", "min")
 KINDS = (PRODUCTS, CLAMPS, ("embedding", "gather"), ("add",), ("mul",), ("div",))
 """Operations that do the same on both sides."""
 

@@ -13,6 +13,8 @@ from bridge._compare.sides.rounding import FLOAT32_EPS, MASKED
 EDGES = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2  # Quantiles, closest together in the tails.
 WIDTHS = np.sqrt(np.diff(EDGES))
 EXTREMES = np.r_[0:8, -8:0]
+ELEMENTWISE_CLAMPS = ("clamp", "clamp_min", "clamp_max", "maximum", "minimum")
+CLAMPS = (*ELEMENTWISE_CLAMPS, "hardtanh", "max", "min")
 
 
 class Sketch(NamedTuple):
