@@ -31,8 +31,8 @@ BUCKETS = 2**24 - 3
 
 def gradient_rows(
     port: Port, original: Original, inputs: Inputs, reference: Reference, seed: int
-) -> tuple[list[Row], list[str]]:
-    """The rows, and the weights that have no counterpart to be compared with.
+) -> tuple[list[Row], list[str], list[str]]:
+    """The rows, the weights that have no counterpart, and those whose ties cannot be told.
 
     The loss is a random projection of the outputs, so it misses none of them.
     """
@@ -73,14 +73,15 @@ def gradient_rows(
         rows.append(
             Row("gradient", name, absolute_l2(ours, theirs) / size, tolerance, None, measured)
         )
+    tied = _tied_on_one_side(keys, weights, our_weights, used)
     if port.tree.weights:  # A closure's constants are not what an optimizer would be given.
-        tied = _tied_on_one_side(keys, weights, our_weights, used)
         rows = [
             Row(x.level, x.name, math.inf, x.tolerance, note=tied[x.name]) if x.name in tied else x
             for x in rows
         ]
     partly = [f"a row of {name}" for name in keys.of if _has_a_zero_row(weights[name])]
-    return rows, [name for name in weights if name not in keys.of] + partly
+    unsure = [] if port.tree.weights else [*tied]
+    return rows, [name for name in weights if name not in keys.of] + partly, unsure
 
 
 def _tied_on_one_side(

@@ -142,8 +142,14 @@ def _add_gradients(
     reference: Reference,
     seed: int,
 ) -> None:
-    rows, unpaired = gradient_rows(port, original, inputs, reference, seed)
+    rows, unpaired, unsure = gradient_rows(port, original, inputs, reference, seed)
     report.rows += rows
+    if unsure:
+        report.add_blind_spot(
+            f"the tying of {some_of(unsure, 3)}",
+            f"The port may tie {some_of(unsure, 3)} otherwise than the module. Give its weights as "
+            "params= to have that checked.",
+        )
     if unpaired:
         subject = f"gradients of {some_of(unpaired, 3)}"
         report.add_blind_spot(

@@ -91,6 +91,14 @@ class Conversion:
 
         return {name: whole(weight) for name, weight in self.weights.items()}
 
+    def dropping_rows(self) -> Iterator[tuple[Weight, str]]:
+        """Each weight that has fewer rows than its tensor, with that tensor's name."""
+        for weight in self.weights.values():
+            size = math.prod(weight.own.shape) // len(weight.rules)
+            for rule in weight.rules.values():
+                if rule and rule.resized and size < math.prod(self.source[rule.torch[0]].shape):
+                    yield weight, rule.torch[0]
+
     def notices(self) -> list[tuple[str, str]]:
         """What is not converted, or not exactly: each as a subject and a sentence."""
         unused = [x for x in self.source.tensors if is_listed(x, self._contents.unused)]

@@ -8,7 +8,7 @@ from bridge._compare.report.report import Report
 from bridge._compare.sides.tree import Tree, is_abstract
 from bridge._layouts.rule import Sizes
 from bridge._match import file
-from bridge._match.conversion import Conversion
+from bridge._match.conversion import Conversion, Weight
 from bridge._match.source import Source
 from bridge._match.way_back import tensors_of
 from minillm_jax._base.errors import InputError, log, require, some_of
@@ -115,11 +115,27 @@ class WeightMapping:
             if how
         ]
 
+    def _was_proved_on(self, weight: Weight, tensor: str, source: Source) -> bool:
+        if self._tree is None or weight.name not in self._tree.weights:
+            return False
+        own, shape = Source.of(self._module), self._tree.weights[weight.name].shape
+        return tensor in own and (own[tensor].shape, shape) == (
+            source[tensor].shape,
+            weight.own.shape,
+        )
+
     def _conversion(
         self, source: Any, tree: Tree, sizes: Sizes | None, ignore_keys: Collection[str] = ()
     ) -> Conversion:
         ignored = [ignore_keys] if isinstance(ignore_keys, str) else ignore_keys
         conversion = Conversion(self._contents, Source.of(source), tree, sizes, ignored)
+        for weight, tensor in conversion.dropping_rows():
+            require(
+                self._was_proved_on(weight, tensor, conversion.source),
+                f"{weight.name} has fewer rows than {tensor}, so the last ones would be lost. If "
+                "they are only padding, prove that with bridge.match(..., mapping=mapping), or "
+                "write cut = [kept, dropped], parts = [0] in place of resized.",
+            )
         for notice in [sentence for _, sentence in conversion.notices()] + self._inexact():
             log.warning(notice)
         return conversion

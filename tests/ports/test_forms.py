@@ -148,6 +148,8 @@ def test_rows_that_the_port_dropped_cannot_come_back():
     mapping = bridge.match(lambda p, ids: p["w"][ids], module, IDS, params=shaped(w=(50, 12)))
     with pytest.raises(InputError, match="holds only a part of weight"):
         mapping.to_torch(mapping.to_jax(module))
+    with pytest.raises(InputError, match="last ones would be lost"):
+        mapping.to_jax(nn.Embedding(90, 12))
 
 
 class Attention(nn.Module):

@@ -153,3 +153,11 @@ def test_dropout_that_ignores_the_mode_is_off_too():
             return nn.functional.dropout(x.tanh(), 0.5)
 
     assert bridge.parity(jnp.tanh, Drops(), X).ok
+
+
+def test_a_function_that_holds_two_copies_of_a_tied_weight_is_not_passed_in_silence():
+    module, params = tables(tied=True)
+    report = bridge.parity(
+        lambda ids: reads_out_by("2.weight")(params, ids), module, IDS, gradients=True
+    )
+    assert "the tying of 0.weight" in report.unexercised
