@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bridge._match.match import match
     from bridge._parity.check import assert_parity, parity
     from bridge._read.load import from_torch, load
+    from bridge._translate.translate import translate
     from bridge._write.save import convert, save, to_torch
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "parity",
     "save",
     "to_torch",
+    "translate",
 ]
 
 __getattr__, __dir__ = lazy_exports(
@@ -36,6 +38,7 @@ __getattr__, __dir__ = lazy_exports(
         "_match.mapping": ["load_mapping"],
         "_match.match": ["match"],
         "_parity.check": ["assert_parity", "parity"],
+        "_translate.translate": ["translate"],
         "_write.save": ["convert", "save", "to_torch"],
     },
 )

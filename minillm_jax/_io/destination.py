@@ -36,6 +36,8 @@ class Output:
     """Judges a file or a folder by its contents."""
     could_write: Callable[[epath.Path, str], bool]
     """Whether such a folder can have a file of this relative path."""
+    folders: Sequence[str] = ("checkpoints",)
+    """Those that it can have at its top."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Destination:
             children(path) if is_local(path) else ()
         ):  # An empty folder has no file to tell.
             require(
-                name == "checkpoints" or kind_of(path / name) == "file",
+                name in self.output.folders or kind_of(path / name) == "file",
                 f"{path} holds {name}. {refusal}",
             )
 

@@ -46,6 +46,12 @@ def random_ids(
         length //= 2
 
 
+def drawn_ids(original: Original, random: np.random.Generator) -> Inputs:
+    """A few short rows, for a module that has no port yet."""
+    length = min(context_of(original) or 24, 24)
+    return Inputs.of(random.integers(_vocabulary(original), size=(2, length)))
+
+
 def redrawn(array: np.ndarray, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     """Other numbers of the same kind: ids from the same range, or else its own elements."""
     if array.dtype.kind == "i":

@@ -1,0 +1,1 @@
+"""Writes the Flax port of a PyTorch module, and proves it."""

@@ -1,0 +1,1 @@
+"""One pass over the graph for each improvement to the text."""

@@ -1,0 +1,1 @@
+"""From a call of the module to a graph of its operations."""

@@ -1,0 +1,108 @@
+"""PyTorch has several spellings of most operations. These bring each to the one with a rule."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SPELLINGS = {
+    "reshape": "view",
+    "to": "float double half bfloat16 long int bool type cpu",
+    "clone": "contiguous resolve_conj",
+    "detach": "data",
+    "div": "truediv true_divide divide",
+    "rdiv": "rtruediv",
+    "mul": "multiply rmul",
+    "add": "radd",
+    "remainder": "mod",
+    "floor_divide": "floordiv",
+    "matmul": "mm bmm",
+    "cat": "concat concatenate",
+    "clamp": "clip",
+    "transpose": "swapaxes swapdims",
+    "movedim": "moveaxis",
+    "expand": "broadcast_to",
+    "split": "split_with_sizes",
+    "tensor": "as_tensor asarray scalar_tensor",
+    "and": "bitwise_and",
+    "or": "bitwise_or ror",
+    "xor": "bitwise_xor",
+    "invert": "bitwise_not",
+    "zeros": "empty",
+    "zeros_like": "empty_like",
+    "norm": "linalg_norm linalg_vector_norm",
+    "grouped_mm": "grouped_mm_fallback",
+}
+ONE_NAME = {other: name for name, others in SPELLINGS.items() for other in others.split()}
+KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+NO_EFFECT = {"device", "layout", "memory_format", "requires_grad", "non_blocking", "pin_memory"}
+NO_EFFECT |= {"inplace", "copy", "_stacklevel"}
+UPDATES = ("iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior")
+
+
+def canonical(func: Any, args: Any, kwargs: Any) -> tuple[str, bool, Any, dict[str, Any]]:
+    """The operation's name, whether it writes to its first argument, and its arguments."""
+    name = getattr(func, "__name__", "")
+    name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+    if name in ("__bool__", "__int__", "__float__", "__index__"):
+        return name, False, args, {}
+    op = "and" if name == "__rand__" else name.strip("_")
+    in_place = op in (*UPDATES, "setitem") or (name.endswith("_") and not name.endswith("__"))
+    op = op[1:] if op in UPDATES else op
+    options = {KEYWORDS.get(k, k): x for k, x in kwargs.items() if k not in NO_EFFECT}
+    if options.get("out", 0) is None:
+        del options["out"]
+    in_place = (in_place or kwargs.get("inplace", False)) and op != "requires_grad"
+    return ONE_NAME.get(op, op), in_place, args, options
+
+
+def _new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *args, dtype=None, **more: make(*args, dtype=dtype or x.dtype, **more)
+
+
+def _squeeze(x: Tensor, dim: Any = None) -> Any:
+    """Whether a size is 1 may change with the inputs, so it is asked in the open."""
+    axes = range(x.ndim) if dim is None else dim if isinstance(dim, tuple | list) else [dim]
+    ones = sorted(axis % x.ndim for axis in axes if x.ndim and x.shape[axis] == 1)
+    if len(ones) == len(axes) == 1 and dim is not None:
+        return NotImplemented
+    for axis in reversed(ones):
+        x = x.squeeze(axis)
+    return x
+
+
+def _dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Any:
+    return NotImplemented if training and p > 0 else x
+
+
+def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    start = start + x.shape[dim] if start < 0 else start
+    return x[(slice(None),) * (dim % x.ndim) + (slice(start, start + length),)]
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "numel": lambda x: math.prod(x.shape),
+    "nelement": lambda x: math.prod(x.shape),
+    "len": lambda x: int(x.shape[0]),
+    "type_as": lambda x, other: x.to(other.dtype),
+    "to": lambda x, *args, **_: x.to(args[0].dtype) if args and torch.is_tensor(args[0]) else NotImplemented,
+    "expand_as": lambda x, other: x.expand(other.shape),
+    "view_as": lambda x, other: x.view(other.shape),
+    "reshape_as": lambda x, other: x.reshape(other.shape),
+    "new_zeros": _new(torch.zeros),
+    "new_empty": _new(torch.zeros),
+    "new_ones": _new(torch.ones),
+    "new_full": _new(torch.full),
+    "new_tensor": _new(torch.tensor),
+    "mT": lambda x: x.transpose(-1, -2),
+    "t": lambda x: x.T,
+    "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
+    "narrow": _narrow,
+    "squeeze": _squeeze,
+    "dropout": _dropout,
+    "dropout1d": _dropout,
+    "dropout2d": _dropout,
+}
+"""Each is traced in the operation's place, unless it returns NotImplemented."""

@@ -1,0 +1,1 @@
+"""What the graph does at other sizes than the traced ones."""

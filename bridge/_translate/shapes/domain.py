@@ -1,0 +1,177 @@
+"""The sizes of the inputs for which the graph holds, found by replaying it at many."""
+
+import collections
+import itertools
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bridge._translate.graph import HELD, Graph, Node, Refusal, ancestors, is_op, leaves
+from bridge._translate.names import NamedInt
+from bridge._translate.shapes.replay import Replay, Shapes
+
+LARGEST = 2**21
+"""A number beyond this is not taken to be a length."""
+Branch = tuple[str, str]
+"""A guard's source line and condition, which are the same in every layer."""
+
+
+@dataclass
+class Axis:
+    """One size that the inputs have, perhaps in several places."""
+
+    places: list[tuple[int, int]]
+    traced: int
+    low: int = 1
+    high: int | None = None
+
+    def set_in(self, shapes: Shapes, size: int) -> Shapes:
+        return tuple(
+            tuple(size if (n, axis) in self.places else old for axis, old in enumerate(shape))
+            for n, shape in enumerate(shapes)
+        )
+
+    def size_in(self, shapes: Shapes) -> int:
+        return shapes[self.places[0][0]][self.places[0][1]]
+
+    def admits(self, shapes: Shapes) -> bool:
+        return self.low <= self.size_in(shapes) <= (self.high or self.size_in(shapes))
+
+
+class Domain:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._cache, self._replays = graph, dict[str, Any](), dict[Shapes, Replay]()
+        self.traced: Shapes = tuple(x.shape for x in graph.inputs)
+        if failed := self.at(self.traced).failed:
+            raise Refusal(f"{failed.op}, whose shape depends on data", failed)
+        self.axes = [*self._axes()]
+        for axis in self.axes:
+            self._explore(axis)
+        self.probes = [x for x in self._replays.values() if not x.failed and self.admits(x.shapes)]
+        for node in (*graph.inputs, *graph.held, *graph.nodes):
+            node.shapes = tuple(probe.size_of(node) for probe in self.probes)
+        self.crossings = collections.defaultdict[Branch, list[Shapes]](list)
+        """Where the module's Python would take another branch, which may compute the same."""
+        self.pinned: list[Node] = []
+        for probe in self.probes:
+            for guard in probe.broken:
+                if not guard.args[3]:
+                    self.pinned.append(guard)
+                elif probe.shapes not in self.crossings[branch_of(guard)]:
+                    self.crossings[branch_of(guard)].append(probe.shapes)
+
+    def at(self, shapes: Shapes) -> Replay:
+        if shapes not in self._replays:
+            self._replays[shapes] = Replay(self._graph, shapes, self._cache)
+        return self._replays[shapes]
+
+    def admits(self, shapes: Shapes) -> bool:
+        return all(axis.admits(shapes) for axis in self.axes)
+
+    def holds_at(self, shapes: Shapes, kept: Container[Branch]) -> bool:
+        if not self.admits(shapes) or (replay := self.at(shapes)).failed:
+            return False
+        return not any(not x.args[3] or branch_of(x) in kept for x in replay.broken)
+
+    def settle(self, kept: Container[Branch]) -> None:
+        """Leaves in the graph only the checks that the file must make."""
+
+        def is_needed(node: Node) -> bool:
+            if node.op == "assume" or branch_of(node) in self.crossings:
+                return branch_of(node) in kept
+            sizes = [x.shapes if type(x) is Node else (x,) for x in node.args[:2]]
+            # Some size between the probed ones may be the very one that it singles out.
+            may_meet = node.args[2] == "ne" and max(map(min, sizes)) <= min(map(max, sizes))
+            return node in self.pinned or (may_meet and min(len({*x}) for x in sizes) == 1 < max(len({*x}) for x in sizes))
+
+        graph, self._graph = self._graph, self._graph.copy()  # The passes will change it.
+        graph.nodes = [x for x in graph.nodes if not is_op(x, "guard", "assume") or is_needed(x)]
+        graph.prune()
+        graph.conditions += [*self._conditions()]
+
+    def _conditions(self) -> Iterator[tuple[str, str]]:
+        for axis in self.axes:
+            number, place = axis.places[0]
+            given, low, high = self._graph.inputs[number], axis.low, axis.high
+            size, words = f"{given}.shape[{place}]", f"Axis {place} of {given.path} must be"
+            if low == high:
+                yield f"{size} != {low}", f"{words} {low}."
+                continue
+            yield from [(f"{size} < {low}", f"{words} at least {low}.")] * (low > 1)
+            yield from [(f"{size} > {high}", f"{words} at most {high}.")] * bool(high)
+
+    def _axes(self) -> Iterator[Axis]:
+        """Each varies alone if it can, and else with the others of its size."""
+        sizes = {(n, at): x for n, shape in enumerate(self.traced) for at, x in enumerate(shape)}
+        while sizes:
+            place, size = next(iter(sizes.items()))
+            equal = [one for one, x in sizes.items() if x == size]
+            alike = [one for one in equal if one[1] == place[1]]
+            options = (Axis(places, size) for places in ([place], alike, equal))
+            axis = next(filter(self._varies, options), Axis([place], size, size, size))
+            sizes = {one: x for one, x in sizes.items() if one not in axis.places}
+            yield axis
+
+    def _varies(self, axis: Axis) -> bool:
+        others = (2 * axis.traced, axis.traced + 1, axis.traced - 1, axis.traced // 2)
+        return any(size > 1 and self._works(axis, size) for size in others)
+
+    def _works(self, axis: Axis, size: int) -> bool:
+        return not self.at(axis.set_in(self.traced, size)).failed
+
+    def _explore(self, axis: Axis) -> None:
+        if axis.high:
+            return
+        size, is_batch = axis.traced, axis.places[0][1] == 0 and len(self.traced[0]) > 1
+        marks = sorted(x for x in self._marks(is_batch) if x <= LARGEST)
+        far = size * max(64, 2 * max(marks, default=0) // size + 1)
+        near = {1, 2, 3, size - 1, size + 1, 2 * size}
+        sizes = sorted({*near, *(x + more for x in marks for more in (0, 2)), far} - {0})
+        above = [x for x in sizes if x > size]
+        below = [x for x in reversed(sizes) if x < size]
+        axis.high = self._edge(axis, above)
+        axis.low = self._edge(axis, below) or 1
+
+    def _edge(self, axis: Axis, sizes: list[int]) -> int | None:
+        """The last size that works, on the way through these. None if there is no end."""
+        good = axis.traced
+        for place, bad in enumerate(sizes):
+            failed = self.at(axis.set_in(self.traced, bad)).failed
+            if not failed:
+                good = bad
+            # A size that merely does not divide evenly fails in JAX too.
+            elif failed.op == "assume" or not any(self._works(axis, x) for x in sizes[place:]):
+                while abs(bad - good) > 1:
+                    middle = good + 1 if bad - good == 2 else (good + bad) // 2
+                    good, bad = (middle, bad) if self._works(axis, middle) else (good, middle)
+                return good
+        return None
+
+    def _marks(self, only_guards: bool) -> set[int]:
+        """The numbers at which something may change."""
+        nodes, traced = self._graph.nodes, self.at(self.traced)
+        guards = [node for node in nodes if node.op == "guard" and node.args[3]]
+        doubled = [self.at(x.set_in(self.traced, 2 * x.traced)) for x in self.axes if (x.places[0][1] == 0) == only_guards]
+
+        def varies(x: Any) -> bool:
+            return type(x) is Node and any(one.size_of(x) != traced.size_of(x) for one in doubled)
+
+        moving = [node for node in guards if any(map(varies, node.args))]
+        found = {x.value for node in moving for x in node.operands if not varies(x)}
+        found |= integers(ancestors(moving, lambda x: x.op == "size"))
+        for node in () if only_guards else nodes:
+            if not node.is_data and node.op not in ("guard", "size") and any(map(varies, (node, *node.operands))):
+                found |= integers([node])
+            if node.op in ("getitem", "embedding", "index_select") and any(map(varies, node.operands)):
+                tables = [x for x in node.operands if x.op in HELD and not any(y.is_data and y.op not in HELD for y in node.operands)]
+                found |= {size for x in tables for size in sorted(x.shape)[-1:] + [*x.shape[:1]]}
+        return {int(x) for x in found if x > 3}
+
+
+def branch_of(guard: Node) -> Branch:
+    return guard.place, guard.template
+
+
+def integers(nodes: Any) -> set[int]:
+    found = itertools.chain.from_iterable(leaves((x.args, x.kwargs)) for x in nodes)
+    return {abs(int(x)) for x in found if type(x) in (int, NamedInt)}

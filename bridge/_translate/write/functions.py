@@ -1,0 +1,116 @@
+"""Writes each call as a method or a function. What crosses its edge is an argument or a result."""
+
+import ast
+import itertools
+from pathlib import Path
+from typing import Any
+
+from bridge._translate.graph import HELD, Graph, Node, Scope, is_within
+from bridge._translate.names import comment, identifier
+from bridge._translate.rules import text_of
+from bridge._translate.shapes.replay import can_scan
+from bridge._translate.write.parts import Parts, attribute
+from bridge._translate.write.repeats import rolled
+from bridge._translate.write.statements import Body, Step
+
+UNTRAINABLE = (
+    "In train() mode PyTorch does more than this file has, in {}. Call eval(), or port that and "
+    "remove this check."
+)
+
+
+class Functions:
+    def __init__(self, graph: Graph, parts: Parts, taken: set[str]) -> None:
+        self._graph, self._parts, self._taken = graph, parts, taken
+        self._users = graph.users()
+        self._nodes = {repr(x): x for x in (*graph.inputs, *graph.held, *graph.nodes)}
+        self.functions: dict[tuple[str, str], str] = {}
+        """From each one's name in PyTorch and its text, to its name here."""
+        self.arguments: list[str] = []
+        self._write(graph.inputs[0].scope, graph.nodes)
+
+    def _write(self, scope: Scope, nodes: list[Node]) -> Step:
+        """Returns the caller's statement."""
+        graph, is_root = self._graph, scope.parent is None
+        steps = [*self._checks()] if is_root else []
+        for child, run in itertools.groupby(nodes, lambda node: _child_of(scope, node)):
+            steps += [self._write(child, [*run])] if child else map(self._step, run)
+        inside = set(nodes)
+        gives = [x for x in nodes if any(user not in inside for user in self._users[x])]
+        result = graph.output if is_root else gives[0] if len(gives) == 1 else tuple(gives)
+        steps += [Step([], repr(result), "return")] if is_root or gives else []
+        owns = {
+            repr(x): self._parts.reach(x.path, scope.path) + "[...]" * (x.op == "weight")
+            for x in {x for node in nodes for x in node.operands} | {*graph.outputs}
+            if x.op in HELD and scope.kind == "module" and is_within(x.path, scope.path)
+        }
+        body = Body(scope, steps, owns, self._nodes, graph.inputs, is_root)
+        parameters = [f"{name}: {annotation(x)}" for x, name in body.parameters.items()]
+        own = ["self"] * (scope.kind == "module")
+        header = f"({', '.join(own + parameters)}) -> {annotation(result) if is_root or gives else None}:"
+        [tree] = ast.parse("\n    ".join([f"def _{header}", *body.lines])).body
+        assert isinstance(tree, ast.FunctionDef)
+        start = len(self._parts.routes.get(scope.path, ())) if scope.kind == "module" else 0
+        route = self._parts.routes[scope.path] if scope.kind == "module" else None
+        lengths = {attribute(at[start:]): n for at, n in self._parts.lengths.items() if at[:start] == route}
+        tree.body = rolled(tree, lengths)
+        if is_root:
+            self.arguments = [*body.parameters.values()]
+        called = self._keep(scope, ast.unparse(tree))
+        call = f"{called}({', '.join(map(repr, body.parameters))})"
+        return Step(list(gives), call, loop=nodes[0].loop if nodes and nodes[0].loop not in inside else None)
+
+    def _keep(self, scope: Scope, text: str) -> str:
+        """How the caller names it. The same text is kept once."""
+        if scope.kind == "function":
+            if (scope.name, text) not in self.functions:
+                self.functions[scope.name, text] = name = identifier(scope.name, self._taken)
+                self._taken.add(name)
+            return self.functions[scope.name, text]
+        methods = self._parts.classes[scope.path].methods
+        name = methods.setdefault(text, f"call_{len(methods) + 1}" if methods else "__call__")
+        own = self._parts.reach(scope.path, scope.parent.owner.path) if scope.parent else ""
+        return own if name == "__call__" else f"{own}.{name}"
+
+    def _checks(self) -> Any:
+        for condition, message in self._graph.conditions:
+            yield Step([], condition, "check", comment(message))
+        if where := self._graph.untrainable:
+            yield Step([], "not self.deterministic", "check", comment(UNTRAINABLE.format(_short(where))))
+
+    def _step(self, node: Node) -> Step:
+        if node.op == "guard":
+            words = f"At these sizes PyTorch takes a way that this file lacks ({_short(node.place)})."
+            return Step([], text_of(node), "check", comment(words), node.loop)
+        if node.op == "index":
+            kind: Any = "scan" if can_scan(node, self._graph) else "for"
+            return Step([node], ", ".join(map(repr, node.args)), kind, loop=node.loop)
+        if node.op in ("carry", "end"):
+            return Step([node], repr(node.args[:1] if node.op == "carry" else node.args[2:]), node.op, loop=node.loop)  # type: ignore[arg-type]
+        if node.op == "size":
+            x, axis = node.args
+            return Step([node], f"{x}.shape[{-1 if axis == x.ndim - 1 > 1 else axis}]", loop=node.loop)
+        text = "{}[{}]".format(*node.args) if node.op == "item" else text_of(node)
+        return Step([node], text, loop=node.loop)
+
+
+def annotation(x: Any) -> str:
+    if isinstance(x, dict):
+        return f"dict[str, {' | '.join(sorted({*map(annotation, x.values())}))}]"
+    if isinstance(x, tuple):
+        return f"tuple[{', '.join(map(annotation, x))}]"
+    if x.op == "member":
+        return x.value.kind
+    return type(x.value).__name__ if type(x.value) in (int, float) else "jax.Array"
+
+
+def _child_of(scope: Scope, node: Node) -> Scope | None:
+    """The call in the scope's own text that the node is part of."""
+    chain = node.scope.chain()
+    return next((x for x in chain[chain.index(scope) + 1 :] if x.kind != "inline"), None)
+
+
+def _short(place: str) -> str:
+    """Without the folders of the machine that it was translated on."""
+    before, at, file = place.rpartition(", at ")
+    return before + at + Path(file).name
