@@ -23,6 +23,7 @@ from bridge._compare.sides.torch_side import Original, steady
 from bridge._compare.sides.tree import is_float
 from bridge._files.tensors import on_host
 from minillm_jax._base.errors import InputError, require
+from minillm_jax._base.user_code import failing_as
 
 SAMPLE = 8192
 """The most elements of each weight that are compared."""
@@ -44,8 +45,7 @@ def gradient_rows(
     }
     weights = {name: on_host(weight) for name, weight in parameters.items()}
     our_weights, our_gradients, our_inputs = _in_jax(port, inputs, directions)
-    used = [w for w, g in zip(our_weights, our_gradients, strict=True) if np.asarray(g).any()]
-    keys = _Keys(weights, our_weights, random)
+    keys: Any = _Names(port, weights, seed) if port.origins else _Keys(weights, our_weights, random)
 
     def in_torch() -> list[Any]:
         of_weights, of_inputs = torch_gradients(original, parameters, inputs, directions)
@@ -60,7 +60,7 @@ def gradient_rows(
         "No weight of the module has a counterpart with the same values in the port, so gradients "
         "cannot be paired. Give randomize=True (--randomize).",
     )
-    expected, found = in_torch(), [*keys.sums(our_weights, our_gradients), *our_inputs]
+    expected, found = in_torch(), [*keys.of_the_port(our_weights, our_gradients), *our_inputs]
     judge, rows = reference.judge, []
     noises = floors(original, in_torch, absolute_l2) if judge.rtol is None else [0.0] * len(names)
     usual = float(np.median([np.sqrt(np.mean(np.square(one))) for one in expected]))
@@ -73,6 +73,9 @@ def gradient_rows(
         rows.append(
             Row("gradient", name, absolute_l2(ours, theirs) / size, tolerance, None, measured)
         )
+    if port.origins:
+        return rows, [], []
+    used = [w for w, g in zip(our_weights, our_gradients, strict=True) if np.asarray(g).any()]
     tied = _tied_on_one_side(keys, weights, our_weights, used)
     if port.tree.weights:  # A closure's constants are not what an optimizer would be given.
         rows = [
@@ -110,6 +113,42 @@ def _has_a_zero_row(weight: np.ndarray) -> bool:
     return weight.ndim > 1 and weight.shape[1] > 1 and not weight.any(axis=1).all()
 
 
+class _Names:
+    """For a port that says where its weights come from. It pairs them all, and far sooner.
+
+    A matrix's gradient is summed along each side with random signs, so every element counts.
+    """
+
+    def __init__(self, port: Port, theirs: Mapping[str, np.ndarray], seed: int) -> None:
+        self._theirs, self._seed, origins = [*theirs], seed, port.origins or {}
+        self._ours = [origins.get(name, ("", ())) for name in sorted(port.tree.weights)]
+        self.of = [name for name in theirs if name in dict(self._ours)]
+
+    def sums(self, _: Any, gradients: Iterable[Any]) -> list[np.ndarray]:
+        return self._folded(dict(zip(self._theirs, gradients, strict=True)))
+
+    def of_the_port(self, _: Any, gradients: Iterable[Any]) -> list[np.ndarray]:
+        pairs = zip(self._ours, gradients, strict=True)
+        return self._folded(
+            {
+                name: np.asarray(x).transpose(axes or None) if axes else x
+                for (name, axes), x in pairs
+            }
+        )
+
+    def _folded(self, gradients: Mapping[str, Any]) -> list[np.ndarray]:
+        def folded(x: np.ndarray) -> np.ndarray:
+            if x.ndim < 2 or x.size <= SAMPLE:
+                return x.ravel()
+            matrix, random = x.reshape(len(x), -1), np.random.default_rng(self._seed)
+            rows, columns = (
+                random.choice(np.float32([-1, 1]), n) / np.float32(n**0.5) for n in matrix.shape
+            )
+            return np.concatenate([rows @ matrix, matrix @ columns])
+
+        return [folded(np.asarray(gradients[name])).astype(np.float64) for name in self.of]
+
+
 class _Keys:
     """Values that tell a weight's elements from all others, on both sides.
 
@@ -144,6 +183,8 @@ class _Keys:
     def sums(self, weights: Iterable[np.ndarray], gradients: Iterable[Any]) -> list[np.ndarray]:
         totals = self._totals(weights, iter(gradients))
         return [totals[keys] for keys in self.of.values()]
+
+    of_the_port = sums
 
     def _totals(self, weights: Iterable[np.ndarray], gradients: Iterator[Any] | None) -> np.ndarray:
         totals = np.zeros(len(self.values))
@@ -221,5 +262,6 @@ def torch_gradients(
         ]
         require(terms, "The module's outputs have no gradients; is it run under torch.no_grad?")
         ends, ways = zip(*terms, strict=True)
-        gradients = list(torch.autograd.grad(ends, wanted, ways, materialize_grads=True))
+        with failing_as("The PyTorch module's gradients could not be taken"):
+            gradients = list(torch.autograd.grad(ends, wanted, ways, materialize_grads=True))
     return gradients[: len(parameters)], gradients[len(parameters) :]

@@ -14,6 +14,8 @@ from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 from minillm_jax._io.paths import to_json
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+EXACT = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+"""Counters and masks, which are only ever written back as they came."""
 
 
 def read_safetensors(path: Path, only_floats: bool = False) -> Lazy:
@@ -55,7 +57,7 @@ def write_safetensors(path: Path, tensors: Lazy, **metadata: str) -> None:
     """The library would hold all of a file's tensors at once."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Aligned.
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    codes, end = {np.dtype(known): short for short, known in DTYPES.items()}, 0
+    codes, end = {np.dtype(known): short for short, known in (DTYPES | EXACT).items()}, 0
     for name in names:
         tensor, span = tensors[name], [end, end := end + tensors[name].nbytes]
         header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}

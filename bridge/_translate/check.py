@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-import math
+import re
 import sys
 import tempfile
 import types
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from torch import nn
 
@@ -45,7 +44,9 @@ def load_port(text: str, file: Path, mapping: Contents, module: nn.Module) -> An
     exec(compile(text, file, "exec"), vars(code))
     shapes = nnx.eval_shape(lambda: code.build(nnx.Rngs(0)))
     weights = Conversion(mapping, Source.of(module), Tree.of(shapes)).arrays()
-    others = jax.jit(lambda: {k: x for k, x in named_arrays(code.build(nnx.Rngs(0))).items() if k not in weights})
+    others = jax.jit(
+        lambda: {k: x for k, x in named_arrays(code.build(nnx.Rngs(0))).items() if k not in weights}
+    )
     return Skeleton.of(shapes).fill(weights | others())
 
 
@@ -60,9 +61,13 @@ class Check:
     def run(self) -> None:
         """Raises `CheckFailed`, unless a size that differs is one that a guard can refuse."""
         with tempfile.TemporaryDirectory() as folder:
+            self._folder = Path(folder).name
             file = write_code(Path(folder), self._draft.source.text, self._draft.tables)
             model = load_port(self._draft.source.text, file, self._mapping, self._module)
-            port, original = Port(Tree.of(model), _compiled), Original(self._module)
+            port, original = (
+                Port(Tree.of(model), _compiled, origins=self._draft.origins),
+                Original(self._module),
+            )
             sizes = [*dict.fromkeys(self._sizes())]
             self._at_each(sizes, port, "its own weights")
             with holding(telling_weights(original, self._seed)):
@@ -88,10 +93,12 @@ class Check:
             elif branches:
                 self.kept |= branches
             else:
-                raise _failure(report, f"with {weights}")
+                raise self._failure(report, f"with {weights}")
 
     def _with_batch_statistics(self, port: Port) -> None:
-        norms = [x for x in self._module.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
+        norms = [
+            x for x in self._module.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)
+        ]
         if not norms or self._draft.graph.untrainable or not self.passed:
             return
         for norm in norms:
@@ -102,12 +109,30 @@ class Check:
         finally:
             self._module.eval()
         if not report.ok:
-            raise _failure(report, "with BatchNorm in train() mode")
+            raise self._failure(report, "with BatchNorm in train() mode")
 
-    def _compare(self, port: Port, shapes: Shapes, gradients: bool, locating: bool = True) -> Report:
+    def _compare(
+        self, port: Port, shapes: Shapes, gradients: bool, locating: bool = True
+    ) -> Report:
         original, inputs = Original(self._module), self._example.at(shapes)
         gradients &= any(x.learns for x in self._draft.graph.outputs)
-        return compare(port, original, inputs, gradients=gradients, seed=self._seed, locating=locating)
+        return compare(
+            port, original, inputs, gradients=gradients, seed=self._seed, locating=locating
+        )
+
+    def _failure(self, report: Report, condition: str) -> CheckFailed:
+        lines = self._draft.source.text.splitlines()
+        finding = re.sub(
+            r"\S*/model\.py:([0-9]+)(?=.)",
+            lambda x: f"`{lines[int(x[1]) - 1].strip()}`" if self._folder in x[0] else x[0],
+            report.finding,
+        )
+        error = CheckFailed(
+            f"The translation differs from the module on {report.inputs}, {condition}, so nothing "
+            f"was written. {finding}"
+        )
+        error.report = report
+        return error
 
     def _sizes(self) -> Iterator[Shapes]:
         domain, given = self._draft.domain, self._example.shapes
@@ -119,7 +144,9 @@ class Check:
             past = max((x + 3 for x in self._draft.windows if x + 3 <= limit), default=0)
             is_sequence = len(given[axis.places[0][0]]) < 4
             longer = max(past, 2 * size + 3 if size < 64 else size + 3) if is_sequence else size + 8
-            options = (3 if size != 3 else 2,) if is_batch else (longer, 2 * size, size - 1, size // 2)
+            options = (
+                (3 if size != 3 else 2,) if is_batch else (longer, 2 * size, size - 1, size // 2)
+            )
             tried = (axis.set_in(other, x) for x in options if x > 0)
             fitting = (x for x in tried if domain.holds_at(x, domain.crossings))
             other = next(fitting, other)
@@ -131,7 +158,10 @@ class Check:
         for branch, crossing in domain.crossings.items():
             within = sorted((x for x in crossing if _extent(x) <= LONGEST), key=_extent)
             self.kept |= set() if within else {branch}
-            yield from within[:1] + [x for x in within if _extent(x) <= max(600, _extent(within[0]) + 9)][-1:]
+            yield from (
+                within[:1]
+                + [x for x in within if _extent(x) <= max(600, _extent(within[0]) + 9)][-1:]
+            )
 
 
 def _compiled(model: Any, *arrays: Any) -> Any:
@@ -145,12 +175,3 @@ def _jitted(graphdef: Any, state: Any, *arrays: Any) -> Any:
 
 def _extent(shapes: Shapes) -> int:
     return max(max(shape, default=1) for shape in shapes)
-
-
-def _failure(report: Report, condition: str) -> CheckFailed:
-    error = CheckFailed(
-        f"The translation differs from the module on {report.inputs}, {condition}, so nothing was "
-        f"written. {report.finding}"
-    )
-    error.report = report
-    return error

@@ -16,16 +16,29 @@ from bridge._translate.graph import Graph, Node
 from bridge._translate.passes import tidy
 from bridge._translate.passes.attention import find_attention
 from bridge._translate.passes.layers import use_layers
-from bridge._translate.passes.products import find_projections
+from bridge._translate.passes.masks import shorten_masks
+from bridge._translate.passes.products import find_experts, find_projections
 from bridge._translate.passes.scopes import choose_scopes
-from bridge._translate.passes.tables import write_tables
-from bridge._translate.record.run import Call, record
+from bridge._translate.passes.tables import fold_scalars, write_tables
+from bridge._translate.record.run import Call, Mode, record
 from bridge._translate.settings import Settings
 from bridge._translate.shapes.domain import Branch, Domain, integers
 from bridge._translate.write.parts import Parts
 from bridge._translate.write.source import Source, write_source
 
-AGAINST_A_LENGTH = ("lt", "le", "gt", "ge", "add", "sub", "tril", "triu", "clamp", "floor_divide", "number")
+AGAINST_A_LENGTH = (
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "add",
+    "sub",
+    "tril",
+    "triu",
+    "clamp",
+    "floor_divide",
+    "number",
+)
 
 
 @dataclass(frozen=True)
@@ -38,21 +51,27 @@ class Draft:
     """The numbers that a length or a position is held against."""
 
     @classmethod
-    def of(cls, module: nn.Module, call: Call, exporting: bool, kept: Container[Branch] = ()) -> "Draft":
+    def of(cls, module: nn.Module, call: Call, mode: Mode, kept: Container[Branch] = ()) -> "Draft":
         """`kept` are the branches on a size whose other way is known to compute something else."""
-        graph, settings = record(module, call, exporting), Settings(module)
+        graph, settings = record(module, call, mode), Settings(module)
         domain = Domain(graph)
         domain.settle(kept)
-        windows = integers(x for x in graph.nodes if x.op in AGAINST_A_LENGTH and not (x.is_data or x.is_static))
+        windows = integers(
+            x for x in graph.nodes if x.op in AGAINST_A_LENGTH and not (x.is_data or x.is_static)
+        )
         tidy.drop_identities(graph)
+        fold_scalars(graph, domain)
+        tidy.drop_identities(graph)  # Some show only once others are gone.
         find_attention(graph, domain)
+        shorten_masks(graph, domain)
         windows |= {x.kwargs["window"] or 0 for x in graph.nodes if x.op == "attention"}
         find_projections(graph)
+        find_experts(graph)
         tidy.free_shapes(graph)
         use_layers(graph, settings)
         choose_scopes(graph)
         tidy.merge_repeats(graph)
-        tables = write_tables(graph)
+        tables = write_tables(graph, settings)
         return cls(graph, domain, write_source(graph, settings), tables, windows)
 
     @property
@@ -60,10 +79,18 @@ class Draft:
         """In operations. A loop that stays unrolled makes it long."""
         return max(Counter(node.scope.written for node in self.graph.nodes).values(), default=0)
 
+    @property
+    def origins(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {
+            name: (rule.torch[0], rule.axes) for name, rule in _rules(self.source.parts).items()
+        }
+
     def mapping(self) -> Contents:
         tensors, rules = Tensors.of(self.graph.module), _rules(self.source.parts)
         used = {tensors.canonical[rule.torch[0]] for rule in rules.values()}
-        left = [name for name, first in tensors.canonical.items() if name == first and name not in used]
+        left = [
+            name for name, first in tensors.canonical.items() if name == first and name not in used
+        ]
         parameters = tensors.parameters or []
         return Contents(
             generalised(rules),

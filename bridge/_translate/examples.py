@@ -20,11 +20,22 @@ from minillm_jax._base.errors import require
 class Example:
     def __init__(self, module: nn.Module, inputs: Inputs) -> None:
         self._module, self._original = module, Original(module)
-        given, order = self._original.by_name(inputs), [*inspect.signature(module.forward).parameters]
-        self._given = dict(sorted(given.items(), key=lambda x: order.index(x[0]) if x[0] in order else len(order)))
+        given, order = (
+            self._original.by_name(inputs),
+            [*inspect.signature(module.forward).parameters],
+        )
+        self._given = dict(
+            sorted(given.items(), key=lambda x: order.index(x[0]) if x[0] in order else len(order))
+        )
         self.arrays = {k: x for k, x in self._given.items() if isinstance(x, np.ndarray)}
-        nested = [k for k, x in given.items() if k not in self.arrays and any(isinstance(y, np.ndarray) for y in leaves(x))]
-        require(not nested, f"{', '.join(nested)} holds several arrays; each input must be one array.")
+        nested = [
+            k
+            for k, x in given.items()
+            if k not in self.arrays and any(isinstance(y, np.ndarray) for y in leaves(x))
+        ]
+        require(
+            not nested, f"{', '.join(nested)} holds several arrays; each input must be one array."
+        )
         self._masks = {id(mask.array): mask.real for mask in masks_among(self._original, inputs)}
         self.shapes: Shapes = tuple(x.shape for x in self.arrays.values())
 
@@ -41,19 +52,28 @@ class Example:
         return Inputs(tuple(self.arrays.values() if shapes == self.shapes else arrays), {})
 
     def call(self, shapes: Shapes) -> Call:
-        return self._given | dict(zip(self.arrays, self._original.tensors(self.at(shapes)), strict=True))
+        return self._given | dict(
+            zip(self.arrays, self._original.tensors(self.at(shapes)), strict=True)
+        )
 
     def unusual(self, length: int) -> Shapes:
         """Sizes that take no special way: a few rows, and for ids and masks a prime length."""
         rows = {shape[0] for shape in self.shapes if len(shape) > 1}
-        lengths = [*dict.fromkeys(x.shape[1] for x in self.arrays.values() if x.ndim == 2 and x.dtype.kind in "ib")]
+        lengths = [
+            *dict.fromkeys(
+                x.shape[1] for x in self.arrays.values() if x.ndim == 2 and x.dtype.kind in "ib"
+            )
+        ]
 
         def changed(axis: int, size: int) -> int:
             if axis == 0 and len(rows) == 1:
                 return 3 if size in rows else size
             return length + 4 * lengths.index(size) if axis and size in lengths else size
 
-        return tuple(tuple(changed(axis, x) if axis < 2 else x for axis, x in enumerate(shape)) for shape in self.shapes)
+        return tuple(
+            tuple(changed(axis, x) if axis < 2 else x for axis, x in enumerate(shape))
+            for shape in self.shapes
+        )
 
     def as_the_port_is_called(self) -> nn.Module:
         """The same weights under the same names, with the port's arguments and results."""
@@ -66,5 +86,7 @@ class Example:
         forward.__signature__ = inspect.Signature([*names])  # type: ignore[attr-defined]
         twin = type(type(self._module).__name__, (nn.Module,), {})()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(twin).update({name: vars(self._module)[name] for name in shared}, forward=forward, training=False)
+        vars(twin).update(
+            {name: vars(self._module)[name] for name in shared}, forward=forward, training=False
+        )
         return twin

@@ -22,7 +22,8 @@ _numbers = itertools.count()
 class Scope:
     """One call of a module or of a Python function."""
 
-    kind: Literal["module", "function", "inline"]
+    kind: Literal["module", "function", "inline", "hidden"]
+    """The last two are written into their caller, and an inline one lends it its variables."""
     name: str
     path: str
     """Of the module, or of the one that the function was called from."""
@@ -34,9 +35,13 @@ class Scope:
         return [*(self.parent.chain() if self.parent else ()), self]
 
     @property
+    def is_merged(self) -> bool:
+        return self.kind in ("inline", "hidden")
+
+    @property
     def written(self) -> "Scope":
         """The one in whose text its operations stand."""
-        return self.parent.written if self.kind == "inline" and self.parent else self
+        return self.parent.written if self.is_merged and self.parent else self
 
     @property
     def owner(self) -> "Scope":

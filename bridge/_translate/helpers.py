@@ -25,7 +25,7 @@ class DotProductAttention(nnx.Module):
 
 
 class MaskedAttention(DotProductAttention):
-    """Also takes dropout, values of another width, and a mask of booleans or of scores to add."""
+    """Also takes dropout, a cap, values of another width, and a mask that is True or is added."""
 
     def __init__(
         self,
@@ -34,18 +34,20 @@ class MaskedAttention(DotProductAttention):
         dropout: float,
         rngs: nnx.Rngs,
         scale: float | None = None,
+        cap: float | None = None,
     ) -> None:
         super().__init__(is_causal, window, scale)
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout, self.cap = nnx.Dropout(dropout, rngs=rngs), cap
 
     def __call__(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
         drops = self.dropout.rate > 0 and not self.dropout.deterministic
-        if mask is None and not drops and q.shape[-1] == v.shape[-1]:
+        if mask is None and not drops and not self.cap and q.shape[-1] == v.shape[-1]:
             return super().__call__(q, k, v)
         k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
         scores = q @ k.mT * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        scores = self.cap * jnp.tanh(scores / self.cap) if self.cap else scores
         if mask is not None:
             scores += jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else mask
         if self.is_causal:
@@ -116,6 +118,23 @@ def along(index: jax.Array, axis: int) -> tuple[jax.Array, ...]:
     places = list(jnp.indices(index.shape, sparse=True))
     places[axis] = index
     return tuple(places)
+
+
+def solve_triangular(a: jax.Array, b: jax.Array, lower: bool, unit_diagonal: bool) -> jax.Array:
+    """Inverts ever larger blocks. Two of JAX's own solves at once can deadlock on a CPU."""
+    size, places = a.shape[-1], jnp.arange(a.shape[-1])
+    inverse = jnp.eye(size) / (1 if unit_diagonal else jnp.diagonal(a, 0, -2, -1)[..., None])
+    others = jnp.tril(a, -1) if lower else jnp.triu(a, 1)
+    with jax.default_matmul_precision("highest"):
+        for level in range((size - 1).bit_length()):
+            joins_two_blocks = (places[:, None] ^ places) >> level == 1
+            inverse -= inverse @ jnp.where(joins_two_blocks, others, 0) @ inverse
+        return inverse @ b
+
+
+def place_of_cummax(x: jax.Array, axis: int) -> jax.Array:
+    places = jax.lax.broadcasted_iota(int, x.shape, axis)
+    return jax.lax.cummax(jnp.where(x >= jax.lax.cummax(x, axis), places, 0), axis)
 
 
 def unfold(x: jax.Array, axis: int, size: int, step: int) -> jax.Array:

@@ -10,7 +10,19 @@ from typing import Any
 RESERVED = {
     *("self", "rngs", "jax", "jnp", "nnx", "math", "Path", "build", "named", "repeated", "super"),
     *("int", "float", "bool", "range", "len", "min", "max", "abs", "tuple", "dict", "list", "str"),
-    *("eval", "train", "sow", "perturb", "deterministic", "inf", "nan", "ValueError", "l", "O", "I"),
+    *(
+        "eval",
+        "train",
+        "sow",
+        "perturb",
+        "deterministic",
+        "inf",
+        "nan",
+        "ValueError",
+        "l",
+        "O",
+        "I",
+    ),
 }
 OPERATORS = {
     "add": "+",

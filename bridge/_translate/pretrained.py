@@ -1,6 +1,7 @@
 """What a model of transformers brings with it: its class, its inputs, its config and its tokenizer."""
 
 import contextlib
+import copy
 import inspect
 from typing import Any
 
@@ -8,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from bridge._hints import Hints
 from bridge._parity.modules import reference_module
 from bridge._read.load import open_checkpoint
-from bridge._hints import Hints
 from minillm_jax._base.errors import InputError, cause_of, require
 from minillm_jax._data.text.tokenizer import GENERATION_CONFIG, Sidecars, Tokenizer
 from minillm_jax._io.hub import is_hub_id
@@ -18,6 +19,7 @@ from minillm_jax._io.paths import PathLike, exists, locate
 from minillm_jax._io.transfer import local_copy
 
 ROWS, LENGTH = 2, 24
+OWN_FILES = "_minillm_sidecars"
 
 
 def open_module(source: str) -> nn.Module:
@@ -25,24 +27,36 @@ def open_module(source: str) -> nn.Module:
     import transformers
 
     is_on_the_hub = is_hub_id(source)
-    require(is_on_the_hub or exists(locate(source)), f"There is nothing at {source}; check the path.")
+    require(
+        is_on_the_hub or exists(locate(source)), f"There is nothing at {source}; check the path."
+    )
     if not (is_on_the_hub or exists(locate(source) / "config.json")):
-        return reference_module(open_checkpoint(source, Hints())).eval()
+        return _twin(source)
     place = source if is_on_the_hub else str(local_copy(locate(source)))
     try:
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        require(issubclass(kind, transformers.PreTrainedModel) or kind is transformers.AutoModel, "no model")
+        require(
+            issubclass(kind, transformers.PreTrainedModel) or kind is transformers.AutoModel,
+            "no model",
+        )
         module, report = kind.from_pretrained(place, dtype=torch.float32, output_loading_info=True)
     except Exception as error:  # transformers raises all kinds.
         with contextlib.suppress(InputError):
-            return reference_module(open_checkpoint(source, Hints())).eval()
+            return _twin(source)
         raise InputError(
             f"transformers cannot open {source} ({cause_of(error)}). If it has code of its own, "
             "load it in a file of yours, and give that as --torch-module."
         ) from error
     missing = sorted(report["missing_keys"])
     require(not missing, f"{source} lacks {', '.join(missing[:3])}, which would be random.")
+    return module
+
+
+def _twin(source: str) -> nn.Module:
+    opened = open_checkpoint(source, Hints())
+    module = reference_module(opened).eval()
+    vars(module)[OWN_FILES] = opened.snapshot.sidecars
     return module
 
 
@@ -60,7 +74,10 @@ def example_inputs(module: Any, seed: int) -> dict[str, np.ndarray] | None:
     side = getattr(config, "image_size", 224)
     shapes = {
         "pixel_values": (getattr(config, "num_channels", 3), *np.broadcast_to(side, 2).tolist()),
-        "input_features": (getattr(config, "num_mel_bins", 0), 2 * getattr(config, "max_source_positions", 0)),
+        "input_features": (
+            getattr(config, "num_mel_bins", 0),
+            2 * getattr(config, "max_source_positions", 0),
+        ),
         "input_values": (4000,),
     }
     if name == "input_ids":
@@ -68,7 +85,11 @@ def example_inputs(module: Any, seed: int) -> dict[str, np.ndarray] | None:
         if has_decoder or not module.can_generate():  # Such a model sees the padding on its right.
             inputs["attention_mask"] = np.arange(LENGTH) < np.array([[LENGTH], [LENGTH - 5]])
             inputs["attention_mask"] = inputs["attention_mask"].astype(np.int32)
-        if "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1 and "attention_mask" in inputs:
+        if (
+            "token_type_ids" in takes
+            and getattr(config, "type_vocab_size", 0) > 1
+            and "attention_mask" in inputs
+        ):
             inputs["token_type_ids"] = random.integers(config.type_vocab_size, size=(ROWS, LENGTH))
     else:
         require(all(shapes.get(name, [0])), f"Give an example of the module's {name} (--inputs).")
@@ -79,8 +100,6 @@ def example_inputs(module: Any, seed: int) -> dict[str, np.ndarray] | None:
 def config_files(module: Any) -> dict[str, bytes]:
     if not hasattr(config := getattr(module, "config", None), "to_json_string"):
         return {}
-    import copy
-
     config = copy.deepcopy(config)
     config.architectures, config.dtype = [type(module).__name__], "float32"
     return {"config.json": config.to_json_string().encode()}
@@ -90,6 +109,8 @@ def tokenizer_files(module: Any, given: PathLike | None) -> Sidecars:
     files: dict[str, bytes] = {}
     if given not in (None, "none"):
         files |= Tokenizer.open(str(given)).files
+    elif given is None and OWN_FILES in vars(module):
+        files |= vars(module)[OWN_FILES]
     elif given is None and (own := getattr(module, "name_or_path", "")):
         with contextlib.suppress(InputError):  # A model of images has none.
             files |= Tokenizer.open(own).files

@@ -65,26 +65,27 @@ class Settings:
             return self._parent.of(self._at, *values)
         parts = [x for made in self._making(member) for x in _arguments(made)]
         options = [[x for x in self._values(part) if isinstance(x, Named)] for part in parts]
-        unknown = [p.id for p in parts if isinstance(p, ast.Name) and not self._values(p)]
+        words = [getattr(x, "id", "") if not self._values(x) else "" for x in parts]
         chosen: list[Any] = []
-        for value in map(plain, values):
+        for place, value in enumerate(map(plain, values)):
             hits = [one for one in options if self._equal(value, one) is not None]
             if hits[1:]:
                 options.remove(hits[0])
-            found = self._equal(value, hits[0]) if hits else self._by_value(value, unknown)
+            found = (
+                self._equal(value, hits[0])
+                if hits
+                else self._by_value(value, words[place : place + 1])
+            )
             chosen.append(value if found is None else found)
         return chosen
 
     def _by_value(self, value: Any, unknown: list[str]) -> Any:
+        """By the one setting that has it, or else by the variable that stood in its place."""
         if type(value) is int and value < SMALL:
             return None
-        stated = [name for name, x in getattr(self._config, "__dict__", {}).items() if x is value]
-        stated = stated or [
-            name
-            for name, x in getattr(self._config, "__dict__", {}).items()
-            if is_number(x) and x == value
-        ]
-        unknown = [name for name in unknown if name not in CONFIGS]
+        settings = getattr(self._config, "__dict__", {})
+        stated = [name for name, x in settings.items() if is_number(x) and x == value]
+        unknown = [name for name in unknown if name not in ("", *CONFIGS) and type(value) is int]
         if len(stated) == 1:
             return named(stated[0], value)
         return named(unknown[0], value) if len(unknown) == 1 else None
@@ -139,7 +140,9 @@ class Settings:
                 return [-x for x in self._values(operand)]
             case ast.Name() | ast.Attribute(ast.Name("self")):
                 return self._variables.get(ast.unparse(part), [])
-            case ast.Attribute(_, name) | ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name))]):
+            case ast.Attribute(_, name) | ast.Call(
+                ast.Name("getattr"), [_, ast.Constant(str(name))]
+            ):
                 return self._setting(name)
             case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), default]):
                 return self._setting(name) or self._values(default)

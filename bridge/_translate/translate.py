@@ -1,9 +1,9 @@
 """`translate`: drafts the port, proves it, and only then writes it."""
 
-import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from bridge._translate.draft import Draft
 from bridge._translate.examples import Example
 from bridge._translate.graph import Refusal
 from bridge._translate.pretrained import config_files, example_inputs, tokenizer_files
+from bridge._translate.record.run import Mode
 from bridge._translate.shapes.domain import Branch
 from bridge._translate.shapes.replay import Shapes
 from minillm_jax._base.errors import InputError, import_extra, log, require
@@ -34,7 +35,8 @@ from minillm_jax._io.staging import staged
 
 LENGTHS = (37, 131, 601)
 """A loop over chunks shows what it hands on only if it has two turns."""
-LONG_FUNCTION = 200
+LONG = 200
+"""Operations in one function."""
 
 
 def translate(
@@ -54,21 +56,12 @@ def translate(
 
     Raises `InputError` for what has no translation, and `CheckFailed` if the port differs.
     """
-    return translate_reading((), module, inputs, out, tokenizer, seed, force)
-
-
-def translate_reading(
-    reads: Sequence[PathLike],
-    module: nn.Module,
-    inputs: Any,
-    out: PathLike,
-    tokenizer: PathLike | None,
-    seed: int,
-    force: bool,
-) -> Any:
     import_extra("ruff", "torch", "Translating")
     require(seed >= 0, "seed cannot be negative.")
-    original, destination = Original(module), Destination(locate(out), folder.TRANSLATION, force, reads)
+    original, destination = (
+        Original(module),
+        destination_for(out, force),
+    )
     require(original.dtype != torch.float64, "JAX would round float64 weights; use module.float().")
     require(original.weights, "The PyTorch module has no weights.")
     destination.require_free()
@@ -79,7 +72,9 @@ def translate_reading(
         module.eval()
         inputs = example_inputs(module, seed) if inputs is None else inputs
         random = np.random.default_rng(seed)
-        example = Example(module, drawn_ids(Original(module), random) if inputs is None else Inputs.of(inputs))
+        example = Example(
+            module, drawn_ids(Original(module), random) if inputs is None else Inputs.of(inputs)
+        )
         draft, passed = proved(module, example, seed)
         mapping, text = draft.mapping(), draft.source.text
         port = load_port(text, Path(destination.path, folder.CODE).absolute(), mapping, module)
@@ -97,42 +92,42 @@ def translate_reading(
     return port
 
 
+def destination_for(out: PathLike, force: bool, reads: Sequence[PathLike] = ()) -> Destination:
+    return Destination(locate(out), folder.TRANSLATION, force, reads)
+
+
 def proved(module: nn.Module, example: Example, seed: int = 0) -> tuple[Draft, list[Shapes]]:
     """A draft that has passed, and the sizes at which it did."""
-    for draft, shapes, exporting in _drafts(module, example):
+    for draft, shapes, mode in _drafts(module, example):
         kept: set[Branch] = set()
         while draft.domain.holds_at(example.shapes, kept):
             (check := Check(draft, example, kept, seed)).run()
             if check.kept == kept and example.shapes in check.passed:
                 return draft, check.passed
             kept = check.kept
-            draft = Draft.of(module, example.call(shapes), exporting, kept)
+            draft = Draft.of(module, example.call(shapes), mode, kept)
     raise InputError("The module takes another way each time that it is called.")
 
 
-def _drafts(module: nn.Module, example: Example) -> Iterator[tuple[Draft, Shapes, bool]]:
+def _drafts(module: nn.Module, example: Example) -> Iterator[tuple[Draft, Shapes, Mode]]:
     """The best first. One that holds for every size, in short functions, ends the search."""
-    found, errors = list[tuple[Any, tuple[Draft, Shapes, bool]]](), list[InputError]()
-    sizes = dict.fromkeys([*map(example.unusual, LENGTHS), example.shapes])
-    for shapes in sizes:
-        is_pinned = found and min(found, key=lambda one: one[0])[0][0] > 0
-        if shapes not in (next(iter(sizes)), example.shapes) and not is_pinned:
-            continue
-        for exporting in (True, False):
+    flawed, errors = list[tuple[Any, tuple[Draft, Shapes, Mode]]](), list[InputError]()
+    unusual = [*dict.fromkeys(map(example.unusual, LENGTHS))]
+    for sizes, mode in itertools.product((unusual, [example.shapes]), get_args(Mode)):
+        for shapes in sizes:
             try:
-                draft = Draft.of(module, example.call(shapes), exporting)
+                draft = Draft.of(module, example.call(shapes), mode)
             except InputError as error:
                 errors.append(error)
-                continue
-            flaws = len({x.place for x in draft.domain.pinned}), draft.longest_function > LONG_FUNCTION
-            if any(flaws):
-                found.append((flaws, (draft, shapes, exporting)))
+                break
+            pins, is_long = draft.domain.restrictions, draft.longest_function > LONG
+            if pins or is_long:
+                flawed.append(((pins, draft.longest_function), (draft, shapes, mode)))
             else:
-                yield draft, shapes, exporting
-        if found and (best := min(found, key=lambda one: one[0]))[0][0] == 0:
-            found.remove(best)
-            yield best[1]
-    yield from (one for _, one in sorted(found, key=lambda one: one[0]))
+                yield draft, shapes, mode
+            if is_long or not pins:
+                break
+    yield from (one for _, one in sorted(flawed, key=lambda one: one[0]))
     if errors:
         raise next((x for x in errors if isinstance(x, Refusal)), errors[-1])
 
@@ -140,23 +135,34 @@ def _drafts(module: nn.Module, example: Example) -> Iterator[tuple[Draft, Shapes
 def _facts(module: nn.Module, example: Example, mapping: file.Contents) -> folder.OriginalFacts:
     state = {k: x for k, x in Original(module).state.items() if k not in mapping.tied}
     left = mapping.unused + mapping.buffers
-    rest = {k: on_host(x) for k, x in state.items() if not x.is_floating_point() or is_listed(k, left)}
+    rest = {
+        k: on_host(x) for k, x in state.items() if not x.is_floating_point() or is_listed(k, left)
+    }
     inputs = example.at(example.shapes)
     outputs = jax.tree.leaves(Original(example.as_the_port_is_called())(inputs))
     shapes = {name: tuple(x.shape) for name, x in state.items() if name not in rest}
-    return folder.OriginalFacts(shapes, rest, inputs.arrays, folder.sample_of([*map(on_host, outputs)]))
+    return folder.OriginalFacts(
+        shapes, rest, inputs.arrays, folder.sample_of([*map(on_host, outputs)])
+    )
 
 
 def _tell(draft: Draft, passed: list[Shapes], mapping: file.Contents) -> None:
     sizes = "; ".join(", ".join(str(list(shape)) for shape in shapes) for shapes in passed)
-    log.info("Parity holds on its own weights and on random ones, at %s, with gradients at the first.", sizes)
+    log.info(
+        "Parity holds on its own weights and on random ones, at %s, with gradients at the first.",
+        sizes,
+    )
     for _, words in draft.graph.conditions:
         log.info("The file checks its inputs: %s", words)
     for place in dict.fromkeys(x.where for x in draft.graph.nodes if x.op == "guard"):
         log.warning("The port holds only for some sizes, and refuses others, because of %s.", place)
     if where := draft.graph.untrainable:
-        log.warning("The port refuses to train, since in train() mode PyTorch does more in %s.", where)
+        log.warning(
+            "The port refuses to train, since in train() mode PyTorch does more in %s.", where
+        )
     if mapping.unused:
-        log.info("The port leaves out what these inputs never reach: %s.", ", ".join(mapping.unused))
+        log.info(
+            "The port leaves out what these inputs never reach: %s.", ", ".join(mapping.unused)
+        )
     if long := [x for x in draft.windows if LONGEST < x + 3 < 2**21]:
         log.info("No input was long enough to run past position %d.", min(long))

@@ -8,7 +8,7 @@ import numpy as np
 
 from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 
-A, B = ".lora_a", ".lora_b"
+A, B, KERNEL = ".lora_a", ".lora_b", ".kernel"
 
 
 class Factors(NamedTuple):
@@ -37,8 +37,18 @@ def split_off(weights: Lazy, settings: Mapping[str, Any], init: str | None) -> A
         if name + A in weights
     }
     own = {name + ending for name in factors for ending in (A, B)}
+    for layer in (name.removesuffix(KERNEL) for name in weights if name.endswith(KERNEL)):
+        if layer + A in weights:  # Flax's matrix is (in, out).
+            factors[layer + KERNEL] = Factors(
+                _turned(weights[layer + B]), _turned(weights[layer + A]), scale
+            )
+            own |= {layer + A, layer + B}
     base = {name: weight for name, weight in weights.items() if name not in own}
     return Adapter(factors, init, base)
+
+
+def _turned(factor: LazyArray) -> LazyArray:
+    return LazyArray(factor.shape[::-1], factor.dtype, lambda: factor.read().T)
 
 
 def merged(base: Lazy, factors: Mapping[str, Factors]) -> Lazy:

@@ -23,6 +23,7 @@ def command(
     mapping: str | None = None,
     module: str | None = None,
     sizes: dict[str, int] | None = None,
+    allow: tuple[Literal["changed-code"], ...] = (),
     force: bool = False,
     hints: HintFlags = NO_HINTS,
 ) -> None:
@@ -32,8 +33,8 @@ def command(
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
         dest: Where to write: a file for minillm, llama2c and gguf, a folder for the others.
         to: jax (our own), llama (Hugging Face's, in the model's family), gguf (llama.cpp's),
-            peft (a LoRA run's adapter), minillm, pico, meta, llama2c, litgpt, or FILE.py:NAME of
-            a bridge.Layout.
+            peft (a LoRA run's adapter), minillm, pico, meta, llama2c, litgpt, FILE.py:NAME of
+            a bridge.Layout, or the mapping.toml of a translation, for its original class.
         with_optimizer: Carry the optimizer's state, step count and settings too.
         dtype: Cast the weights. By default they stay as stored. q8_0 is for gguf.
         tokenizer: A tokenizer.json, its folder or a Hub id to send along, if the source has none.
@@ -41,8 +42,9 @@ def command(
         verify: Then compare what was written with the source, one in Flax and one in PyTorch.
         mapping: Convert any safetensors into your own port, by this mapping from `minillm match`.
             DEST is then a .safetensors file, or for an NNX module a checkpoint folder.
-        module: FILE.py:NAME, the port for --mapping, or a class or function that makes it.
+        module: FILE.py:NAME, the port for a mapping, or a class or function that makes it.
         sizes: This model's, if they are not the mapping's, such as `head_dim 64`.
+        allow: Go back to the original class although the port now computes something else.
         force: Replace what is at DEST.
     """
     import jax
@@ -59,15 +61,49 @@ def command(
         require_one_host("--verify")
     else:  # Orbax starts JAX, which would take a GPU's memory, or wait for a TPU's other hosts.
         jax.config.update("jax_platforms", "cpu")
+    if to.endswith(".toml"):
+        from bridge._translate.way_back import convert_back
+
+        require(module, "Give the port too, as --module FILE.py:NAME.")
+        _refuse_others(
+            "A translation's mapping",
+            "step",
+            hints,
+            mapping=mapping,
+            sizes=sizes,
+            with_optimizer=with_optimizer,
+            verify=verify,
+        )
+        require(str(dtype).lower() != "q8_0", "Only the gguf layout has q8_0.")
+        assert module
+        convert_back(
+            source,
+            dest,
+            to,
+            module,
+            hints=hints,
+            dtype=dtype,
+            tokenizer=tokenizer,
+            allows_changes=bool(allow),
+            force=force,
+        )
+        log.info("Wrote %s.", dest)
+        return
+    require(not allow, "--allow is for the way back from a translation; leave it out.")
     if mapping or module or sizes:
         from bridge._parity.by_mapping import convert_by_mapping
 
         require(
             mapping and module and to == "jax", "Give --mapping, --module and --to jax together."
         )
-        flags = vars(hints) | {"dtype": dtype, "with_optimizer": with_optimizer, "verify": verify}
-        given = [x.replace("_", "-") for x, value in flags.items() if value and x != "ignore_keys"]
-        require(not given, f"--mapping takes no --{', --'.join(given)}.")
+        _refuse_others(
+            "--mapping",
+            "ignore_keys",
+            hints,
+            dtype=dtype,
+            with_optimizer=with_optimizer,
+            verify=verify,
+        )
         assert mapping and module
         keys = hints.ignore_keys or ()
         convert_by_mapping(
@@ -113,6 +149,13 @@ def command(
     if not report.ok:
         raise CheckFailed(report.finding)
     echo(report.finding)
+
+
+def _refuse_others(subject: str, own: str, hints: Hints, **flags: object) -> None:
+    given = [
+        x.replace("_", "-") for x, value in (vars(hints) | flags).items() if value and x != own
+    ]
+    require(not given, f"{subject} takes no --{', --'.join(given)}.")
 
 
 def main(arguments: Sequence[str]) -> None:

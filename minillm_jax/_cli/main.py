@@ -23,6 +23,7 @@ COMMANDS = {
     "inspect": "Describe a checkpoint, or show data as a model will see it.",
     "parity": "Compare JAX with PyTorch, and say where they first differ.",
     "match": "Find which PyTorch tensor each weight of a JAX port is, and convert them.",
+    "translate": "Write the Flax port of a PyTorch model, and prove it.",
     "plan": "Compile a training step for GPUs or a TPU slice, without having them.",
     "launch": "Start training, or a script of your own, on every host of a Cloud TPU slice.",
     "plot": "Draw the loss, learning rate and throughput of runs.",

@@ -18,7 +18,8 @@ from jaxtyping import PRNGKeyArray
 from minillm_jax._base.types import Precision
 from minillm_jax._model.autocast import refuse_rounded_integers
 from minillm_jax._model.context import Context
-from minillm_jax._model.stack import wrap_blocks
+from minillm_jax._model.foreign import blocks_of, give_kernels
+from minillm_jax._model.stack import wrap_block, wrap_blocks
 from minillm_jax._model.transforms import call_on_copy, write_back
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.token_ids import Tokens, checked_tokens
@@ -51,6 +52,10 @@ def set_context(model: M, context: Context) -> M:
             part._execution = context.execution  # type: ignore[attr-defined]
         if hasattr(type(part), "apply_blocks") and hasattr(part, "_call_context"):
             wrap_blocks(part, context)
+    if not any(hasattr(type(part), "apply_blocks") for _, part in nnx.iter_modules(model)):
+        give_kernels(model, context.execution)
+        for block in blocks_of(model) if context.execution.remat != "none" else ():
+            wrap_block(block, context)
     return model
 
 

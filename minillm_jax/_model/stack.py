@@ -34,8 +34,12 @@ def wrap_blocks(decoder: Any, context: Context) -> None:
     for path in paths:
         block, is_nested = parts[path], any(path[:end] in paths for end in range(len(path)))
         if callable(block) and not is_nested and (is_needed or hasattr(block, "_block_context")):
-            block._block_context = context  # type: ignore[attr-defined]
-            intercept(block, _call_block)
+            wrap_block(block, context)
+
+
+def wrap_block(block: Any, context: Context) -> None:
+    block._block_context = context
+    intercept(block, _call_block)
 
 
 def listed_blocks(decoder: Any) -> list[Any]:

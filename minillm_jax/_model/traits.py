@@ -15,6 +15,7 @@ from minillm_jax._model.autocast import refuse_rounded_integers
 from minillm_jax._model.calls import execution_of, for_inference
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder, differences
+from minillm_jax._model.foreign import attentions_of
 from minillm_jax._model.layers import Linear
 from minillm_jax._model.logits import inference_logits, logits_of, overrides
 from minillm_jax._model.skeleton import Skeleton, require_module
@@ -73,7 +74,8 @@ def execution_for(module: nnx.Module, precision: Precision | None) -> Execution:
         require_reaches(module, "precision bfloat16", reaches)
         execution = Execution(precision or "float32")
     execution = dataclasses.replace(execution, custom_vjp=True)
-    return with_fast_forms(execution) if has_our_layers(module) else execution
+    has_forms = has_our_layers(module) or attentions_of(module)
+    return with_fast_forms(execution) if has_forms else execution
 
 
 def traced_logits(

@@ -79,7 +79,7 @@ def announce_placement(job: Job, step: Step, stored: Mapping[str, Any], done: in
         *job.batch_shape,
         ", ".join(f"{name} {value}" for name, value in layout.items()),
     )
-    if job.model.decoder_config:
+    if job.model.has_attention:
         log.info("Attention: %s (%s).", execution.kernel, execution.why_this_kernel)
         if execution.forms == "cpu":
             log.info("Products and loss: our kernels for CPUs.")

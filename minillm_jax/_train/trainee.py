@@ -18,6 +18,7 @@ from minillm_jax._data.text.tokenizer import Sidecars
 from minillm_jax._model import traits
 from minillm_jax._model.config import ModelConfig
 from minillm_jax._model.decoder import Decoder
+from minillm_jax._model.foreign import attentions_of, blocks_of
 from minillm_jax._model.probes import keeps_examples_apart
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.traits import what_differs
@@ -85,11 +86,16 @@ class Trainee:
     def decoder_config(self) -> ModelConfig | None:
         return traits.decoder_config(self.module)
 
+    @property
+    def has_attention(self) -> bool:
+        """Any that can take one of our kernels."""
+        return bool(self.decoder_config or attentions_of(self.module))
+
     def within_reach(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Some settings act through our layers. A module without any has them fixed."""
-        fixed: dict[str, Any] = (
-            {} if self.decoder_config else {"remat": "none", "scan_layers": False}
-        )
+        fixed: dict[str, Any] = {} if self.decoder_config else {"scan_layers": False}
+        if not (self.decoder_config or blocks_of(self.module)):
+            fixed["remat"] = "none"
         is_reached = settings.get("precision") != "bfloat16" or traits.has_our_layers(self.module)
         traits.require_reaches(self.module, "precision bfloat16", is_reached)
         for name, value in fixed.items():

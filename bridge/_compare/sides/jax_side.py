@@ -30,6 +30,8 @@ class Port:
     """Of the module or the params, and then the inputs."""
     batch_statistics: bool | None = False
     """The mode for an NNX module's batch norms. None leaves each in its own."""
+    origins: Mapping[str, tuple[str, tuple[int, ...]]] | None = None
+    """If it is known: for each weight, its tensor's name and its axes in that tensor's order."""
 
     @classmethod
     def of(cls, port: Any, params: Any = None, precision: str | None = None) -> "Port":

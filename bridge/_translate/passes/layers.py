@@ -9,7 +9,7 @@ from torch import nn
 
 from bridge._translate.graph import Graph, Node, Refusal, Scope, is_op, joined
 from bridge._translate.names import is_number, named
-from bridge._translate.rules import each
+from bridge._translate.rules import each, from_the_start
 from bridge._translate.settings import Settings
 
 
@@ -27,7 +27,9 @@ class Layer:
 
 def _linear(x: Node, weight: Node, bias: Any = None) -> Layer:
     options = {} if bias else {"use_bias": False}
-    return Layer("nnx.Linear", weight.shape[::-1], options, {"kernel": weight, "bias": bias}, (1, 0))
+    return Layer(
+        "nnx.Linear", weight.shape[::-1], options, {"kernel": weight, "bias": bias}, (1, 0)
+    )
 
 
 def _project(x: Node, kernel: Node, bias: Any = None) -> Layer:
@@ -40,11 +42,13 @@ def _embedding(ids: Node, weight: Node, padding_idx: Any = None, **others: Any) 
         return None
     if padding_idx is None:
         return Layer("nnx.Embed", weight.shape, {}, {"embedding": weight})
-    options = {"padding_idx": padding_idx % weight.shape[0]}
+    options = {"padding_idx": from_the_start(padding_idx, weight.shape[0])}
     return Layer("PaddedEmbed", weight.shape, options, {"embedding": weight})
 
 
-def _layer_norm(x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+def _layer_norm(
+    x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
     options = {"epsilon": eps} | ({} if bias else {"use_bias": False})
     options["use_fast_variance"] = False  # That form loses digits where the mean is large.
     weights = {"scale": weight, "bias": bias}
@@ -53,10 +57,22 @@ def _layer_norm(x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: 
 
 def _rms_norm(x: Node, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
     options = {"epsilon": 2.0**-23 if eps is None else eps}
-    return weight and weight.ndim == 1 and Layer("nnx.RMSNorm", weight.shape, options, {"scale": weight})
+    return (
+        weight
+        and weight.ndim == 1
+        and Layer("nnx.RMSNorm", weight.shape, options, {"scale": weight})
+    )
 
 
-def _conv(x: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Any:
+def _conv(
+    x: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
     outputs, inputs, *kernel = weight.shape
     n = len(kernel)
     edges = padding.upper() if isinstance(padding, str) else tuple((p, p) for p in each(padding, n))
@@ -66,10 +82,21 @@ def _conv(x: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any
     options |= {} if bias else {"use_bias": False}
     weights, axes = {"kernel": weight, "bias": bias}, (n + 1, n, *range(n))
     call = "jnp.moveaxis({0}(jnp.moveaxis({1}, 1, -1)), -1, 1)"
-    return x.ndim == n + 2 and Layer("nnx.Conv", (inputs * groups, outputs), options, weights, axes, call)
+    return x.ndim == n + 2 and Layer(
+        "nnx.Conv", (inputs * groups, outputs), options, weights, axes, call
+    )
 
 
-def _batch_norm(x: Node, mean: Any, var: Any, weight: Any = None, bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5) -> Any:
+def _batch_norm(
+    x: Node,
+    mean: Any,
+    var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
     options = {"momentum": round(1 - momentum, 12), "epsilon": eps, "affine": bool(weight)}
     weights = {"mean": mean, "var": var, "scale": weight, "bias": bias}
     return mean and bool(weight) == bool(bias) and Layer("BatchNorm", mean.shape, options, weights)
@@ -105,11 +132,15 @@ def use_layers(graph: Graph, settings: Settings) -> None:
         if len(nodes) == 1 and nodes[0].scope.owner is scope and (layer := _as_layer(nodes[0])):
             own = {x for x in layer.weights.values() if x}
             path = next(iter(own)).path.rpartition(".")[0]
-            if own == held[path] and all(len(one) == 1 for one in by_path[path]) and _may_train(graph, layer, path):
+            if (
+                own == held[path]
+                and all(len(one) == 1 for one in by_path[path])
+                and _may_train(graph, layer, path)
+            ):
                 member = members.setdefault(path, _member(path, layer, nodes[0]))
                 if (member.value.kind, member.value.options) == (layer.kind, layer.options):
                     nodes[0].become("call", member, nodes[0].args[0], template=layer.call)
-                    scope.kind = "inline"
+                    scope.kind = "hidden"
     _read_through(graph, members)
     for node in [x for x in graph.nodes if x.op == "batch_norm"]:
         if isinstance(graph.module.get_submodule(node.scope.path), nn.modules.batchnorm._NormBase):
@@ -147,7 +178,9 @@ def _member(path: str, layer: Layer, user: Node) -> Node:
 
 def _read_through(graph: Graph, members: dict[str, Node]) -> None:
     """Any other use of a layer's weight, such as a tied head's."""
-    homes = {x: (one, name) for one in members.values() for name, x in one.value.weights.items() if x}
+    homes = {
+        x: (one, name) for one in members.values() for name, x in one.value.weights.items() if x
+    }
     nodes = []
     for node in graph.nodes:
         weight = node.args[1] if node.op == "linear" and len(node.args) > 1 else None
@@ -160,7 +193,7 @@ def _read_through(graph: Graph, members: dict[str, Node]) -> None:
             axes = member.value.axes if name == "kernel" else ()
             turn = "" if not axes else ".T" if len(axes) == 2 else f".transpose{axes}"
             read = Node("text", (member,), {}, weight.value, node.scope, node.place, loop=node.loop)
-            read.template = f"{{0}}.{name}[...]{turn}"
+            read.template, read.shapes = f"{{0}}.{name}[...]{turn}", weight.shapes
             node.swap(weight, read)
             nodes.append(read)
         nodes.append(node)
@@ -174,10 +207,19 @@ def _add_dropout_and_attention(graph: Graph, settings: Settings) -> None:
         scope, options = node.scope.owner, node.kwargs
         if node.op == "attention":
             name, layer = "attend", _attention(node)
-            layer.options["window"], = settings.child(scope.path).of("", options["window"]) if options["window"] else [None]
-            layer.options = {k: x for k, x in layer.options.items() if x is not None or k == "window"}
+            (layer.options["window"],) = (
+                settings.child(scope.path).of("", options["window"])
+                if options["window"]
+                else [None]
+            )
+            layer.options = {
+                k: x for k, x in layer.options.items() if x is not None or k == "window"
+            }
         elif node.op in ("dropout", "dropout1d", "dropout2d"):
-            rate, shared = node.argument(1, "p"), {"dropout": 0, "dropout1d": 1, "dropout2d": 2}[node.op]
+            rate, shared = (
+                node.argument(1, "p"),
+                {"dropout": 0, "dropout1d": 1, "dropout2d": 2}[node.op],
+            )
             if not is_number(rate):
                 raise Refusal("a rate of dropout that changes", node)
             axes = {"broadcast_dims": tuple(range(node.ndim - shared, node.ndim))} if shared else {}
@@ -187,13 +229,18 @@ def _add_dropout_and_attention(graph: Graph, settings: Settings) -> None:
             continue
         owner = graph.module.get_submodule(scope.path)
         if isinstance(owner, nn.modules.dropout._DropoutNd) and scope.parent:
-            scope.kind, path = "inline", scope.path
+            scope.kind, path = "hidden", scope.path
             parent, _, name = path.rpartition(".")
             _name_numbers(layer, settings.child(parent), name)
         else:
             taken = [x.path for key, x in members.items() if key[0] == scope.path]
             names = (joined(scope.path, name + f"_{n}" * (n > 1)) for n in range(1, 99))
-            is_free = lambda x: x not in taken and not isinstance(getattr(owner, x.rpartition(".")[2], None), nn.Module | nn.Parameter)  # noqa: B023, E731
+            is_free = lambda x: (
+                x not in taken
+                and not isinstance(
+                    getattr(owner, x.rpartition(".")[2], None), nn.Module | nn.Parameter
+                )
+            )
             path = next(filter(is_free, names))
         member = members.setdefault((scope.path, repr(layer)), _member(path, layer, node))
         node.become("call", member, *node.args, template="{0}({rest})")
@@ -202,7 +249,8 @@ def _add_dropout_and_attention(graph: Graph, settings: Settings) -> None:
 def _attention(node: Node) -> Layer:
     q, _, v, *mask = node.args
     options = {name: node.kwargs[name] for name in ("is_causal", "window", "scale")}
-    if mask or node.kwargs["dropout"] or q.shape[-1] != v.shape[-1]:
+    options |= {"cap": cap} if (cap := node.kwargs.get("cap")) else {}
+    if mask or cap or node.kwargs["dropout"] or q.shape[-1] != v.shape[-1]:
         rate = node.kwargs["dropout"]
         rate = named("attention_dropout", rate) if type(rate) is float and rate else rate
         return Layer("MaskedAttention", (), options | {"dropout": rate})

@@ -32,4 +32,5 @@ def choose_scopes(graph: Graph) -> None:
             is_repeated = calls[scope.parent.owner, scope.name] > 1 and own[scope] > 2
             is_kept = (is_repeated or own[scope] >= LONG) and scope not in with_modules
             is_kept &= not any(x.op == "member" for x in held)
-        scope.kind = scope.kind if is_kept else "inline"
+        if not (is_kept or scope.is_merged):
+            scope.kind = "hidden" if scope.kind == "module" else "inline"

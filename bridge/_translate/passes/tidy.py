@@ -24,13 +24,26 @@ def drop_identities(graph: Graph) -> None:
             parts = [x for x in first if not all(0 in shape for shape in x.shapes)] or first
             node.args = (parts, *node.args[1:])
             return parts[0] if len(parts) == 1 and _alike(node, parts[0]) else None
+        if node.op == "item" and first.op in ("split", "tensor_split", "chunk"):
+            return first.args[0] if _alike(node, first.args[0]) else None
+        if (
+            node.op == "and"
+            and is_op(first, "ones")
+            and not first.ndim
+            and _alike(node, node.args[1])
+        ):
+            return node.args[1]
         if node.op in ("add", "mul") and is_number(first):
             node.args = (first := node.args[1], node.args[0])
         if type(first) is not Node or not (first.is_tensor and node.is_tensor):
             return None
         if node.op == "reshape" and first.op == "reshape" and len(users[first]) == 1:
             node.args = (first := first.args[0], *node.args[1:])
-        if is_op(first, "transpose") and node.op == "transpose" and swapped_axes(node) == swapped_axes(first):
+        if (
+            is_op(first, "transpose")
+            and node.op == "transpose"
+            and swapped_axes(node) == swapped_axes(first)
+        ):
             return first.args[0]
         return first if _alike(node, first) and _keeps_values(node) else None
 
@@ -66,8 +79,20 @@ def _is_always(x: Any, value: int) -> bool:
 
 def _of_sizes(node: Node) -> Any:
     sign = node.template.partition(" ")[2].partition(" ")[0]
-    for kept, other in (node.args, node.args[::-1])[: 1 + (sign in "+*")] if sign in OF_SIZES else ():
-        if type(other) is not Node and other == OF_SIZES[sign] and type(kept.value) is type(node.value):
+    if (
+        sign == "-"
+        and node.is_static
+        and all(type(x) is Node and not x.is_static for x in node.args)
+    ):
+        return node.value
+    for kept, other in (
+        (node.args, node.args[::-1])[: 1 + (sign in "+*")] if sign in OF_SIZES else ()
+    ):
+        if (
+            type(other) is not Node
+            and other == OF_SIZES[sign]
+            and type(getattr(kept, "value", kept)) is type(node.value)
+        ):
             return kept
     return None
 
@@ -82,7 +107,7 @@ def merge_repeats(graph: Graph) -> None:
         what: Any = node.op, node.template, repr((node.args, node.kwargs)), repr(node.value)
         if node.op in ("size", "number") and not node.is_static and not node.loop:
             what = node.shapes, type(node.value)
-        elif node.is_tensor and (node.is_data or not node.operands) and node.op != "getitem":
+        elif node.is_tensor and (node.is_data or not node.operands):
             return None
         first = seen.setdefault((node.scope.written, node.loop, what), node)
         return None if first is node else first
@@ -95,25 +120,36 @@ def free_shapes(graph: Graph) -> None:
     roots = [*graph.outputs, *(node for node in graph.nodes if node.op == "guard")]
     while True:
         needed = ancestors(roots, lambda x: x.op == "size")
-        if all(x.args[0] in needed for x in needed if x.op == "size") or not _read_elsewhere(graph, needed):
+        if all(x.args[0] in needed for x in needed if x.op == "size") or not _read_elsewhere(
+            graph, needed
+        ):
             return
 
 
 def _read_elsewhere(graph: Graph, needed: set[Node]) -> bool:
     at_hand: dict[Any, list[Node]] = {}
     for node in graph.nodes:
-        at_hand.setdefault(node.scope.written, []).extend(x for x in (*node.operands, node) if node in needed and node.op != "size")
+        at_hand.setdefault(node.scope.written, []).extend(
+            x for x in (*node.operands, node) if node in needed and node.op != "size"
+        )
     order = {node: place for place, node in enumerate(graph.nodes)}
     changed = []
 
     def change(node: Node) -> Any:
-        if node.op != "size" or node not in needed or node.args[0] in needed or node.args[0].op == "input":
+        if (
+            node.op != "size"
+            or node not in needed
+            or node.args[0] in needed
+            or node.args[0].op == "input"
+        ):
             return None
         if node.is_static:
             changed.append(node)
             return node.value
         for x in (*at_hand[node.scope.written], *graph.inputs):
-            is_ready = x.is_tensor and order.get(x, -1) < order[node] and x.loop in (None, node.loop)
+            is_ready = (
+                x.is_tensor and order.get(x, -1) < order[node] and x.loop in (None, node.loop)
+            )
             for axis in range(x.ndim) if is_ready else ():
                 if tuple(shape[axis] for shape in x.shapes) == node.shapes:
                     changed.append(node)

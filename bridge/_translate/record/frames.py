@@ -29,6 +29,7 @@ class Frames:
 
     @property
     def has_own_backward(self) -> bool:
+        self.here()
         return any(frame.f_code is OWN_BACKWARD for frame, *_ in self._stack)
 
     def here(self) -> tuple[Scope, str]:
@@ -57,7 +58,9 @@ class Frames:
         path = self._paths.get(own) if isinstance(own, nn.Module) else None
         if code is MODULE_CALL:
             is_new = path and path != parent.path
-            return Scope("module", type(own).__name__, path or "", parent) if is_new else parent, False
+            return Scope(
+                "module", type(own).__name__, path or "", parent
+            ) if is_new else parent, False
         is_forward = code.co_name == "forward" and path == parent.owner.path
         if code.co_name.startswith("<") or (code.co_filename.startswith(TORCH) and not is_forward):
             return parent, False

@@ -42,7 +42,14 @@ def _roll(graph: Graph, done: Node) -> None:
             return type(x)(map(after, x))
         if isinstance(x, dict):
             return {key: after(one) for key, one in x.items()}
-        return mapped(lambda one: {len(turns) - 1: last}[place[one][0]][place[one][1]] if type(one) is Node and one in place else one, x)
+        return mapped(
+            lambda one: (
+                {len(turns) - 1: last}[place[one][0]][place[one][1]]
+                if type(one) is Node and one in place
+                else one
+            ),
+            x,
+        )
 
     rest = Graph(graph.module, [], nodes[starts[-1] + 1 :], graph.output)
     try:
@@ -79,12 +86,16 @@ def _roll(graph: Graph, done: Node) -> None:
 def _item(end: Node, like: Node, is_list: bool = False) -> Node:
     item = Node("item", (), {}, like.value, end.scope, end.place, lambda x, n: x[n], is_data=True)
     item.learns = like.learns
-    item.names = {scope: [f"{x}s" if is_list else x for x in names] for scope, names in like.names.items()}
+    item.names = {
+        scope: [f"{x}s" if is_list else x for x in names] for scope, names in like.names.items()
+    }
     item.value = [like.value] if is_list else like.value
     return item
 
 
-def _handed_on(turns: list[list[Node]]) -> dict[tuple[int, str], tuple[Any, dict[Node, set[int]]]] | None:
+def _handed_on(
+    turns: list[list[Node]],
+) -> dict[tuple[int, str], tuple[Any, dict[Node, set[int]]]] | None:
     """For each value that a turn takes from the one before: what the first takes, and where.
 
     None if the turns differ in any other way.
@@ -105,5 +116,7 @@ def _handed_on(turns: list[list[Node]]) -> dict[tuple[int, str], tuple[Any, dict
                 if sources.setdefault((model, position), at) != at or (at is None and not is_same):
                     return None
                 if at is not None:
-                    handed.setdefault((at, repr(y)), (y, {}))[1].setdefault(model, set()).add(position)
+                    handed.setdefault((at, repr(y)), (y, {}))[1].setdefault(model, set()).add(
+                        position
+                    )
     return handed

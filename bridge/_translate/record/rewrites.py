@@ -77,6 +77,17 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Any:
     return NotImplemented if training and p > 0 else x
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *more: Any, **options: Any
+) -> Any:
+    """Without an axis for the heads, it gets one."""
+    if query.ndim != 3:
+        return NotImplemented
+    mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
+    heads = (x[:, None] for x in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*heads, mask, *more, **options)[:, 0]
+
+
 def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     start = start + x.shape[dim] if start < 0 else start
     return x[(slice(None),) * (dim % x.ndim) + (slice(start, start + length),)]
@@ -87,7 +98,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "nelement": lambda x: math.prod(x.shape),
     "len": lambda x: int(x.shape[0]),
     "type_as": lambda x, other: x.to(other.dtype),
-    "to": lambda x, *args, **_: x.to(args[0].dtype) if args and torch.is_tensor(args[0]) else NotImplemented,
+    "to": lambda x, *args, **_: (
+        x.to(args[0].dtype) if args and torch.is_tensor(args[0]) else NotImplemented
+    ),
     "expand_as": lambda x, other: x.expand(other.shape),
     "view_as": lambda x, other: x.view(other.shape),
     "reshape_as": lambda x, other: x.reshape(other.shape),
@@ -100,6 +113,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "t": lambda x: x.T,
     "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
     "narrow": _narrow,
+    "scaled_dot_product_attention": _attention,
     "squeeze": _squeeze,
     "dropout": _dropout,
     "dropout1d": _dropout,

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -24,19 +24,18 @@ from minillm_jax._base.user_code import failing_as
 
 Call = dict[str, Any]
 """The module's arguments by name, with tensors for the arrays."""
+Mode = Literal["exporting", "compiling", "eager"]
+"""What the module is told of its call. Libraries avoid branches on data in the first two."""
 
 
-def record(module: nn.Module, call: Call, exporting: bool) -> Graph:
-    """The graph of train() mode if that only adds dropout, and otherwise that of eval() mode.
-
-    Libraries avoid branches on data when they are told that they are being compiled or exported.
-    """
-    graph = _record(module, call, exporting, training=False)
+def record(module: nn.Module, call: Call, mode: Mode) -> Graph:
+    """The graph of train() mode if that only adds dropout, and otherwise that of eval() mode."""
+    graph = _record(module, call, mode, training=False)
     for node in graph.nodes:
         if node.op.startswith("dropout") or _attention_dropout(node):
             raise Refusal("dropout that stays on in eval() mode", node)
     try:
-        trained = _record(module, call, exporting, training=True)
+        trained = _record(module, call, mode, training=True)
     except Refusal as refusal:
         return replace(graph, untrainable=refusal.node.where)
     except InputError:
@@ -56,7 +55,9 @@ def called(module: nn.Module, call: Call) -> Any:
     by_place = [name for name in call if name.startswith("input ")]
     named_ones = {name: x for name, x in call.items() if name not in by_place}
     if hasattr(config_of(module), "use_cache") or "use_cache" in parameters:
-        takes_it = "use_cache" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        takes_it = "use_cache" in parameters or any(
+            x.kind is x.VAR_KEYWORD for x in parameters.values()
+        )
         named_ones = ({"use_cache": False} if takes_it else {}) | named_ones
     leading = [named_ones.pop(name) for name in parameters if by_place and name in named_ones]
     output = module(*leading, *(call[name] for name in by_place), **named_ones)
@@ -75,22 +76,27 @@ def _tensors(output: Any) -> Any:
     return output if isinstance(output, Tensor) else None
 
 
-def _record(module: nn.Module, call: Call, exporting: bool, training: bool) -> Graph:
+def _record(module: nn.Module, call: Call, mode: Mode, training: bool) -> Graph:
     with contextlib.ExitStack() as stack:
 
         def enter(names: dict[str, Any]) -> None:
             for name, stand_in in STAND_INS.items():
                 own = math if name == "math" else getattr(builtins, name)
                 if names.get(name, None if name == "math" else own) is own:
-                    stack.callback(*((names.__setitem__, name, own) if name in names else (names.pop, name)))
+                    stack.callback(
+                        *((names.__setitem__, name, own) if name in names else (names.pop, name))
+                    )
                     names[name] = stand_in
 
-        tracer, call = Tracer(module, enter), {k: x.clone() if torch.is_tensor(x) else x for k, x in call.items()}
+        tracer, call = (
+            Tracer(module, enter),
+            {k: x.clone() if torch.is_tensor(x) else x for k, x in call.items()},
+        )
         inputs = [tracer.input(name, x) for name, x in call.items() if isinstance(x, Tensor)]
         stack.enter_context(_lent(module, training))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(mock.patch("torch.compiler._is_compiling_flag", True))
-        stack.enter_context(mock.patch("torch.compiler._is_exporting_flag", exporting))
+        stack.enter_context(mock.patch("torch.compiler._is_compiling_flag", mode != "eager"))
+        stack.enter_context(mock.patch("torch.compiler._is_exporting_flag", mode == "exporting"))
         for part in module.modules():
             forward = inspect.unwrap(type(part).forward)
             if not forward.__module__.startswith("torch."):
@@ -130,7 +136,9 @@ def _lent(module: nn.Module, training: bool) -> Iterator[None]:
                 if is_number(x):
                     vars(part)[name] = settings.child(path).attribute(name, plain(x))
         for config in configs:
-            config.update({name: named(name, plain(x)) for name, x in config.items() if is_number(x)})
+            config.update(
+                {name: named(name, plain(x)) for name, x in config.items() if is_number(x)}
+            )
         yield
     finally:
         for table, old in zip(tables, before, strict=True):
@@ -153,7 +161,9 @@ def _forms(graph: Graph, forms: dict[Any, int]) -> dict[Node, int]:
         args, kwargs = node.args, {k: x for k, x in node.kwargs.items() if k != "dropout_p"}
         if node.op == "scaled_dot_product_attention":
             args = args[:4] + args[5:]
-        parts = (f"#{found[x]}" if type(x) is Node else repr(plain(x)) for x in leaves((args, kwargs)))
+        parts = (
+            f"#{found[x]}" if type(x) is Node else repr(plain(x)) for x in leaves((args, kwargs))
+        )
         if node.op.startswith("dropout") or node.op == "clone":
             found[node] = found[node.args[0]]
         else:

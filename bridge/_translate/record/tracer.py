@@ -60,7 +60,11 @@ class Tracer(TorchFunctionMode):
                     return result
         if op in ("shape", "size"):
             shape = torch.Size([self._size(args[0], axis) for axis in range(args[0].ndim)])
-            return shape[value_of(axis)] if (axis := kwargs.get("dim", [*args, None][1])) is not None else shape
+            return (
+                shape[value_of(axis)]
+                if (axis := kwargs.get("dim", [*args, None][1])) is not None
+                else shape
+            )
         if op in READS:
             return self._read(func, args, given)
         if op not in RULES and op not in WHOLE and inspect.isfunction(func):
@@ -93,7 +97,10 @@ class Tracer(TorchFunctionMode):
         if bound.version != x._version:
             if not (bound.view and bound.base is not None):
                 self._refuse("a write through a view that cannot be followed back")
-            bound.node, bound.version = self._again(bound.view, self.node_of(bound.base)), x._version
+            bound.node, bound.version = (
+                self._again(bound.view, self.node_of(bound.base)),
+                x._version,
+            )
         return bound.node
 
     def _call(self, op: str, in_place: bool, func: Any, args: Any, kwargs: Any, given: Any) -> Any:
@@ -104,6 +111,10 @@ class Tracer(TorchFunctionMode):
         operands, options = mapped(self.node_of, (args, kwargs))
         if in_place and self._root(args[0]).op in HELD:
             self._refuse(f"a call that changes the module's own {self._root(args[0]).path}")
+        if not options.keys() & {"input", "other"} and _counts_data(op, operands):
+            self._refuse(
+                f"{'a mask as an index' if op == 'getitem' else op}, whose shape depends on data"
+            )
         if op == "batch_norm" and kwargs.get("training") and args[1] is not None:
             self._refuse("running statistics that are not those of an nn.BatchNorm")
         real = mapped(value_of, (args, given))
@@ -196,7 +207,9 @@ class Tracer(TorchFunctionMode):
 
     def _held(self, tensor: Tensor) -> _Bound:
         is_parameter = isinstance(tensor, nn.Parameter) and tensor in self._stored
-        if (tensor.requires_grad and not is_parameter) or torch._C._functorch.is_batchedtensor(tensor):
+        if (tensor.requires_grad and not is_parameter) or torch._C._functorch.is_batchedtensor(
+            tensor
+        ):
             self._refuse("a tensor from code that cannot be traced, such as TorchScript or vmap")
         op = "weight" if tensor in self._stored and tensor.is_floating_point() else "table"
         node = Node(op, (), {}, tensor, *self.frames.here(), path=self._paths.get(id(tensor), ""))
@@ -222,6 +235,14 @@ class Tracer(TorchFunctionMode):
     def _refuse(self, what: str) -> NoReturn:
         self.refusal = self.refusal or Refusal(what, Node("", (), {}, None, *self.frames.here()))
         raise self.refusal
+
+
+def _counts_data(op: str, operands: Any) -> bool:
+    given = [x for x in leaves(operands) if type(x) is Node and x.is_data and x.is_tensor]
+    if op == "getitem":
+        return any(x.dtype == torch.bool and x is not operands[0] for x in given)
+    is_counting = op in ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select")
+    return bool(given) and (is_counting or (op == "where" and len(operands) == 1))
 
 
 def _blank(x: Any) -> Any:

@@ -43,7 +43,9 @@ class Domain:
         self._graph, self._cache, self._replays = graph, dict[str, Any](), dict[Shapes, Replay]()
         self.traced: Shapes = tuple(x.shape for x in graph.inputs)
         if failed := self.at(self.traced).failed:
-            raise Refusal(f"{failed.op}, whose shape depends on data", failed)
+            raise Refusal(
+                f"{failed.op}, whose shape cannot be told from those of its arguments", failed
+            )
         self.axes = [*self._axes()]
         for axis in self.axes:
             self._explore(axis)
@@ -59,6 +61,18 @@ class Domain:
                     self.pinned.append(guard)
                 elif probe.shapes not in self.crossings[branch_of(guard)]:
                     self.crossings[branch_of(guard)].append(probe.shapes)
+
+    @property
+    def restrictions(self) -> int:
+        """How many places use a size in a way that holds for the traced one alone."""
+        broken = (x for replay in self._replays.values() for x in replay.broken)
+        return len(
+            {
+                x.place
+                for x in broken
+                if not x.args[3] and (x in self.pinned or is_op(x.args[0], "count"))
+            }
+        )
 
     def at(self, shapes: Shapes) -> Replay:
         if shapes not in self._replays:
@@ -82,7 +96,9 @@ class Domain:
             sizes = [x.shapes if type(x) is Node else (x,) for x in node.args[:2]]
             # Some size between the probed ones may be the very one that it singles out.
             may_meet = node.args[2] == "ne" and max(map(min, sizes)) <= min(map(max, sizes))
-            return node in self.pinned or (may_meet and min(len({*x}) for x in sizes) == 1 < max(len({*x}) for x in sizes))
+            return node in self.pinned or (
+                may_meet and min(len({*x}) for x in sizes) == 1 < max(len({*x}) for x in sizes)
+            )
 
         graph, self._graph = self._graph, self._graph.copy()  # The passes will change it.
         graph.nodes = [x for x in graph.nodes if not is_op(x, "guard", "assume") or is_needed(x)]
@@ -151,7 +167,11 @@ class Domain:
         """The numbers at which something may change."""
         nodes, traced = self._graph.nodes, self.at(self.traced)
         guards = [node for node in nodes if node.op == "guard" and node.args[3]]
-        doubled = [self.at(x.set_in(self.traced, 2 * x.traced)) for x in self.axes if (x.places[0][1] == 0) == only_guards]
+        doubled = [
+            self.at(x.set_in(self.traced, 2 * x.traced))
+            for x in self.axes
+            if (x.places[0][1] == 0) == only_guards
+        ]
 
         def varies(x: Any) -> bool:
             return type(x) is Node and any(one.size_of(x) != traced.size_of(x) for one in doubled)
@@ -160,10 +180,21 @@ class Domain:
         found = {x.value for node in moving for x in node.operands if not varies(x)}
         found |= integers(ancestors(moving, lambda x: x.op == "size"))
         for node in () if only_guards else nodes:
-            if not node.is_data and node.op not in ("guard", "size") and any(map(varies, (node, *node.operands))):
+            if (
+                not node.is_data
+                and node.op not in ("guard", "size")
+                and any(map(varies, (node, *node.operands)))
+            ):
                 found |= integers([node])
-            if node.op in ("getitem", "embedding", "index_select") and any(map(varies, node.operands)):
-                tables = [x for x in node.operands if x.op in HELD and not any(y.is_data and y.op not in HELD for y in node.operands)]
+            if node.op in ("getitem", "embedding", "index_select") and any(
+                map(varies, node.operands)
+            ):
+                tables = [
+                    x
+                    for x in node.operands
+                    if x.op in HELD
+                    and not any(y.is_data and y.op not in HELD for y in node.operands)
+                ]
                 found |= {size for x in tables for size in sorted(x.shape)[-1:] + [*x.shape[:1]]}
         return {int(x) for x in found if x > 3}
 

@@ -15,8 +15,6 @@ MOST_ELEMENTS, MOST_TURNS = 2**27, 4096
 LOOP = ("index", "carry", "end")
 
 
-
-
 class Known:
     """A tensor's shape and dtype. As a leaf, it is not taken apart as a tuple would be."""
 
@@ -40,8 +38,14 @@ def can_scan(index: Node, graph: Graph) -> bool:
     pairs = zip(end.args[1], end.args[2], strict=True)
     return (
         all(map(only_picks, graph.nodes))
-        and all(type(x := carry.args[0]) is Node and x.is_tensor and x.shape == last.shape for carry, last in pairs)
-        and not any(is_op(x, "dropout", "batch_norm", "index", "attention", "scaled_dot_product_attention") for x in body)
+        and all(
+            type(x := carry.args[0]) is Node and x.is_tensor and x.shape == last.shape
+            for carry, last in pairs
+        )
+        and not any(
+            is_op(x, "dropout", "batch_norm", "index", "attention", "scaled_dot_product_attention")
+            for x in body
+        )
     )
 
 
@@ -59,7 +63,13 @@ class Replay:
 
     def size_of(self, node: Node) -> Any:
         value = self.values.get(node)
-        return value.shape if type(value) is Known else repr(value) if isinstance(value, tuple | list) else value
+        return (
+            value.shape
+            if type(value) is Known
+            else repr(value)
+            if isinstance(value, tuple | list)
+            else value
+        )
 
     def real(self, node: Node) -> Any:
         """The values of one that depends on shapes alone. Raises LookupError if out of reach."""
@@ -67,7 +77,11 @@ class Replay:
         made: dict[Node, Any] = {}
         for x in sorted(needed, key=lambda one: one.number):
             value = self.values[x]
-            if x.op in LOOP or (type(value) is Known and not x.is_data and torch.Size(value.shape).numel() > MOST_ELEMENTS):
+            if x.op in LOOP or (
+                type(value) is Known
+                and not x.is_data
+                and torch.Size(value.shape).numel() > MOST_ELEMENTS
+            ):
                 raise LookupError
             if x.is_data and x.is_tensor:  # Only its shape is asked for.
                 made[x] = torch.zeros((), dtype=x.dtype).expand(value.shape)
@@ -138,7 +152,12 @@ class Replay:
             table, index = node.args[0], next(leaves(node.args[1]), None)
         else:
             return
-        if type(index) is Node and index.is_tensor and not index.is_data and not index.dtype.is_floating_point:
+        if (
+            type(index) is Node
+            and index.is_tensor
+            and not index.is_data
+            and not index.dtype.is_floating_point
+        ):
             is_small = torch.Size(self.values[index].shape).numel() < 2**22
             if is_small and table.op in HELD and self.real(index).max() >= table.shape[0]:
                 self.failed = node
@@ -161,7 +180,9 @@ def _outcome(node: Node, args: Any, kwargs: Any) -> Any:
         return Known((args[0].shape[0], args[1].shape[-1]), node.dtype)
     if node.op in ("stack", "cat") and len(args[0]) > 64 and len({*map(id, args[0])}) == 1:
         one, two = (_outcome(node, (args[0][:n], *args[1:]), kwargs).shape for n in (1, 2))
-        return Known((a + (b - a) * (len(args[0]) - 1) for a, b in zip(one, two, strict=True)), node.dtype)
+        return Known(
+            (a + (b - a) * (len(args[0]) - 1) for a, b in zip(one, two, strict=True)), node.dtype
+        )
     try:
         return run("meta")
     except NotImplementedError:

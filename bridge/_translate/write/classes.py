@@ -4,6 +4,7 @@ import ast
 import collections
 import copy
 import re
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from bridge._translate.passes.layers import is_trained
 from bridge._translate.passes.tables import formula, values_of
 from bridge._translate.settings import Settings
 from bridge._translate.write.parts import Part, Parts
-from bridge._translate.write.repeats import expression, is_named
+from bridge._translate.write.repeats import evaluated, expression, is_named
 
 Hole = Callable[[list[Any], str], ast.expr]
 
@@ -33,12 +34,16 @@ class Classes:
         self.root = self._made[parts.root]
 
     def _define(self, group: list[Part], is_root: bool) -> None:
-        first, arguments = group[0], dict[tuple[str, ...], str]()
+        first, arguments = group[0], dict[tuple[str, ...], tuple[str, list[str]]]()
         members = {"deterministic": "False"} if is_root and self._graph.untrainable else {}
 
         def argument(values: list[Any], hint: str) -> ast.expr:
-            taken = {*arguments.values(), *map(str, first.keys.values())} - {hint} | {*arguments.values()}
-            return ast.Name(arguments.setdefault((*map(ast.unparse, values),), identifier(hint, taken)))
+            if (key := tuple(map(_meaning, values))) not in arguments:
+                arguments[key] = (
+                    identifier(hint, [name for name, _ in arguments.values()]),
+                    [*map(ast.unparse, values)],
+                )
+            return ast.Name(arguments[key][0])
 
         def attribute(values: list[Any], hint: str) -> ast.expr:
             given = ast.unparse(argument(values, hint))
@@ -52,23 +57,30 @@ class Classes:
         methods = []
         for place, name in enumerate(first.methods.values()):
             trees = [ast.parse([*part.methods][place]) for part in group]
-            methods.append(ast.unparse(_unified(trees, "value", attribute)).replace("def _(", f"def {name}(", 1))
+            methods.append(
+                ast.unparse(_unified(trees, "value", attribute)).replace(
+                    "def _(", f"def {name}(", 1
+                )
+            )
         draws = any("rngs" in re.findall(r"\w+", text) for text in members.values())
-        parameters = [f"{name}: {_annotation(values)}" for values, name in arguments.items()]
+        parameters = [f"{name}: {_annotation(values)}" for name, values in arguments.values()]
         head = f"def __init__({', '.join(['self', *parameters, *['rngs: nnx.Rngs'] * draws])}) -> None:"
         init = "\n    ".join([head, *(f"self.{key} = {text}" for key, text in members.items())])
-        name = self._name(type(first.module), {*members})
+        name = self._name(type(first.module), {*map(str, first.keys.values())})
         body = "\n\n".join([init] * bool(members) + methods).replace("\n", "\n    ")
         self.definitions.append(f"class {name}(nnx.Module):\n    {body}")
         for place, part in enumerate(group):
-            given = [f"{key}={values[place]}" for values, key in arguments.items()]
+            given = [f"{key}={values[place]}" for key, values in arguments.values()]
             self._made[part] = f"{name}({', '.join(given + ['rngs=rngs'] * draws)})"
 
     def _name(self, kind: type, members: set[str]) -> str:
-        """A second class for one of PyTorch's is named after what it has besides."""
-        more = sorted(members - self._first_members.setdefault(kind, members))
+        """A second class for one of PyTorch's is named after what it has or lacks."""
+        first = self._first_members.setdefault(kind, members)
+        more = [f"With_{x}" for x in sorted(members - first)] + [
+            f"Without_{x}" for x in sorted(first - members)
+        ]
         name = identifier(kind.__name__)
-        name += f"With{more[0].title().replace('_', '')}" if more else ""
+        name += more[0].title().replace("_", "") if more else ""
         numbered = (name + str(n) * (n > 1) for n in range(1, len(self._taken) + 2))
         self._taken.add(name := next(x for x in numbered if x not in self._taken))
         return name
@@ -95,13 +107,15 @@ class Classes:
             return f"nnx.Variable({formula(values_of(weight), most_listed=1) or flat})"
         if weight.value.squeeze().ndim < 2 or "bias" in name:
             return f"nnx.Param({flat})"
-        return f"nnx.Param(0.02 * jax.random.normal(rngs.params(), {tuple(sizes)}))"
+        return f"nnx.Param(0.02 * rngs.params.normal({tuple(sizes)}))"
 
 
 def _layer(member: Node) -> str:
     layer = member.value
     given = [*map(repr, layer.sizes), *(f"{key}={x!r}" for key, x in layer.options.items())]
-    return f"{layer.kind}({', '.join(given + ['rngs=rngs'] * (layer.kind != 'DotProductAttention'))})"
+    return (
+        f"{layer.kind}({', '.join(given + ['rngs=rngs'] * (layer.kind != 'DotProductAttention'))})"
+    )
 
 
 def _height(part: Part | Node) -> int:
@@ -112,6 +126,16 @@ def _is_numeric(tree: ast.AST) -> bool:
     if isinstance(tree, ast.BinOp | ast.UnaryOp):
         return all(_is_numeric(x) for x in ast.iter_child_nodes(tree) if isinstance(x, ast.expr))
     return is_named(tree) or (isinstance(tree, ast.Constant) and type(tree.value) in (int, float))
+
+
+def _meaning(tree: ast.AST) -> str:
+    """Its text without the names of its numbers."""
+
+    class Unnamed(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            return ast.Constant(evaluated(node)) if _is_numeric(node) else self.generic_visit(node)
+
+    return ast.dump(Unnamed().visit(copy.deepcopy(tree)))
 
 
 def _skeleton(method: str) -> str:
@@ -127,14 +151,19 @@ def _skeleton(method: str) -> str:
 def _unified(trees: list[Any], hint: str, hole: Hole) -> Any:
     """What they have in common, with a hole wherever they differ."""
     first = trees[0]
-    if len({*map(ast.dump, trees)}) == 1:
-        return first
+    if len({*map(_meaning, trees)}) == 1:
+        return max(trees, key=lambda tree: ast.dump(tree).count("'named'"))
     if isinstance(first, ast.keyword):
         return ast.keyword(first.arg, _unified([x.value for x in trees], f"={first.arg}", hole))
     if len({*map(_outline, trees)}) > 1 or any(map(_is_numeric, trees)):
-        names = [x.args[0].value for tree in trees for x in ast.walk(tree) if is_named(x) and _is_numeric(tree)]
+        names = [
+            x.args[0].value
+            for tree in trees
+            for x in ast.walk(tree)
+            if is_named(x) and _is_numeric(tree)
+        ]
         usual = f"{hint}_size" if _is_numeric(first) and hint != "value" else hint
-        return hole(trees, hint[1:] if hint.startswith("=") else (names or [usual])[0])
+        return hole(trees, hint[1:] if hint.startswith("=") else statistics.mode(names or [usual]))
     made = copy.copy(first)
     for name, value in ast.iter_fields(first):
         each = [getattr(tree, name) for tree in trees]
@@ -150,21 +179,46 @@ def _outline(tree: Any) -> str:
     if isinstance(tree, ast.Call):
         is_list = ast.unparse(tree.func) == "nnx.List"
         inner = len(tree.args[0].args[1].elts) if is_list else len(tree.args)  # type: ignore[attr-defined]
-        called = ast.unparse(tree.func) if isinstance(tree.func, ast.Name) or re.fullmatch(r"(nnx|jnp)\.\w+", ast.unparse(tree.func)) else ""
+        called = (
+            ast.unparse(tree.func)
+            if isinstance(tree.func, ast.Name)
+            or re.fullmatch(r"(nnx|jnp)\.\w+", ast.unparse(tree.func))
+            else ""
+        )
         return f"{called}{inner}{[x.arg for x in tree.keywords]}"
-    fields = (len(x) if isinstance(x, list) else None if isinstance(x, ast.expr) else type(x) if isinstance(x, ast.AST) else x for _, x in ast.iter_fields(tree))
+    fields = (
+        len(x)
+        if isinstance(x, list)
+        else None
+        if isinstance(x, ast.expr)
+        else type(x)
+        if isinstance(x, ast.AST)
+        else x
+        for _, x in ast.iter_fields(tree)
+    )
     return f"{type(tree)}{[*fields]}"
 
 
-def _annotation(values: tuple[str, ...]) -> str:
+def _annotation(values: list[str]) -> str:
     def kind(tree: Any) -> str:
         if _is_numeric(tree):
-            is_float = any(isinstance(x, ast.Div) or type(getattr(x, "value", 0)) is float for x in ast.walk(tree))
+            is_float = any(
+                isinstance(x, ast.Div) or type(getattr(x, "value", 0)) is float
+                for x in ast.walk(tree)
+            )
             return "float" if is_float else "int"
         if isinstance(tree, ast.Constant):
             return "None" if tree.value is None else type(tree.value).__name__
         called = ast.unparse(tree).partition("(")[0]
-        kinds = {"": "tuple", "nnx.List": "nnx.List", "nnx.Param": "nnx.Param", "nnx.Variable": "nnx.Variable"}
-        return kinds.get(called, "nnx.Module" if re.fullmatch(r"(nnx\.)?[A-Z]\w*", called) else "jax.typing.ArrayLike")
+        kinds = {
+            "": "tuple",
+            "nnx.List": "nnx.List",
+            "nnx.Param": "nnx.Param",
+            "nnx.Variable": "nnx.Variable",
+        }
+        return kinds.get(
+            called,
+            "nnx.Module" if re.fullmatch(r"(nnx\.)?[A-Z]\w*", called) else "jax.typing.ArrayLike",
+        )
 
     return " | ".join(sorted({kind(expression(x)) for x in values}, key=lambda x: (x == "None", x)))

@@ -52,13 +52,17 @@ class Functions:
         assert isinstance(tree, ast.FunctionDef)
         start = len(self._parts.routes.get(scope.path, ())) if scope.kind == "module" else 0
         route = self._parts.routes[scope.path] if scope.kind == "module" else None
-        lengths = {attribute(at[start:]): n for at, n in self._parts.lengths.items() if at[:start] == route}
+        lengths = {
+            attribute(at[start:]): n for at, n in self._parts.lengths.items() if at[:start] == route
+        }
         tree.body = rolled(tree, lengths)
         if is_root:
             self.arguments = [*body.parameters.values()]
         called = self._keep(scope, ast.unparse(tree))
         call = f"{called}({', '.join(map(repr, body.parameters))})"
-        return Step(list(gives), call, loop=nodes[0].loop if nodes and nodes[0].loop not in inside else None)
+        return Step(
+            list(gives), call, loop=nodes[0].loop if nodes and nodes[0].loop not in inside else None
+        )
 
     def _keep(self, scope: Scope, text: str) -> str:
         """How the caller names it. The same text is kept once."""
@@ -76,20 +80,31 @@ class Functions:
         for condition, message in self._graph.conditions:
             yield Step([], condition, "check", comment(message))
         if where := self._graph.untrainable:
-            yield Step([], "not self.deterministic", "check", comment(UNTRAINABLE.format(_short(where))))
+            yield Step(
+                [], "not self.deterministic", "check", comment(UNTRAINABLE.format(_short(where)))
+            )
 
     def _step(self, node: Node) -> Step:
         if node.op == "guard":
-            words = f"At these sizes PyTorch takes a way that this file lacks ({_short(node.place)})."
+            words = (
+                f"At these sizes PyTorch takes a way that this file lacks ({_short(node.place)})."
+            )
             return Step([], text_of(node), "check", comment(words), node.loop)
         if node.op == "index":
             kind: Any = "scan" if can_scan(node, self._graph) else "for"
             return Step([node], ", ".join(map(repr, node.args)), kind, loop=node.loop)
         if node.op in ("carry", "end"):
-            return Step([node], repr(node.args[:1] if node.op == "carry" else node.args[2:]), node.op, loop=node.loop)  # type: ignore[arg-type]
+            return Step(
+                [node],
+                repr(node.args[:1] if node.op == "carry" else node.args[2:]),
+                node.op,
+                loop=node.loop,
+            )  # type: ignore[arg-type]
         if node.op == "size":
             x, axis = node.args
-            return Step([node], f"{x}.shape[{-1 if axis == x.ndim - 1 > 1 else axis}]", loop=node.loop)
+            return Step(
+                [node], f"{x}.shape[{-1 if axis == x.ndim - 1 > 1 else axis}]", loop=node.loop
+            )
         text = "{}[{}]".format(*node.args) if node.op == "item" else text_of(node)
         return Step([node], text, loop=node.loop)
 
@@ -107,7 +122,7 @@ def annotation(x: Any) -> str:
 def _child_of(scope: Scope, node: Node) -> Scope | None:
     """The call in the scope's own text that the node is part of."""
     chain = node.scope.chain()
-    return next((x for x in chain[chain.index(scope) + 1 :] if x.kind != "inline"), None)
+    return next((x for x in chain[chain.index(scope) + 1 :] if not x.is_merged), None)
 
 
 def _short(place: str) -> str:

@@ -35,7 +35,9 @@ class Part:
         yield route, self
         for name, key in self.keys.items():
             child = self.children[name]
-            yield from child.walk((*route, key)) if isinstance(child, Part) else [((*route, key), child)]
+            yield from (
+                child.walk((*route, key)) if isinstance(child, Part) else [((*route, key), child)]
+            )
 
 
 class Parts:
@@ -52,10 +54,16 @@ class Parts:
             if isinstance(part, Part):
                 order = [*part.module._parameters, *part.module._buffers, *part.module._modules]
                 places = {name: at for at, name in enumerate(order)}
-                part.children = dict(sorted(part.children.items(), key=lambda x: places.get(x[0], len(places))))
+                part.children = dict(
+                    sorted(part.children.items(), key=lambda x: places.get(x[0], len(places)))
+                )
         self.routes = {x.path: route for route, x in reversed([*self.root.walk()])}
-        self.classes = {x.path: x for _, x in self.root.walk() if isinstance(x, Part) and x.kind == "class"}
-        self.lengths = {route: len(x.children) for route, x in self.root.walk() if isinstance(x, Part)}
+        self.classes = {
+            x.path: x for _, x in self.root.walk() if isinstance(x, Part) and x.kind == "class"
+        }
+        self.lengths = {
+            route: len(x.children) for route, x in self.root.walk() if isinstance(x, Part)
+        }
 
     def reach(self, path: str, start: str) -> str:
         """Such as `self.layers[2].mlp`."""
@@ -66,7 +74,11 @@ class Parts:
         for name in filter(None, path.split(".")):
             holder = self._holder(part, name)
             if name not in holder.children:
-                module = getattr(part.module, name) if name not in part.module._modules else part.module._modules[name]
+                module = (
+                    getattr(part.module, name)
+                    if name not in part.module._modules
+                    else part.module._modules[name]
+                )
                 is_numbered = all(map(_is_number, (*module._modules, *module._parameters)))
                 is_container = type(module) in (*LISTS, *DICTS)
                 kind: Any = ("list" if is_numbered else "dict") if is_container else "class"

@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,9 +21,16 @@ def rolled(function: ast.FunctionDef, lengths: dict[str, int]) -> list[ast.stmt]
     while start < len(body):
         options = (_run(forms, numbers, start, period) for period in range(1, LONGEST_TURN))
         period, turns, strides = max(options, key=lambda x: (x[1] > 1) * x[0] * x[1])
-        loop = _loop(body[start : start + period], turns, strides, lengths, taken) if turns > 1 else None
+        loop = (
+            _loop(body[start : start + period], turns, strides, lengths, taken)
+            if turns > 1
+            else None
+        )
         done.append(loop or body[start])
         start += period * turns if loop else 1
+    match done[-2:]:
+        case [ast.Assign([ast.Name(name)], value), ast.Return(ast.Name(same))] if name == same:
+            done[-2:] = [ast.Return(value)]
     return done
 
 
@@ -45,7 +53,9 @@ def _form(statement: ast.stmt) -> str:
     return ast.dump(blank)
 
 
-def _run(forms: list[str], numbers: list[list[Any]], start: int, period: int) -> tuple[int, int, list[int]]:
+def _run(
+    forms: list[str], numbers: list[list[Any]], start: int, period: int
+) -> tuple[int, int, list[int]]:
     """How often the statements repeat, and by how much each number rises in a turn."""
 
     def of_turn(turn: int) -> list[int]:
@@ -60,10 +70,16 @@ def _run(forms: list[str], numbers: list[list[Any]], start: int, period: int) ->
     return period, turns, strides
 
 
-def _loop(turn: list[ast.stmt], turns: int, strides: list[int], lengths: dict[str, int], taken: set[str]) -> ast.stmt | None:
+def _loop(
+    turn: list[ast.stmt], turns: int, strides: list[int], lengths: dict[str, int], taken: set[str]
+) -> ast.stmt | None:
     tree = ast.Module(copy.deepcopy(turn), [])
     rising = [x for x, stride in zip(_integers(tree), strides, strict=True) if stride]
-    picks = [x for x in ast.walk(tree) if isinstance(x, ast.Subscript) and x.slice in rising and ast.unparse(x.value) in lengths]
+    picks = [
+        x
+        for x in ast.walk(tree)
+        if isinstance(x, ast.Subscript) and x.slice in rising and ast.unparse(x.value) in lengths
+    ]
     if turns < 3 and not picks:
         return None
     first, stride = min((int(x.value) for x in rising), default=0), max(strides, default=0) or 1  # type: ignore[arg-type]
@@ -71,7 +87,9 @@ def _loop(turn: list[ast.stmt], turns: int, strides: list[int], lengths: dict[st
     if stride == 1 and len(picks) == len(rising) and len({*map(ast.unparse, picks)}) == 1:
         listed = ast.unparse(picks[0].value)
         singular = listed.rpartition(".")[2].removesuffix("s")
-        name = identifier(singular if singular.isidentifier() and len(singular) > 1 else "layer", taken)
+        name = identifier(
+            singular if singular.isidentifier() and len(singular) > 1 else "layer", taken
+        )
         part = f"[{first or ''}:{stop if stop < lengths[listed] else ''}]"
         head, new = f"for {name} in {listed}{part * (part != '[:]')}", dict.fromkeys(picks, name)
     else:
@@ -91,3 +109,9 @@ def _loop(turn: list[ast.stmt], turns: int, strides: list[int], lengths: dict[st
 
 def expression(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
+
+
+def evaluated(arithmetic: ast.AST, constants: dict[str, Any] | None = None) -> Any:
+    """For text that we wrote from numbers alone."""
+    names = {"math": math, "inf": math.inf, "named": lambda _, value: value} | (constants or {})
+    return eval(ast.unparse(arithmetic), names)

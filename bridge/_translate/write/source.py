@@ -1,7 +1,9 @@
 """Puts the file together: its constants, the helpers that it uses, its functions and its classes."""
 
 import ast
+import collections
 import functools
+import itertools
 import math
 import re
 import subprocess
@@ -17,7 +19,7 @@ from bridge._translate.settings import Settings
 from bridge._translate.write.classes import Classes
 from bridge._translate.write.functions import Functions
 from bridge._translate.write.parts import Parts
-from bridge._translate.write.repeats import expression, is_named
+from bridge._translate.write.repeats import evaluated, expression, is_named
 
 IMPORTS = {
     "math": "import math",
@@ -49,11 +51,14 @@ def write_source(graph: Graph, settings: Settings) -> Source:
     name = classes.root.partition("(")[0]
     own = [text.replace("def _(", f"def {x}(", 1) for (_, text), x in functions.functions.items()]
     build = f"def build(rngs: nnx.Rngs) -> {name}:\n    return {classes.root}"
-    finishing = _Finishing(taken | {*re.findall(r"\b[A-Z_]+\b", "".join(own + classes.definitions))})
-    tree = finishing.visit(ast.parse("\n".join([*own, *classes.definitions, build])))
-    body = [*_used_helpers(tree), *map(ast.unparse, tree.body)]
+    tree = ast.parse(text := "\n".join([*own, *classes.definitions, build]))
+    finishing = _Finishing(tree, taken | {*re.findall(r"\b[A-Z_]+\b", text)})
+    finishing.visit(tree)
+    body = [*_used_helpers(tree), *map(_unparsed, tree.body)]
     constants = [f"{key} = {text}" for key, text in finishing.constants.items()]
-    words = {x.id for x in ast.walk(ast.parse("\n".join(constants + body))) if isinstance(x, ast.Name)}
+    words = {
+        x.id for x in ast.walk(ast.parse("\n".join(constants + body))) if isinstance(x, ast.Name)
+    }
     imports = [line for word, line in IMPORTS.items() if word in words or not word]
     title = f'"""{comment(name)} in Flax NNX, translated from PyTorch. `build` makes it with fresh weights."""'
     text = "\n\n".join([title, "\n".join(imports).strip(), "\n".join(constants), *body])
@@ -61,7 +66,11 @@ def write_source(graph: Graph, settings: Settings) -> Source:
 
 
 class _Finishing(ast.NodeTransformer):
-    def __init__(self, taken: set[str]) -> None:
+    def __init__(self, tree: ast.AST, taken: set[str]) -> None:
+        values = {(x.args[0].value, evaluated(x)) for x in ast.walk(tree) if is_named(x)}  # type: ignore[attr-defined]
+        counts = collections.Counter(name for name, _ in values)
+        self._vague = {name for name, count in counts.items() if count > 3}
+        """A name with many values, as `out_channels` has, makes no constant."""
         self.constants: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._names: dict[tuple[str, str], str] = {}
@@ -95,9 +104,13 @@ class _Finishing(ast.NodeTransformer):
         return expression(SPECIAL[node.value]) if is_special else node  # type: ignore[index]
 
     def _constant(self, name: str, value: ast.expr) -> ast.expr:
-        if isinstance(value, ast.Name) or "jnp" in (text := ast.unparse(value)):
+        if (
+            name in self._vague
+            or isinstance(value, ast.Name)
+            or "jnp" in (text := ast.unparse(value))
+        ):
             return value
-        number = eval(text, {"math": math} | self._values)  # Our own arithmetic on numbers.
+        number = evaluated(value, self._values)
         if (key := (name, repr(number))) not in self._names:
             wanted = name.strip("_").upper()
             wanted = f"{self._class}_{wanted}".upper() if wanted in self._taken else wanted
@@ -107,11 +120,29 @@ class _Finishing(ast.NodeTransformer):
         return ast.Name(self._names[key])
 
 
+def _unparsed(tree: ast.stmt) -> str:
+    """Without the brackets that Python puts around each tuple."""
+    text = ast.unparse(tree) + "\n"
+    for statement in ast.walk(tree):
+        if isinstance(statement, ast.Return | ast.Assign) and isinstance(
+            statement.value, ast.Tuple
+        ):
+            whole, value = ast.unparse(statement), ast.unparse(statement.value)
+            text = (
+                text.replace(f" {whole}\n", f" {whole.removesuffix(value)}{value[1:-1]}\n")
+                if statement.value.elts[1:]
+                else text
+            )
+    return text
+
+
 def _repeated(count: ast.expr, listed: ast.List) -> ast.expr:
     texts, number = [*map(ast.unparse, listed.elts)], ast.unparse(count)
     period = next(n for n in range(1, len(texts) + 1) if texts == texts[:n] * (len(texts) // n))
     if period == len(texts) and (period > 1 or number == "1"):
-        return listed
+        runs = [(text, len([*run])) for text, run in itertools.groupby(texts)]
+        each = (f"*({text} for _ in range({n}))" if n > 1 else text for text, n in runs)
+        return expression(f"[{', '.join(each)}]")
     if period == 1:
         return expression(f"[{texts[0]} for _ in range({number})]")
     turns = len(texts) // period if number.isdecimal() else f"({number}) // {period}"
@@ -122,7 +153,9 @@ def _repeated(count: ast.expr, listed: ast.List) -> ast.expr:
 def _helpers() -> dict[str, str]:
     source = (Path(__file__).parents[1] / "helpers.py").read_text(encoding="utf-8")
     found = (x for x in ast.parse(source).body if isinstance(x, ast.ClassDef | ast.FunctionDef))
-    return {x.name: re.sub(r" +# type: .*", "", ast.get_source_segment(source, x) or "") for x in found}
+    return {
+        x.name: re.sub(r" +# type: .*", "", ast.get_source_segment(source, x) or "") for x in found
+    }
 
 
 def _used_helpers(tree: ast.AST) -> list[str]:
@@ -130,7 +163,9 @@ def _used_helpers(tree: ast.AST) -> list[str]:
         calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call)]
         cells = (x.args[0] for x in calls if getattr(x.func, "id", "") == "recurrent")
         bases = (base for x in ast.walk(tree) for base in getattr(x, "bases", ()))
-        return {getattr(x, "id", "") for x in (*(x.func for x in calls), *cells, *bases)} & {*_helpers()}
+        return {getattr(x, "id", "") for x in (*(x.func for x in calls), *cells, *bases)} & {
+            *_helpers()
+        }
 
     used = called(tree)
     used |= {name for one in used for name in called(ast.parse(_helpers()[one]))}

@@ -33,21 +33,54 @@ def filled(text: str, values: dict[str, str]) -> str:
 
 
 class Body:
-    def __init__(self, scope: Scope, steps: list[Step], owns: dict[str, str], nodes: dict[str, Node], inputs: list[Node], is_root: bool) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        steps: list[Step],
+        owns: dict[str, str],
+        nodes: dict[str, Node],
+        inputs: list[Node],
+        is_root: bool,
+    ) -> None:
         self._scope, self._nodes, self._inputs = scope, nodes, inputs
         for step in steps:
             step.text = filled(step.text, owns)
         self._steps = self._inlined(self._unpacked(steps))
-        self._called = {x for step in self._steps for x in re.findall(r"(?<![.\w])\w+(?=\()", step.text)}
+        self._called = {
+            x for step in self._steps for x in re.findall(r"(?<![.\w])\w+(?=\()", step.text)
+        }
         self._variables: dict[str, str] = {}
         self._holders: dict[str, Node] = {}
         self._last_use = self._last_uses()
         made = {x for step in self._steps for x in step.targets}
-        needs = dict.fromkeys(nodes[x] for step in self._steps for x in step.uses if nodes[x] not in made)
-        given = inputs if is_root else dict.fromkeys([*filter(needs.__contains__, scope.parameters), *needs])
-        self.parameters = {x: self._name(x, -2, x.path if is_root and " " not in x.path else None, True) for x in given}
+        needs = dict.fromkeys(
+            nodes[x] for step in self._steps for x in step.uses if nodes[x] not in made
+        )
+        inner = (
+            x
+            for node in needs
+            for one in node.names
+            if one.written is scope
+            for x in one.parameters
+        )
+        given = (
+            inputs
+            if is_root
+            else dict.fromkeys(filter(needs.__contains__, (*scope.parameters, *inner, *needs)))
+        )
+        self.parameters = {
+            x: self._name(x, -2, x.path if is_root and " " not in x.path else None, True)
+            for x in given
+        }
         self.lines: list[str] = []
         self._depth = 0
+        for node, name in self.parameters.items():  # As in `hidden = input`, before a loop.
+            if (
+                (other := self._rebound(node, -1))
+                and identifier(other) not in self._holders
+                and name in self._names(node)
+            ):
+                self._line(f"{self._hold(node, identifier(other, self._called))} = {name}")
         self._write()
 
     def _names(self, node: Node) -> list[str]:
@@ -56,7 +89,9 @@ class Body:
             name
             for scope, names in node.names.items()
             for name in names
-            if scope.written is self._scope and node not in scope.parameters
+            if scope.kind == "inline"
+            and scope.written is self._scope
+            and node not in scope.parameters
         )
         return [x for x in node.names.get(self._scope) or inner if x.strip("_")]
 
@@ -65,20 +100,38 @@ class Body:
         uses, merged = collections.Counter(x for step in steps for x in step.uses), list[Step]()
         for step in steps:
             node, before = (step.targets or [None])[0], merged[-1] if merged else None
-            is_plain = step.kind == "assign" and node and len(step.targets) == 1 and step.uses == [repr(node.args[0])] if node and node.args else False
+            is_plain = (
+                step.kind == "assign"
+                and node
+                and len(step.targets) == 1
+                and step.uses == [repr(node.args[0])]
+                if node and node.args
+                else False
+            )
             if node and is_plain and node.op == "item" and before:
                 whole = node.args[0]
                 items = [x for x in steps if x.uses == step.uses and x.text.startswith(f"{whole}[")]
                 if before.targets == [whole] and len(items) == uses[repr(whole)]:
                     before.targets = [whole] * (before.kind == "end") + [None] * len(whole.value)
-                    before.kind, before.message = "end" if before.kind == "end" else "unpack", repr(whole)
+                    before.kind, before.message = (
+                        "end" if before.kind == "end" else "unpack",
+                        repr(whole),
+                    )
                 if before.message == repr(whole):
                     before.targets[node.args[1] + (before.kind == "end")] = node
                     continue
-            elif node and is_plain and node.op == "size" and step.text.startswith("_") and (self._names(node) or (uses[repr(node)] > 1 and not node.is_static)):
+            elif (
+                node
+                and is_plain
+                and node.op == "size"
+                and step.text.startswith("_")
+                and (self._names(node) or (uses[repr(node)] > 1 and not node.is_static))
+            ):
                 x, axis = node.args
                 if not (before and before.text == f"{x}.shape" and not before.targets[axis]):
-                    merged.append(before := Step([None] * x.ndim, f"{x}.shape", "unpack", loop=step.loop))
+                    merged.append(
+                        before := Step([None] * x.ndim, f"{x}.shape", "unpack", loop=step.loop)
+                    )
                 before.targets[axis] = node
                 continue
             merged.append(step)
@@ -95,15 +148,20 @@ class Body:
             for used in step.uses:
                 users[used].append(step)
         texts, kept = dict[str, str](), []
-        for step, following in zip(steps, [*steps[1:], None], strict=True):
+        for step in steps:
             step.text = filled(step.text, texts) if step.kind != "end" else step.text
             if step.kind == "assign" and len(step.targets) == 1 and (node := step.targets[0]):
                 own = users[repr(node)]
-                is_once = len(own) == 1 and own[0].loop is step.loop and own[0].kind not in ("end", "carry")
+                is_once = (
+                    len(own) == 1
+                    and own[0].loop is step.loop
+                    and own[0].kind not in ("end", "carry")
+                )
                 is_short = len(re.sub(r"named\('\w+', [^()]*\)|[()]", "", step.text)) < LONGEST
-                is_result = own == [following] and own[0].kind == "return" and own[0].text == repr(node)
-                is_fixed = node.op == "size" and node.is_static and all(x.kind != "end" for x in own)
-                if is_result or (not self._names(node) and ((is_once and is_short) or is_fixed)):
+                is_fixed = (
+                    node.op == "size" and node.is_static and all(x.kind != "end" for x in own)
+                )
+                if not self._names(node) and ((is_once and is_short) or is_fixed):
                     texts[repr(node)] = f"({step.text})"
                     continue
             kept.append(step)
@@ -118,17 +176,46 @@ class Body:
             opened += [at] * (step.kind in ("for", "scan"))
             if step.kind == "end":
                 start = opened.pop()
-                inner = (x for one in self._steps[start + 1 : at] if one.kind != "carry" for x in one.uses)
+                inner = (
+                    x
+                    for one in self._steps[start + 1 : at]
+                    if one.kind != "carry"
+                    for x in one.uses
+                )
                 last |= {x: at + 1 for x in inner if made.get(x, -1) < start}
         return last
 
     def _name(self, node: Node, at: int, wanted: str | None = None, is_given: bool = False) -> str:
-        names = self._names(node) or [x for names in node.names.values() for x in names if x.strip("_")][:1]
-        users = (x for step in self._steps[at + 1 :] if repr(node) in step.uses for x in step.targets if x)
-        rebound = {name for user in users for name in self._names(user)[:1]} if names[1:] and not is_given else ()
-        wanted = wanted or next((x for x in names if x in rebound), None) or (names or [self._guess(node)])[0]
+        near = sorted(
+            node.names, key=lambda scope: scope.written is not self._scope or scope.kind == "hidden"
+        )
+        names = (
+            self._names(node)
+            or [x for scope in near for x in node.names[scope] if x.strip("_")][:1]
+        )
+        users = (
+            x
+            for step in self._steps[at + 1 :]
+            if repr(node) in step.uses
+            for x in step.targets
+            if x
+        )
+        rebound = (
+            {name for user in users for name in self._names(user)[:1]}
+            if names[1:] and not is_given
+            else ()
+        )
+        wanted = (
+            wanted
+            or next((x for x in names if x in rebound), None)
+            or (names or [self._guess(node)])[0]
+        )
         name, holder = identifier(wanted), self._holders.get(identifier(wanted))
-        busy = {x for x, one in self._holders.items() if self._last_use.get(repr(one), at) > at or is_given} | self._called
+        busy = {
+            x
+            for x, one in self._holders.items()
+            if self._last_use.get(repr(one), at) > at or is_given
+        } | self._called
         if holder and name in busy and not is_given and not self._depth:
             # As in `residual = x`, the value that had the name goes on under its other one.
             for other in [x for x in map(identifier, self._names(holder)) if x not in busy][:1]:
@@ -137,6 +224,13 @@ class Body:
                 busy = busy - {name} | {other}
         return self._hold(node, identifier(wanted, busy))
 
+    def _rebound(self, node: Node, at: int) -> str | None:
+        """Of its several names, one that goes on to what is computed from it."""
+        names, later = self._names(node), self._steps[at + 1 :]
+        users = (x for step in later if repr(node) in step.uses for x in step.targets if x)
+        given = {name for user in users for name in self._names(user)[:1]} if names[1:] else ()
+        return next((name for name in names if name in given), None)
+
     def _hold(self, node: Node, name: str) -> str:
         self._variables[repr(node)], self._holders[name] = name, node
         return name
@@ -144,9 +238,16 @@ class Body:
     def _guess(self, node: Node) -> str:
         if node.op in ("size", "number"):
             axes = (("batch", 0), ("length", 1))
-            alike = (name for x in self._inputs for name, axis in axes if x.ndim > axis and tuple(s[axis] for s in x.shapes) == node.shapes)
+            alike = (
+                name
+                for x in self._inputs
+                for name, axis in axes
+                if x.ndim > axis and tuple(s[axis] for s in x.shapes) == node.shapes
+            )
             return next(alike, "size")
-        return {"index": "i", "carry": "state"}.get(node.op) or node.path.rpartition(".")[2] or "x"
+        if node.loop or isinstance(node.value, list):
+            return {"index": "i", "carry": "state", "item": "outputs"}.get(node.op, "output")
+        return {"index": "i"}.get(node.op) or node.path.rpartition(".")[2] or "x"
 
     def _write(self) -> None:
         loops: list[Iterator[None]] = []
@@ -174,25 +275,38 @@ class Body:
     def _loop(self, at: int, bounds: str) -> Iterator[None]:
         """Writes its head, waits for its body, and writes its end."""
         opening, index = self._steps[at], self._steps[at].targets[0]
-        stop, end = next((n, x) for n, x in enumerate(self._steps) if x.kind == "end" and x.targets[0].args[0] is index)
+        stop, end = next(
+            (n, x)
+            for n, x in enumerate(self._steps)
+            if x.kind == "end" and x.targets[0].args[0] is index
+        )
         _, carries, lasts, collected = end.targets[0].args
         results = end.targets[1:] or [None] * (len(carries) + len(collected))
         firsts = [filled(repr(x.args[0]), self._variables) for x in carries]
         self._depth += 1
         names = [self._name(x, at + len(carries)) for x in carries]
         counter = self._name(index, at)
-        lists = [self._name(x, at) if x else "_" for x in results[len(carries) :]] if opening.kind == "for" else []
+        lists = (
+            [self._name(x, at) if x else "_" for x in results[len(carries) :]]
+            if opening.kind == "for"
+            else []
+        )
         self._depth -= 1
         if opening.kind == "for":
             self._assign(names + lists, firsts + ["[]"] * len(lists))
             self._line(f"for {counter} in range({bounds}):")
         else:
-            step, kind = identifier("step", self._holders), _tuple(["jax.Array"] * len(names), "tuple[{}]")
+            step, kind = (
+                identifier("step", self._holders),
+                _tuple(["jax.Array"] * len(names), "tuple[{}]"),
+            )
             self._called.add(step)
             state = names[0] if len(names) == 1 else identifier("carry", self._holders)
             kinds = f"tuple[{kind}, {_tuple(['jax.Array'] * len(collected), 'tuple[{}]')}]"
             self._line(f"def {step}({state}: {kind}, {counter}: jax.Array) -> {kinds}:")
-            self.lines += ["    " * (self._depth + 1) + f"{_tuple(names)} = {state}"] * (len(names) > 1)
+            self.lines += ["    " * (self._depth + 1) + f"{_tuple(names)} = {state}"] * (
+                len(names) > 1
+            )
         self._depth += 1
         yield
         nexts, kept = ([self._variables[repr(x)] for x in some] for some in (lasts, collected))
@@ -208,8 +322,12 @@ class Body:
         self._line(f"return {_tuple(nexts)}, {_tuple(kept)}")
         targets = [self._name(x, stop + 1) if x else "_" for x in results]
         self._depth -= 1
-        sides = (_tuple(some) if some else "_" for some in (targets[: len(names)], targets[len(names) :]))
-        self._line(f"{', '.join(sides)} = jax.lax.scan({step}, {_tuple(firsts)}, jnp.arange({bounds}))")
+        sides = (
+            _tuple(some) if some else "_" for some in (targets[: len(names)], targets[len(names) :])
+        )
+        self._line(
+            f"{', '.join(sides)} = jax.lax.scan({step}, {_tuple(firsts)}, jnp.arange({bounds}))"
+        )
 
     def _assign(self, names: list[str], values: list[str]) -> None:
         if pairs := [pair for pair in zip(names, values, strict=True) if pair[0] != pair[1]]:

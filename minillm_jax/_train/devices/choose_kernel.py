@@ -14,6 +14,7 @@ from minillm_jax._ops.visibility import Visibility
 from minillm_jax._train.setup.job import Job
 
 FUSED: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
+USUAL_HEAD = 64
 USUAL_REASONS = {
     "xla": "no fused kernel is at hand",
     "cpu": "our fused kernel for CPUs",
@@ -56,7 +57,7 @@ def with_kernel(execution: Execution, job: Job, device: Any, packed: bool) -> Ex
         f"--fused-backward is for splash, and {uses}; give --no-fused-backward.",
     )
     require(
-        (job.model.decoder_config and execution.kernel != "cudnn") or not asked.attention_block,
+        (job.model.has_attention and execution.kernel != "cudnn") or not asked.attention_block,
         f"--attention-block is for our layers with splash or xla, and {uses}; give 0.",
     )
     return dataclasses.replace(execution, why_this_kernel=why)
@@ -66,12 +67,14 @@ def _obstacle(execution: Execution, job: Job, device: Any, packed: bool) -> str 
     model, seq_len = job.model.decoder_config, job.seq_len
     if execution.kernel == "xla":
         return None
-    if model is None:
+    if not job.model.has_attention:
         return "the module has none of our attention"
     if execution.kernel == "cudnn" and (compute_capability(device) or 0) < 8:
         return "cudnn needs an NVIDIA GPU of compute capability 8.0 or later"
     if execution.kernel == "splash" and device.platform == "gpu":
         return "splash needs a TPU"
+    if model is None:  # A layer whose heads the kernel cannot take finds that out for itself.
+        return obstacle(execution, Visibility(), seq_len, USUAL_HEAD, dropout=False)
     segments: Any = np.zeros((1, seq_len), np.int32) if packed else None
     sizes = seq_len, model.head_dim
     visible = Visibility(segments=segments, cap=model.attention_cap)

@@ -68,7 +68,7 @@ class Job:
         method, model = self.config.method, self.base
         if method.lora_rank and method.lora_alpha:
             lora = method.lora_rank, method.lora_alpha, method.lora_targets
-            model = with_lora(model, *lora, self.config.run.seed, self.held)
+            model = with_lora(model, *lora, self.config.run.seed, self.seq_len, self.held)
         else:
             require(not (method.lora_alpha or method.lora_targets), "LoRA needs --lora-rank.")
         if not method.dpo_beta:
