@@ -23,13 +23,14 @@ SIZES = {
     r"(n|num|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers|(mamba_)?n_?groups": 1,
-    r"sliding_window(_size)?|window_size|attention_(chunk|window)_size|index_topk|indexer_budget": 16,
+    r"sliding_window(_size)?|window_size|attention_(chunk|window)_size": 16,
+    r"index_topk|indexer_budget": 16,
     r"(mamba_)?(d_state|state_size)|ssm_state_size|(mamba_)?chunk_size": 8,
     r"linear_num_(key|value)_heads": 4,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions|context_length": 256,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
-"""By the setting's name. A later pattern takes precedence only where it is more particular."""
+"""By the setting's name. Of several that match, the last counts, but an expert's is 24."""
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_num_heads": 8, "mamba_head_dim": 16}
 OWN: dict[str, dict[str, Any]] = {
     **{x: {"head_dim": 8} for x in ("axk1", "deepseek_v3", "longcat_flash", "youtu")},

@@ -17,6 +17,7 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 SMOLLM2 = re.compile(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?")
+GPT2 = "openai-community/gpt2"
 FROM_A_PRESET = re.compile(r"minillm train (?=--preset demo|--data|--module)")
 CHECKED_WITH_ITS_OUTPUT = "docs/porting.md"  # By tests/ports/test_commands.py.
 
@@ -28,6 +29,7 @@ def code(page, language):
 def pages_with(language):
     pages = [x for x in PAGES if code(x, language) and x != CHECKED_WITH_ITS_OUTPUT]
     marks = {x: [pytest.mark.hub] * bool(SMOLLM2.search(code(x, language))) for x in pages}
+    marks |= {x: [pytest.mark.hub] for x in pages if GPT2 in code(x, language)}
     marks["README.md"] = [pytest.mark.optimized]
     return [pytest.param(page, marks=marks[page]) for page in pages]
 
@@ -37,6 +39,13 @@ def at_a_tiny_size(script):
         shape = config(vocab_size=49152, d_model=64, n_heads=4, n_layers=1, context_len=512)
         tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct"
         bridge.save(sharp_model(shape), "tiny", "llama", dtype="bfloat16", tokenizer=tokenizer)
+    if GPT2 in script:
+        import transformers
+
+        small = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1, n_positions=128)
+        transformers.GPT2LMHeadModel(small).save_pretrained("tiny")
+        transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained("tiny")
+    script = script.replace(GPT2, "tiny")
     script = SMOLLM2.sub(str(Path("tiny").resolve()), script)
     return FROM_A_PRESET.sub("minillm train --n-layers 1 --batch-size 2 ", script)
 

@@ -142,7 +142,8 @@ class _Names:
                 return x.ravel()
             matrix, random = x.reshape(len(x), -1), np.random.default_rng(self._seed)
             rows, columns = (
-                random.choice(np.float32([-1, 1]), n) / np.float32(n**0.5) for n in matrix.shape
+                random.choice(np.array([-1, 1], np.float32), n) / np.float32(n**0.5)
+                for n in matrix.shape
             )
             return np.concatenate([rows @ matrix, matrix @ columns])
 

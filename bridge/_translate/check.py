@@ -27,7 +27,7 @@ from bridge._translate.draft import Draft
 from bridge._translate.examples import Example
 from bridge._translate.folder import write_code
 from bridge._translate.shapes.domain import Branch, branch_of
-from bridge._translate.shapes.replay import Shapes
+from bridge._translate.shapes.replay import Shapes, extent
 from minillm_jax._base.errors import CheckFailed, InputError
 from minillm_jax._model.skeleton import Skeleton, named_arrays
 
@@ -150,17 +150,17 @@ class Check:
             tried = (axis.set_in(other, x) for x in options if x > 0)
             fitting = (x for x in tried if domain.holds_at(x, domain.crossings))
             other = next(fitting, other)
-        if _extent(other) > 512:
+        if extent(other) > 512:
             batches = (x for x in domain.axes if x.places[0][1] == 0 and x.low == 1)
             yield domain.traced
             other = functools.reduce(lambda shapes, axis: axis.set_in(shapes, 1), batches, other)
         yield other if other != given else domain.traced
         for branch, crossing in domain.crossings.items():
-            within = sorted((x for x in crossing if _extent(x) <= LONGEST), key=_extent)
+            within = sorted((x for x in crossing if extent(x) <= LONGEST), key=extent)
             self.kept |= set() if within else {branch}
             yield from (
                 within[:1]
-                + [x for x in within if _extent(x) <= max(600, _extent(within[0]) + 9)][-1:]
+                + [x for x in within if extent(x) <= max(600, extent(within[0]) + 9)][-1:]
             )
 
 
@@ -171,7 +171,3 @@ def _compiled(model: Any, *arrays: Any) -> Any:
 @jax.jit(static_argnums=0)
 def _jitted(graphdef: Any, state: Any, *arrays: Any) -> Any:
     return nnx.merge(graphdef, state, copy=True)(*arrays)
-
-
-def _extent(shapes: Shapes) -> int:
-    return max(max(shape, default=1) for shape in shapes)

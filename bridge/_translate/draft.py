@@ -16,10 +16,11 @@ from bridge._translate.graph import Graph, Node
 from bridge._translate.passes import tidy
 from bridge._translate.passes.attention import find_attention
 from bridge._translate.passes.layers import use_layers
-from bridge._translate.passes.masks import shorten_masks
+from bridge._translate.passes.masks import shorten_masks, tidy_padding
 from bridge._translate.passes.products import find_experts, find_projections
 from bridge._translate.passes.scopes import choose_scopes
 from bridge._translate.passes.tables import fold_scalars, write_tables
+from bridge._translate.passes.weightless import add_weightless_layers
 from bridge._translate.record.run import Call, Mode, record
 from bridge._translate.settings import Settings
 from bridge._translate.shapes.domain import Branch, Domain, integers
@@ -59,6 +60,7 @@ class Draft:
         windows = integers(
             x for x in graph.nodes if x.op in AGAINST_A_LENGTH and not (x.is_data or x.is_static)
         )
+        tidy_padding(graph, domain)
         tidy.drop_identities(graph)
         fold_scalars(graph, domain)
         tidy.drop_identities(graph)  # Some show only once others are gone.
@@ -69,6 +71,7 @@ class Draft:
         find_experts(graph)
         tidy.free_shapes(graph)
         use_layers(graph, settings)
+        add_weightless_layers(graph, settings)
         choose_scopes(graph)
         tidy.merge_repeats(graph)
         tables = write_tables(graph, settings)

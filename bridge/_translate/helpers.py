@@ -113,6 +113,12 @@ def norm(
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
+def picked(x: jax.Array, index: jax.Array, axis: int, keepdims: bool = False) -> jax.Array:
+    """A maximum by its place. The gradient of `max` is NaN if XLA rounds one value in two ways."""
+    values = jnp.take_along_axis(x, index, axis)
+    return values if keepdims else values.squeeze(axis)
+
+
 def along(index: jax.Array, axis: int) -> tuple[jax.Array, ...]:
     """The places that PyTorch's gather and scatter mean."""
     places = list(jnp.indices(index.shape, sparse=True))

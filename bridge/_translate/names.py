@@ -57,6 +57,9 @@ class Named:
     def __repr__(self) -> str:
         return self.code
 
+    def __neg__(self) -> Any:
+        return coded(-plain(self), f"(-{self!r})")
+
     def __format__(self, spec: str) -> str:
         return format(plain(self), spec) if spec else self.code
 
@@ -90,8 +93,10 @@ def named(name: str, value: Any) -> Any:
 
 def _arithmetic(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
+        if other is True and name == "mul":  # As in `rate * self.training`.
+            return self
         if not is_number(other):
-            return NotImplemented
+            return getattr(plain(self), f"__{'r' * reflected}{name}__")(other)
         left, right = (other, self) if reflected else (self, other)
         value = getattr(operator, name)(plain(left), plain(right))
         return coded(value, f"(({left!r}) {OPERATORS[name]} ({right!r}))")
@@ -102,4 +107,3 @@ def _arithmetic(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
 for _name in OPERATORS:
     setattr(Named, f"__{_name}__", _arithmetic(_name, False))
     setattr(Named, f"__r{_name}__", _arithmetic(_name, True))
-Named.__neg__ = lambda self: coded(-plain(self), f"(-{self!r})")  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What a model of transformers brings with it: its class, its inputs, its config and its tokenizer."""
+"""What a model of transformers brings: its class, its inputs, its config and its tokenizer."""
 
 import contextlib
 import copy
@@ -62,7 +62,8 @@ def _twin(source: str) -> nn.Module:
 
 def example_inputs(module: Any, seed: int) -> dict[str, np.ndarray] | None:
     """None for a module that does not say what it takes."""
-    config, name = getattr(module, "config", None), getattr(module, "main_input_name", None)
+    config: Any = getattr(module, "config", None)
+    name = getattr(module, "main_input_name", None)
     if not (name and hasattr(config, "get_text_config")):
         return None
     random, takes = np.random.default_rng(seed), inspect.signature(module.forward).parameters
@@ -98,9 +99,9 @@ def example_inputs(module: Any, seed: int) -> dict[str, np.ndarray] | None:
 
 
 def config_files(module: Any) -> dict[str, bytes]:
-    if not hasattr(config := getattr(module, "config", None), "to_json_string"):
+    if not hasattr(getattr(module, "config", None), "to_json_string"):
         return {}
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(module.config)
     config.architectures, config.dtype = [type(module).__name__], "float32"
     return {"config.json": config.to_json_string().encode()}
 
@@ -114,6 +115,6 @@ def tokenizer_files(module: Any, given: PathLike | None) -> Sidecars:
     elif given is None and (own := getattr(module, "name_or_path", "")):
         with contextlib.suppress(InputError):  # A model of images has none.
             files |= Tokenizer.open(own).files
-    if hasattr(settings := getattr(module, "generation_config", None), "to_json_string"):
-        files[GENERATION_CONFIG] = settings.to_json_string().encode()
+    if hasattr(getattr(module, "generation_config", None), "to_json_string"):
+        files[GENERATION_CONFIG] = module.generation_config.to_json_string().encode()
     return files

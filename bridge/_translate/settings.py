@@ -11,7 +11,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -42,7 +42,8 @@ class Settings:
         self.module, self._parent, self._at = module, parent, at
         self._config: Any = config_of(module) or (parent and parent._config)
         self._children: dict[str, Settings] = {}
-        self._statements = _statements(type(module))
+        self._kind = cast(Any, type(module))
+        self._statements = _statements(self._kind)
 
     def child(self, path: str) -> "Settings":
         if not path:
@@ -118,7 +119,7 @@ class Settings:
         return variables
 
     def _passed(self) -> Iterator[tuple[str, list[Any]]]:
-        caller, kind = self._parent, type(self.module)
+        caller, kind = self._parent, self._kind
         while caller and not caller._statements:
             caller = caller._parent
         if not (caller and (constructor := _constructor(kind))):
@@ -195,4 +196,11 @@ def _statements(kind: type) -> list[Any]:
     """Those of its constructor that may make something, in order."""
     parts = ast.walk(own) if (own := _constructor(kind)) else ()
     found = (x for x in parts if isinstance(x, ast.Assign | ast.Expr | ast.For))
-    return sorted(found, key=lambda statement: statement.lineno)
+    return [x for one in sorted(found, key=lambda x: x.lineno) for x in _one_by_one(one)]
+
+
+def _one_by_one(statement: ast.stmt) -> list[Any]:
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            return [ast.Assign([x], y, lineno=0) for x, y in zip(targets, values, strict=False)]
+    return [statement]

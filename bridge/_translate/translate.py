@@ -1,6 +1,7 @@
 """`translate`: drafts the port, proves it, and only then writes it."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -154,8 +155,11 @@ def _tell(draft: Draft, passed: list[Shapes], mapping: file.Contents) -> None:
     )
     for _, words in draft.graph.conditions:
         log.info("The file checks its inputs: %s", words)
-    for place in dict.fromkeys(x.where for x in draft.graph.nodes if x.op == "guard"):
-        log.warning("The port holds only for some sizes, and refuses others, because of %s.", place)
+    for guard in {x.place: x for x in draft.graph.nodes if x.op == "guard"}.values():
+        level = logging.WARNING if guard in draft.domain.pinned else logging.INFO
+        log.log(
+            level, "The port holds only for some sizes, and refuses others: see %s.", guard.where
+        )
     if where := draft.graph.untrainable:
         log.warning(
             "The port refuses to train, since in train() mode PyTorch does more in %s.", where

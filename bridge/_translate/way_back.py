@@ -1,4 +1,4 @@
-"""From a run of a translated port to a folder that the original class loads. It needs no PyTorch."""
+"""From a translated port's run to a folder that the original class loads, with no PyTorch."""
 
 from pathlib import Path
 from typing import Any

@@ -5,8 +5,11 @@ whose `attention_fn` is `jax.nn.dot_product_attention`. Only that function is re
 to the module's own code still counts.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +51,45 @@ def give_kernels(module: nnx.Module, execution: Execution) -> None:
             part.dot_general = _Product(execution)  # type: ignore[attr-defined]
 
 
+def given_execution(module: object) -> Execution | None:
+    """The one that `give_kernels` gave it, if any."""
+    parts = attentions_of(module) if isinstance(module, nnx.Module) else ()
+    return next(
+        (x.attention_fn.execution for x in parts if isinstance(x.attention_fn, _Attention)), None
+    )
+
+
+@contextlib.contextmanager
+def noting_heads(module: nnx.Module) -> Iterator[list[tuple[Array, Array, Array]]]:
+    """Collects `(y, hidden, head)` for each `y = hidden @ head.T` of a layer outside the blocks.
+
+    If the logits are such a `y`, the loss can take them a chunk at a time, and `y` is never made.
+    """
+    noted: list[tuple[Array, Array, Array]] = []
+
+    def noting(call: Callable[..., Array], head: Callable[[], Array]) -> Callable[..., Array]:
+        def noted_call(x: Array, *more: Any, **options: Any) -> Array:
+            y = call(x, *more, **options)
+            noted.extend([(y, x, head())] if y.dtype == x.dtype == jnp.float32 else [])
+            return y
+
+        return noted_call
+
+    inside = {id(x) for block in blocks_of(module) for _, x in nnx.iter_modules(block)}
+    with contextlib.ExitStack() as stack:
+        for _, part in list(nnx.iter_modules(module)):
+            if id(part) in inside:
+                continue
+            if isinstance(part, nnx.Embed) and type(part).attend is nnx.Embed.attend:
+                changes = {"attend": noting(part.attend, part.embedding.get_value)}
+            elif isinstance(part, nnx.Linear):
+                changes = {"dot_general": noting(part.dot_general, lambda x=part: x.kernel[...].T)}  # type: ignore[misc]
+            else:
+                continue
+            stack.enter_context(mock.patch.dict(vars(part), changes))
+        yield noted
+
+
 @dataclass(frozen=True)
 class _Attention:
     execution: Execution
@@ -72,5 +114,5 @@ class _Product:
     def __call__(self, x: Array, kernel: Array, axes: Any, **options: Any) -> Array:
         if any(one is not None for one in options.values()) or x.dtype != jnp.float32:
             return jax.lax.dot_general(x, kernel, axes, **options)
-        y = ops.linear(self.execution, x.reshape(-1, x.shape[-1]), kernel.T, out=x.dtype)
+        y = ops.linear(self.execution, x.reshape(-1, x.shape[-1]), kernel, out=x.dtype, order="io")
         return checkpoint_name(y, "projection").reshape(*x.shape[:-1], -1)

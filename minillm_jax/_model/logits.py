@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from minillm_jax._base.errors import require
 from minillm_jax._model.calls import for_inference
 from minillm_jax._model.context import Context
+from minillm_jax._model.foreign import given_execution, noting_heads
 from minillm_jax._ops import loss_form
 from minillm_jax._ops.chunked_loss import (
     Form,
@@ -47,31 +48,38 @@ def inference_logits(model: Any, tokens: Tokens, execution: Execution) -> Logits
 
 def summed_loss(model: Any, tokens: Tokens, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
     """The sum of each token's cross-entropy times its share."""
-    if factors := _factors(model, tokens):
-        return chunked_cross_entropy(*factors, targets, shares)
-    return -(log_probs(logits_of(model, tokens), jnp.asarray(targets)) * shares).sum()
+    if isinstance(found := _factors(model, tokens), tuple):
+        return chunked_cross_entropy(*found, targets, shares)
+    return -(log_probs(found, jnp.asarray(targets)) * shares).sum()
 
 
 def target_log_probs(model: Any, tokens: Tokens, targets: Tokens) -> PerToken:
     """`log_probs(model(tokens), targets)`, holding only a chunk of the logits where it can."""
-    if factors := _factors(model, tokens):
-        return chunked_log_probs(*factors, jnp.asarray(targets))
-    return log_probs(logits_of(model, tokens), jnp.asarray(targets))
+    if isinstance(found := _factors(model, tokens), tuple):
+        return chunked_log_probs(*found, jnp.asarray(targets))
+    return log_probs(found, jnp.asarray(targets))
 
 
 def _factors(
     model: Any, tokens: Tokens
-) -> tuple[Form, Execution, float | None, Hidden, Head] | None:
+) -> tuple[Form, Execution, float | None, Hidden, Head] | Logits:
+    """Or the logits themselves, if they are not known to be a product."""
     factors, cap = None, None
     if _supports_chunked_loss(model, "_uncapped_factors", "hidden_and_head"):
         factors, cap = model._uncapped_factors(tokens), model.config.logit_cap
     elif _supports_chunked_loss(model, "hidden_and_head"):
         factors = model.hidden_and_head(tokens)
-    if not factors:
-        return None
-    context = getattr(model, "_call_context", None)
-    execution = context.execution if context else Execution.natural_for(factors[1].dtype)
-    return loss_form(execution), execution, cap, factors[0], factors[1]
+    if factors:
+        context = getattr(model, "_call_context", None)
+        execution = context.execution if context else Execution.natural_for(factors[1].dtype)
+        return loss_form(execution), execution, cap, factors[0], factors[1]
+    if (given := given_execution(model)) is None:
+        return logits_of(model, tokens)
+    with noting_heads(model) as noted:
+        logits = logits_of(model, tokens)
+    return next(
+        ((loss_form(given), given, None, x, head) for y, x, head in noted if y is logits), logits
+    )
 
 
 def overrides(model: object, base: type, method: str) -> bool:

@@ -77,17 +77,18 @@ def linear(
     weight: Weight,
     axes: Axes | None = None,
     out: DTypeLike | None = None,
+    order: plain.Order = "oi",
 ) -> Outputs:
     """`axes` are the weight's logical axes. Without any, the compiler decides what to gather."""
     form = cpu.linear if execution.forms == "cpu" else plain.linear
     if axes is None:
-        return form(execution, x, weight, out)
+        return form(execution, x, weight, out, order)
     whole = [None if axis == "model" else axis for axis in axes]
     if execution.matmul_dtype == jnp.bfloat16:
         weight = weight.astype(jnp.bfloat16)  # Half the bytes to send.
     # FSDP's parts are gathered. Backwards, the same two steps scatter the gradient's sum.
     weight = execution.shard(execution.shard(weight, *axes), *whole)
-    return execution.shard(form(execution, x, weight, out), "batch", whole[0])
+    return execution.shard(form(execution, x, weight, out, order), "batch", whole[0])
 
 
 def loss_form(execution: Execution) -> chunked_loss.Form:

@@ -16,7 +16,7 @@ from minillm_jax._ops import chunked_loss, cpu_library, plain
 from minillm_jax._ops.chunked_loss import Logits, PerRow
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import Inputs, Keys, LayerCache, Mask, Outputs, Queries, Weight
+from minillm_jax._ops.plain import Inputs, Keys, LayerCache, Mask, Order, Outputs, Queries, Weight
 from minillm_jax._ops.token_ids import Tokens
 from minillm_jax._ops.visibility import Visibility
 
@@ -99,33 +99,42 @@ def _on_amx(left: Matrix, right: Matrix, left_down: bool, right_down: bool) -> M
 
 
 def linear(
-    execution: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None
+    execution: Execution,
+    x: Inputs,
+    weight: Weight,
+    out: DTypeLike | None = None,
+    order: Order = "oi",
 ) -> Outputs:
+    fast = functools.partial(_linear, execution, out, order)
     if execution.custom_vjp:
-        return _linear(execution, out, x, weight)
-    slow = functools.partial(plain.linear, execution, out=out)
-    return _with_plain_derivatives(functools.partial(_linear, execution, out), slow)(x, weight)
+        return fast(x, weight)
+    slow = functools.partial(plain.linear, execution, out=out, order=order)
+    return _with_plain_derivatives(fast, slow)(x, weight)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(execution: Execution, out: DTypeLike | None, x: Inputs, weight: Weight) -> Outputs:
-    return einsum(execution, "ti,oi->to", x, weight, out)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _linear(
+    execution: Execution, out: DTypeLike | None, order: Order, x: Inputs, weight: Weight
+) -> Outputs:
+    return einsum(execution, f"ti,{order}->to", x, weight, out)
 
 
 def _linear_backward(
-    execution: Execution, _: DTypeLike | None, saved: tuple[Inputs, Weight], d_y: Outputs
+    execution: Execution,
+    _: DTypeLike | None,
+    order: Order,
+    saved: tuple[Inputs, Weight],
+    d_y: Outputs,
 ) -> tuple[Inputs, Weight]:
     x, weight = saved
-    d_x, d_weight = (
-        einsum(execution, "to,oi->ti", d_y, weight),
-        einsum(execution, "to,ti->oi", d_y, x),
+    d_x, sides = einsum(execution, f"to,{order}->ti", d_y, weight), {"o": d_y, "i": x}
+    d_weight = einsum(
+        execution, f"t{order[0]},t{order[1]}->{order}", *map(sides.__getitem__, order)
     )
     return d_x.astype(x.dtype), d_weight.astype(weight.dtype)
 
 
-_linear.defvjp(
-    lambda execution, out, *sides: (_linear(execution, out, *sides), sides), _linear_backward
-)
+_linear.defvjp(lambda *given: (_linear(*given), given[3:]), _linear_backward)
 
 
 def _cross_entropy(

@@ -1,6 +1,6 @@
 """What each operation computes, in plain JAX. Every faster form is tested against this file."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from minillm_jax._ops.visibility import Visibility, capped
 
 Inputs = Float[Array, "rows in"]
 Weight = Float[Array, "out in"]
+Order = Literal["oi", "io"]
+"""Of a weight's axes. Ours are (out, in), and Flax's own layer has them the other way round."""
 Outputs = Float[Array, "rows out"]
 Vectors = Float[Array, "*rest dim"]
 Queries = Float[Array, "batch time heads dim"]
@@ -30,9 +32,13 @@ def embed(table: Weight, tokens: Tokens) -> Float[Array, "batch time d_model"]:
 
 
 def linear(
-    execution: Execution, x: Inputs, weight: Weight, out: DTypeLike | None = None
+    execution: Execution,
+    x: Inputs,
+    weight: Weight,
+    out: DTypeLike | None = None,
+    order: Order = "oi",
 ) -> Outputs:
-    return execution.einsum("ti,oi->to", x, weight, out)
+    return execution.einsum(f"ti,{order}->to", x, weight, out)
 
 
 def rms_norm(x: Vectors, weight: Float[Array, " dim"], eps: float) -> Vectors:

@@ -17,6 +17,7 @@ from scripts.benchmarks import (
     mapped,
     optimizers,
     training,
+    translation,
 )
 from scripts.benchmarks.machine import machine
 from scripts.benchmarks.record import record
@@ -71,6 +72,9 @@ def benchmarks(
         "parity": commands.parity,
         "ports": commands.ports,
         "mapped": mapped.compare,
+        "translate-families": translation.families,
+        "translate-real": translation.real,
+        "translate-training": lambda: translation.speed(rounds),
         "tpu": commands.tpu,
         "gpu-compiler": commands.gpu_compiler,
     }

@@ -71,7 +71,8 @@ def loop(work: Work, **settings: Any) -> Lap:
     ours = (code for name, code in sys.modules.items() if name.startswith("minillm_jax._train"))
     log_class = next(code.MetricsLog for code in ours if "MetricsLog" in vars(code))
     start: Callable[..., Any] = _from_a_checkpoint if "init" in settings else train
-    usual = {x: y for x, y in work.settings.items() if x != "preset" or "init" not in settings}
+    unwanted = ["preset"] * ("init" in settings) + ["context_len"] * ("module" in settings)
+    usual = {name: value for name, value in work.settings.items() if name not in unwanted}
 
     def lap() -> list[float]:
         times, write = [time.perf_counter()], log_class.write

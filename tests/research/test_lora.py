@@ -10,7 +10,6 @@ from flax import nnx
 import bridge
 from minillm_jax import InputError, train
 from tests.bridge.families import member
-from tests.models import Foreign
 from tests.pytorch import hugging_face, logits_of, loss_of, torch
 from tests.support import assert_same_bits, error, metrics, random_tokens, sharp_model
 
@@ -140,7 +139,7 @@ def test_bad_settings_are_refused_by_name():
         (sharp_model(), {"lora_rank": 2, "lora_targets": "qproj"}, "Did you mean 'q_proj'"),
         (sharp_model(), {"lora_alpha": 2}, "needs --lora-rank"),
         (sharp_model(), {"lora_rank": 10**6}, "past"),
-        (Foreign(nnx.Rngs(0)), {"lora_rank": 2}, "has none"),
+        (nnx.Embed(300, 300, rngs=nnx.Rngs(0)), {"lora_rank": 2}, "has none"),
     ]:
         with pytest.raises(InputError, match=cause):
             train(model=model, batches=batch, out="run", steps=1, **options)

@@ -37,7 +37,7 @@ def find_attention(graph: Graph, domain: Domain) -> None:
             return
         pair = [*map(_unrepeated, (k, v))]
         k, v = pair if pair[0].shape[1] == pair[1].shape[1] else (k, v)
-        node.become("attention", q, k, v, *(mask.node for mask in masks if seen is None))
+        node.become("attention", q, k, v, *(_unexpanded(x.node) for x in masks if seen is None))
         seen = seen or Band()
         node.kwargs = options | {"is_causal": seen.is_causal or bool(options.get("is_causal"))}
         node.kwargs["window"] = seen.window
@@ -115,21 +115,19 @@ def _spelt_out(node: Node, users: dict[Node, list[Node | None]]) -> Any:
     return q, turned.args[0], v, masks, {"scale": scale, "dropout": rate, "cap": cap}
 
 
+def _unexpanded(mask: Node) -> Node:
+    return mask.args[0] if mask.op == "expand" else mask
+
+
 def _unrepeated(x: Node) -> Node:
     """Keys or values from before each head was repeated for its group of queries."""
     if x.op == "repeat_interleave" and x.argument(2, "dim") in (1, -3):
         return x.args[0]
-    if x.op == "reshape" and is_op(wide := x.args[0], "expand") and wide.ndim == 5:
-        if (
-            is_op(thin := wide.args[0], "getitem", "unsqueeze")
-            and (heads := thin.args[0]).ndim == 4
-        ):
-            b, h, t, d = heads.shape
-            is_view = not any(type(one) is Node for one in thin.operands[1:])
-            if (
-                is_view
-                and thin.shape == (b, h, 1, t, d)
-                and x.shape == (b, h * wide.shape[2], t, d)
-            ):
-                return heads
-    return x
+    if not (x.op == "reshape" and is_op(wide := x.args[0], "expand") and wide.ndim == 5):
+        return x
+    if not (is_op(thin := wide.args[0], "getitem", "unsqueeze") and len(thin.operands) == 1):
+        return x
+    heads = thin.args[0]
+    is_widened = thin.shapes == tuple((*shape[:2], 1, *shape[2:]) for shape in heads.shapes)
+    is_merged = x.shape == (heads.shape[0], heads.shape[1] * wide.shape[2], *heads.shape[2:])
+    return heads if is_widened and is_merged else x

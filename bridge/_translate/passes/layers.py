@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from bridge._translate.graph import Graph, Node, Refusal, Scope, is_op, joined
-from bridge._translate.names import is_number, named
-from bridge._translate.rules import each, from_the_start
+from bridge._translate.graph import Graph, Node, Scope, is_op
+from bridge._translate.rules.text import each, from_the_start
 from bridge._translate.settings import Settings
 
 
@@ -76,7 +75,11 @@ def _conv(
     outputs, inputs, *kernel = weight.shape
     n = len(kernel)
     edges = padding.upper() if isinstance(padding, str) else tuple((p, p) for p in each(padding, n))
-    options = {"kernel_size": tuple(kernel), "strides": each(stride, n), "padding": edges}
+    options: dict[str, Any] = {
+        "kernel_size": tuple(kernel),
+        "strides": each(stride, n),
+        "padding": edges,
+    }
     options |= {"kernel_dilation": each(dilation, n)} if max(each(dilation, n)) > 1 else {}
     options |= {"feature_group_count": groups} if groups > 1 else {}
     options |= {} if bias else {"use_bias": False}
@@ -137,7 +140,7 @@ def use_layers(graph: Graph, settings: Settings) -> None:
                 and all(len(one) == 1 for one in by_path[path])
                 and _may_train(graph, layer, path)
             ):
-                member = members.setdefault(path, _member(path, layer, nodes[0]))
+                member = members.setdefault(path, member_of(path, layer, nodes[0]))
                 if (member.value.kind, member.value.options) == (layer.kind, layer.options):
                     nodes[0].become("call", member, nodes[0].args[0], template=layer.call)
                     scope.kind = "hidden"
@@ -145,10 +148,9 @@ def use_layers(graph: Graph, settings: Settings) -> None:
     for node in [x for x in graph.nodes if x.op == "batch_norm"]:
         if isinstance(graph.module.get_submodule(node.scope.path), nn.modules.batchnorm._NormBase):
             graph.untrainable = graph.untrainable or node.where
-    _add_dropout_and_attention(graph, settings)
     for path, member in members.items():
         parent, _, name = path.rpartition(".")
-        _name_numbers(member.value, settings.child(parent), name)
+        name_numbers(member.value, settings.child(parent), name)
 
 
 def _as_layer(node: Node) -> Layer | None:
@@ -172,7 +174,7 @@ def is_trained(weight: Node, graph: Graph) -> bool:
     return weight.value.requires_grad or not any(x.requires_grad for x in graph.module.parameters())
 
 
-def _member(path: str, layer: Layer, user: Node) -> Node:
+def member_of(path: str, layer: Layer, user: Node) -> Node:
     return Node("member", (), {}, layer, user.scope, user.place, path=path)
 
 
@@ -200,64 +202,7 @@ def _read_through(graph: Graph, members: dict[str, Node]) -> None:
     graph.nodes = nodes
 
 
-def _add_dropout_and_attention(graph: Graph, settings: Settings) -> None:
-    """These have no weights, so a function's call gets a layer too, in the module that makes it."""
-    members: dict[Any, Node] = {}
-    for node in graph.nodes:
-        scope, options = node.scope.owner, node.kwargs
-        if node.op == "attention":
-            name, layer = "attend", _attention(node)
-            (layer.options["window"],) = (
-                settings.child(scope.path).of("", options["window"])
-                if options["window"]
-                else [None]
-            )
-            layer.options = {
-                k: x for k, x in layer.options.items() if x is not None or k == "window"
-            }
-        elif node.op in ("dropout", "dropout1d", "dropout2d"):
-            rate, shared = (
-                node.argument(1, "p"),
-                {"dropout": 0, "dropout1d": 1, "dropout2d": 2}[node.op],
-            )
-            if not is_number(rate):
-                raise Refusal("a rate of dropout that changes", node)
-            axes = {"broadcast_dims": tuple(range(node.ndim - shared, node.ndim))} if shared else {}
-            name, layer = "dropout", Layer("nnx.Dropout", (rate,), axes)
-            node.args = node.args[:1]
-        else:
-            continue
-        owner = graph.module.get_submodule(scope.path)
-        if isinstance(owner, nn.modules.dropout._DropoutNd) and scope.parent:
-            scope.kind, path = "hidden", scope.path
-            parent, _, name = path.rpartition(".")
-            _name_numbers(layer, settings.child(parent), name)
-        else:
-            taken = [x.path for key, x in members.items() if key[0] == scope.path]
-            names = (joined(scope.path, name + f"_{n}" * (n > 1)) for n in range(1, 99))
-            is_free = lambda x: (
-                x not in taken
-                and not isinstance(
-                    getattr(owner, x.rpartition(".")[2], None), nn.Module | nn.Parameter
-                )
-            )
-            path = next(filter(is_free, names))
-        member = members.setdefault((scope.path, repr(layer)), _member(path, layer, node))
-        node.become("call", member, *node.args, template="{0}({rest})")
-
-
-def _attention(node: Node) -> Layer:
-    q, _, v, *mask = node.args
-    options = {name: node.kwargs[name] for name in ("is_causal", "window", "scale")}
-    options |= {"cap": cap} if (cap := node.kwargs.get("cap")) else {}
-    if mask or cap or node.kwargs["dropout"] or q.shape[-1] != v.shape[-1]:
-        rate = node.kwargs["dropout"]
-        rate = named("attention_dropout", rate) if type(rate) is float and rate else rate
-        return Layer("MaskedAttention", (), options | {"dropout": rate})
-    return Layer("DotProductAttention", (), options)
-
-
-def _name_numbers(layer: Layer, settings: Settings, name: str) -> None:
+def name_numbers(layer: Layer, settings: Settings, name: str) -> None:
     layer.sizes = tuple(settings.of(name, *layer.sizes))
     for key in layer.options.keys() & {"epsilon", "feature_group_count"}:
         [layer.options[key]] = settings.of(name, layer.options[key])

@@ -1,15 +1,16 @@
 """Tells what a mask is by computing it at many lengths, however the module spelt it."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bridge._translate.graph import HELD, Graph, Node, ancestors
+from bridge._translate.graph import HELD, Graph, Node, ancestors, is_op
 from bridge._translate.names import named
 from bridge._translate.shapes.domain import Domain, integers
-from bridge._translate.shapes.replay import Replay
+from bridge._translate.shapes.replay import Replay, extent
 
 HIDDEN = -1e4
 """A score this low has a weight of exactly 0."""
@@ -24,6 +25,40 @@ class Mask(NamedTuple):
 class Band(NamedTuple):
     is_causal: bool = False
     window: int | None = None
+
+
+def tidy_padding(graph: Graph, domain: Domain) -> None:
+    """Padding's mask is often picked apart by counters, and joined with one that hides nothing."""
+    users, probes = graph.users(), [x for x in domain.probes if extent(x.shapes) < 512]
+
+    def is_always(node: Any, test: Callable[[Tensor], Any]) -> bool:
+        if type(node) is not Node or node.is_data or not node.is_tensor or not probes:
+            return False
+        sources = ancestors([node], lambda x: x.op == "size")
+        if any(x.op in HELD for x in sources) or max(integers(sources), default=0) > 4:
+            return False  # It may change at a length that is not tried.
+        return not node.loop and all(test(probe.real(node)) for probe in probes)
+
+    def counts(x: Tensor) -> bool:
+        return torch.equal(x.flatten(), torch.arange(x.numel()))
+
+    def change(node: Node) -> Any:
+        if node.op == "and" and all(is_op(x, "expand") for x in users[node]):
+            is_idle = node.dtype == torch.bool and is_always(node.args[0], torch.all)
+            return node.args[1] if is_idle else None
+        if node.op == "getitem" and node.args[0].ndim == 2 and len(node.operands) == 3:
+            mask, rows, columns = node.operands
+            is_whole = node.shapes == tuple((b, 1, 1, t) for b, t in mask.shapes)
+            if (
+                is_whole
+                and is_always(rows, counts)
+                and is_always(columns, counts)
+                and rows.shape[1:] == (1, 1, 1)
+            ):
+                node.args = mask, (slice(None), None, None)
+        return None
+
+    graph.rewrite(change)
 
 
 def shorten_masks(graph: Graph, domain: Domain) -> None:

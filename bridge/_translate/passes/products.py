@@ -1,5 +1,7 @@
 """Other spellings of a linear layer and of experts become the ones that JAX has a name for."""
 
+from typing import Any
+
 from bridge._translate.graph import Graph, Node, is_op
 from bridge._translate.passes.tidy import swapped_axes
 
@@ -9,7 +11,7 @@ def find_projections(graph: Graph) -> None:
     users = graph.users()
 
     def change(node: Node) -> None:
-        first = node.args[0] if node.args else None
+        first: Any = node.args[0] if node.args else None
         if node.op == "addmm" and not node.kwargs and node.args[0].ndim == 1:
             node.become("project", node.args[1], node.args[2], node.args[0])
         elif node.op == "matmul" and len(node.args) == 2 and node.args[1].ndim == 2:
@@ -60,10 +62,8 @@ def find_experts(graph: Graph) -> None:
                 and not ids.args[0].dtype.is_floating_point
             ):
                 node.become("text", ids.args[0], bins, template="jnp.bincount({0}, length={1})")
-        elif node.op == "grouped_mm" and is_op(ends := node.argument(2, "offs"), "cumsum"):
-            if not node.kwargs.get("bias") and (node.args[0].ndim, node.args[1].ndim) == (2, 3):
-                node.become(
-                    "text", *node.args[:2], ends.args[0], template="jax.lax.ragged_dot({all})"
-                )
+        ends = node.argument(2, "offs") if node.op == "grouped_mm" else None
+        if ends and ends.op == "cumsum" and not node.kwargs.get("bias") and node.ndim == 2:
+            node.become("text", *node.args[:2], ends.args[0], template="jax.lax.ragged_dot({all})")
 
     graph.rewrite(change)

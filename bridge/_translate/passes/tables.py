@@ -11,7 +11,7 @@ import torch
 from bridge._files.tensors import on_host
 from bridge._translate.graph import Graph, Node, ancestors
 from bridge._translate.names import identifier, named
-from bridge._translate.rules import dtype_name
+from bridge._translate.rules.text import dtype_name
 from bridge._translate.settings import Settings
 from bridge._translate.shapes.domain import Domain
 

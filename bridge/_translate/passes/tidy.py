@@ -6,7 +6,7 @@ import torch
 
 from bridge._translate.graph import Graph, Node, ancestors, is_op, leaves
 from bridge._translate.names import is_number
-from bridge._translate.rules import dtype_name
+from bridge._translate.rules.text import dtype_name
 
 KEEP_VALUES = ("reshape", "expand", "flatten", "repeat", "repeat_interleave", "clone", "to")
 NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "floor_divide": 1}
@@ -17,7 +17,7 @@ def drop_identities(graph: Graph) -> None:
     users = graph.users()
 
     def change(node: Node) -> Any:
-        first = node.args[0] if node.args else None
+        first: Any = node.args[0] if node.args else None
         if node.op == "number":
             return _of_sizes(node)
         if node.op == "cat" and isinstance(first, list | tuple):

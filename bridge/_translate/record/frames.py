@@ -61,11 +61,11 @@ class Frames:
             return Scope(
                 "module", type(own).__name__, path or "", parent
             ) if is_new else parent, False
+        if not code.co_filename.startswith(TORCH):
+            self._enter(frame.f_globals)
         is_forward = code.co_name == "forward" and path == parent.owner.path
         if code.co_name.startswith("<") or (code.co_filename.startswith(TORCH) and not is_forward):
             return parent, False
-        if not code.co_filename.startswith(TORCH):
-            self._enter(frame.f_globals)
         if is_forward and not parent.owner.parameters:
             scope = parent.owner
         else:

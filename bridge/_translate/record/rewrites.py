@@ -84,8 +84,19 @@ def _attention(
     if query.ndim != 3:
         return NotImplemented
     mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
-    heads = (x[:, None] for x in (query, key, value))
-    return torch.nn.functional.scaled_dot_product_attention(*heads, mask, *more, **options)[:, 0]
+    q, k, v = (x[:, None] for x in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, *more, **options)[:, 0]
+
+
+def _recurrent(function: Any) -> Callable[..., Any]:
+    """Without dropout, its mode makes no difference."""
+
+    def rewrite(*args: Any) -> Any:
+        layers, dropout, training = args[4:7]
+        is_idle = training is True and not (dropout and layers > 1)
+        return function(*args[:6], False, *args[7:]) if is_idle else NotImplemented
+
+    return rewrite
 
 
 def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
@@ -95,7 +106,6 @@ def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 
 REWRITES: dict[str, Callable[..., Any]] = {
     "numel": lambda x: math.prod(x.shape),
-    "nelement": lambda x: math.prod(x.shape),
     "len": lambda x: int(x.shape[0]),
     "type_as": lambda x, other: x.to(other.dtype),
     "to": lambda x, *args, **_: (
@@ -113,6 +123,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "t": lambda x: x.T,
     "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
     "narrow": _narrow,
+    "lstm": _recurrent(torch.lstm),
+    "gru": _recurrent(torch.gru),
     "scaled_dot_product_attention": _attention,
     "squeeze": _squeeze,
     "dropout": _dropout,

@@ -77,10 +77,10 @@ class Size:
         return self // other, self % other
 
 
-class IntSize(Size, torch.SymInt): ...  # type: ignore[misc]
+class IntSize(Size, torch.SymInt): ...
 
 
-class FloatSize(Size, torch.SymFloat): ...  # type: ignore[misc]
+class FloatSize(Size, torch.SymFloat): ...
 
 
 def is_size(x: object) -> bool:

@@ -1,10 +1,12 @@
 """Records each call of a PyTorch function while the module runs on real tensors."""
 
 import inspect
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
@@ -15,7 +17,8 @@ from bridge._translate.names import is_number
 from bridge._translate.record.frames import Frames
 from bridge._translate.record.rewrites import REWRITES, canonical
 from bridge._translate.record.sizes import FloatSize, IntSize, guard, is_size, value_of
-from bridge._translate.rules import FACTORIES, RULES, WHOLE
+from bridge._translate.rules import RULES, WHOLE
+from bridge._translate.rules.shapes import FACTORIES
 
 READS = {"item", "tolist", "numpy", "array", "equal", "allclose", "contains", "is_nonzero"}
 READS |= {"__bool__", "__int__", "__float__", "__index__"}
@@ -65,6 +68,8 @@ class Tracer(TorchFunctionMode):
                 if (axis := kwargs.get("dim", [*args, None][1])) is not None
                 else shape
             )
+        if op == "tensor" and isinstance(args[0] if args else None, np.ndarray):
+            return func(*args, **given)  # It will be met as a constant.
         if op in READS:
             return self._read(func, args, given)
         if op not in RULES and op not in WHOLE and inspect.isfunction(func):
@@ -91,8 +96,10 @@ class Tracer(TorchFunctionMode):
     def node_of(self, x: Any) -> Any:
         if is_size(x):
             return x.traced
-        if not isinstance(x, Tensor):
-            return x
+        if not isinstance(x, Tensor):  # NumPy's numbers and enums would print as themselves.
+            kinds: Any = ((int, numbers.Integral), (float, numbers.Real))
+            is_plain = is_number(x) or type(x) is bool
+            return x if is_plain else next((to(x) for to, kind in kinds if isinstance(x, kind)), x)
         bound = self._bound.get(x) or self._held(x)
         if bound.version != x._version:
             if not (bound.view and bound.base is not None):
@@ -132,7 +139,7 @@ class Tracer(TorchFunctionMode):
             operands, options = mapped(self._detached, (operands, options))
         if op == "to" or (op not in FACTORIES and options.pop("dtype", None)):
             dtype = result.dtype
-            cast = (operands[:1], {}, _blank(args[0]).to(dtype), lambda x: x.to(dtype))
+            cast: Any = (operands[:1], {}, _blank(args[0]).to(dtype), lambda x: x.to(dtype))
             operands = (self._add("to", *cast), *operands[1:])
         if op == "to":
             node = operands[0]
@@ -157,7 +164,7 @@ class Tracer(TorchFunctionMode):
 
     def _bind(self, tensor: Tensor, node: Node, args: Any) -> None:
         base = args[0] if args and isinstance(args[0], Tensor) else None
-        is_view = base is not None and torch._C._is_alias_of(base, tensor)
+        is_view = base is not None and torch._C._is_alias_of(base, tensor)  # type: ignore[attr-defined]
         self._bound[tensor] = _Bound(node, tensor._version, *((base, node) if is_view else ()))
 
     def _bind_each(self, result: Any, node: Node, args: Any) -> None:
@@ -197,9 +204,9 @@ class Tracer(TorchFunctionMode):
 
     def _read(self, func: Any, args: Any, kwargs: Any) -> Any:
         operands, result = mapped(self.node_of, args), func(*mapped(value_of, args), **kwargs)
-        if is_op(x := operands[0], "lt") and is_op(x.args[0], "rand") and is_number(x.args[1]):
-            if x.args[1] <= 0:  # A layer that is skipped with a probability of 0.
-                return result
+        drawn, bound = operands[0].args if is_op(operands[0], "lt") else (None, None)
+        if is_op(drawn, "rand") and is_number(bound) and bound <= 0:  # type: ignore[operator]
+            return result  # A layer is skipped with a probability of 0.
         if any(type(x) is Node and x.is_data for x in operands):
             self._refuse("a branch on data, or a tensor's values taken into Python")
         self._add("assume", operands, {}, result, func)

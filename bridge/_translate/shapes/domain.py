@@ -195,7 +195,7 @@ class Domain:
                     if x.op in HELD
                     and not any(y.is_data and y.op not in HELD for y in node.operands)
                 ]
-                found |= {size for x in tables for size in sorted(x.shape)[-1:] + [*x.shape[:1]]}
+                found |= {size for x in tables for size in (*sorted(x.shape)[-1:], *x.shape[:1])}
         return {int(x) for x in found if x > 3}
 
 

@@ -25,6 +25,10 @@ class Known:
         return f"{self.dtype}{self.shape}"
 
 
+def extent(shapes: Shapes) -> int:
+    return max(max(shape, default=1) for shape in shapes)
+
+
 def can_scan(index: Node, graph: Graph) -> bool:
     """Whether the loop's counter only picks from tensors, and its turns have no side effects."""
     body = [node for node in graph.nodes if node.loop is index]
@@ -42,11 +46,15 @@ def can_scan(index: Node, graph: Graph) -> bool:
             type(x := carry.args[0]) is Node and x.is_tensor and x.shape == last.shape
             for carry, last in pairs
         )
-        and not any(
-            is_op(x, "dropout", "batch_norm", "index", "attention", "scaled_dot_product_attention")
-            for x in body
-        )
+        and not any(map(_has_state, body))
     )
+
+
+def _has_state(node: Node) -> bool:
+    """Also a loop within the loop. It is asked both before and after layers are made."""
+    if node.op == "call":
+        return node.args[0].value.kind in ("nnx.Dropout", "BatchNorm", "MaskedAttention")
+    return node.op in ("dropout", "batch_norm", "index", "scaled_dot_product_attention")
 
 
 class Replay:

@@ -64,7 +64,8 @@ class Classes:
             )
         draws = any("rngs" in re.findall(r"\w+", text) for text in members.values())
         parameters = [f"{name}: {_annotation(values)}" for name, values in arguments.values()]
-        head = f"def __init__({', '.join(['self', *parameters, *['rngs: nnx.Rngs'] * draws])}) -> None:"
+        parameters += ["rngs: nnx.Rngs"] * draws
+        head = f"def __init__({', '.join(['self', *parameters])}) -> None:"
         init = "\n    ".join([head, *(f"self.{key} = {text}" for key, text in members.items())])
         name = self._name(type(first.module), {*map(str, first.keys.values())})
         body = "\n\n".join([init] * bool(members) + methods).replace("\n", "\n    ")

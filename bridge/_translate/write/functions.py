@@ -34,7 +34,8 @@ class Functions:
         graph, is_root = self._graph, scope.parent is None
         steps = [*self._checks()] if is_root else []
         for child, run in itertools.groupby(nodes, lambda node: _child_of(scope, node)):
-            steps += [self._write(child, [*run])] if child else map(self._step, run)
+            some = [*run]
+            steps += [self._write(child, some)] if child else map(self._step, some)
         inside = set(nodes)
         gives = [x for x in nodes if any(user not in inside for user in self._users[x])]
         result = graph.output if is_root else gives[0] if len(gives) == 1 else tuple(gives)
@@ -47,7 +48,8 @@ class Functions:
         body = Body(scope, steps, owns, self._nodes, graph.inputs, is_root)
         parameters = [f"{name}: {annotation(x)}" for x, name in body.parameters.items()]
         own = ["self"] * (scope.kind == "module")
-        header = f"({', '.join(own + parameters)}) -> {annotation(result) if is_root or gives else None}:"
+        returns = annotation(result) if is_root or gives else None
+        header = f"({', '.join(own + parameters)}) -> {returns}:"
         [tree] = ast.parse("\n    ".join([f"def _{header}", *body.lines])).body
         assert isinstance(tree, ast.FunctionDef)
         start = len(self._parts.routes.get(scope.path, ())) if scope.kind == "module" else 0
@@ -86,20 +88,15 @@ class Functions:
 
     def _step(self, node: Node) -> Step:
         if node.op == "guard":
-            words = (
-                f"At these sizes PyTorch takes a way that this file lacks ({_short(node.place)})."
-            )
+            words = f"At these sizes PyTorch stops, or takes another way ({_short(node.place)})."
             return Step([], text_of(node), "check", comment(words), node.loop)
         if node.op == "index":
             kind: Any = "scan" if can_scan(node, self._graph) else "for"
             return Step([node], ", ".join(map(repr, node.args)), kind, loop=node.loop)
-        if node.op in ("carry", "end"):
-            return Step(
-                [node],
-                repr(node.args[:1] if node.op == "carry" else node.args[2:]),
-                node.op,
-                loop=node.loop,
-            )  # type: ignore[arg-type]
+        if node.op == "carry":
+            return Step([node], repr(node.args[:1]), "carry", loop=node.loop)
+        if node.op == "end":
+            return Step([node], repr(node.args[2:]), "end", loop=node.loop)
         if node.op == "size":
             x, axis = node.args
             return Step(

@@ -5,7 +5,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from bridge._translate.names import identifier
 
@@ -42,7 +42,7 @@ def _integers(tree: ast.AST) -> Iterator[ast.Constant]:
             yield from _integers(child)
 
 
-def is_named(tree: Any) -> bool:
+def is_named(tree: Any) -> TypeGuard[Any]:
     return isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "named"
 
 

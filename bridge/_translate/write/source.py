@@ -1,4 +1,4 @@
-"""Puts the file together: its constants, the helpers that it uses, its functions and its classes."""
+"""Puts the file together: its constants, the helpers that it uses, and its own code."""
 
 import ast
 import collections
@@ -8,13 +8,14 @@ import math
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridge._translate.graph import Graph
-from bridge._translate.names import comment, identifier
+from bridge._translate.names import identifier
 from bridge._translate.settings import Settings
 from bridge._translate.write.classes import Classes
 from bridge._translate.write.functions import Functions
@@ -30,6 +31,7 @@ IMPORTS = {
     "jnp": "import jax.numpy as jnp",
     "nnx": "from flax import nnx",
 }
+BUILD = '"""With fresh weights, in train() mode. The translated ones are in weights/."""'
 SPECIAL = {
     float(np.finfo(np.float32).max): "jnp.finfo(jnp.float32).max",
     float(np.finfo(np.float32).tiny): "jnp.finfo(jnp.float32).tiny",
@@ -50,7 +52,7 @@ def write_source(graph: Graph, settings: Settings) -> Source:
     classes = Classes(graph, parts, settings, taken)
     name = classes.root.partition("(")[0]
     own = [text.replace("def _(", f"def {x}(", 1) for (_, text), x in functions.functions.items()]
-    build = f"def build(rngs: nnx.Rngs) -> {name}:\n    return {classes.root}"
+    build = f"def build(rngs: nnx.Rngs) -> {name}:\n    {BUILD}\n    return {classes.root}"
     tree = ast.parse(text := "\n".join([*own, *classes.definitions, build]))
     finishing = _Finishing(tree, taken | {*re.findall(r"\b[A-Z_]+\b", text)})
     finishing.visit(tree)
@@ -60,14 +62,14 @@ def write_source(graph: Graph, settings: Settings) -> Source:
         x.id for x in ast.walk(ast.parse("\n".join(constants + body))) if isinstance(x, ast.Name)
     }
     imports = [line for word, line in IMPORTS.items() if word in words or not word]
-    title = f'"""{comment(name)} in Flax NNX, translated from PyTorch. `build` makes it with fresh weights."""'
+    title = f'"""{name}, translated from PyTorch to Flax NNX."""'
     text = "\n\n".join([title, "\n".join(imports).strip(), "\n".join(constants), *body])
     return Source(_formatted(text), parts, functions.arguments)
 
 
 class _Finishing(ast.NodeTransformer):
     def __init__(self, tree: ast.AST, taken: set[str]) -> None:
-        values = {(x.args[0].value, evaluated(x)) for x in ast.walk(tree) if is_named(x)}  # type: ignore[attr-defined]
+        values = {(x.args[0].value, evaluated(x)) for x in ast.walk(tree) if is_named(x)}
         counts = collections.Counter(name for name, _ in values)
         self._vague = {name for name, count in counts.items() if count > 3}
         """A name with many values, as `out_channels` has, makes no constant."""
@@ -121,9 +123,13 @@ class _Finishing(ast.NodeTransformer):
 
 
 def _unparsed(tree: ast.stmt) -> str:
-    """Without the brackets that Python puts around each tuple."""
+    """With messages in short lines, and without the brackets that Python gives each tuple."""
     text = ast.unparse(tree) + "\n"
     for statement in ast.walk(tree):
+        if isinstance(statement, ast.Raise):
+            message = statement.exc.args[0].value  # type: ignore[union-attr]
+            lines = textwrap.wrap(message, 80, drop_whitespace=False)
+            text = text.replace(repr(message), " ".join(map(repr, lines)))
         if isinstance(statement, ast.Return | ast.Assign) and isinstance(
             statement.value, ast.Tuple
         ):

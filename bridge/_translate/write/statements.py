@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from bridge._translate.graph import Node, Scope
 from bridge._translate.names import identifier
@@ -17,7 +17,8 @@ LONGEST = 130
 
 @dataclass(eq=False)
 class Step:
-    targets: list[Node | None]
+    targets: list[Any]
+    """Nodes, with None for a result that is not used."""
     text: str
     kind: Literal["assign", "unpack", "check", "return", "for", "scan", "carry", "end"] = "assign"
     message: str = ""
@@ -193,23 +194,8 @@ class Body:
             self._names(node)
             or [x for scope in near for x in node.names[scope] if x.strip("_")][:1]
         )
-        users = (
-            x
-            for step in self._steps[at + 1 :]
-            if repr(node) in step.uses
-            for x in step.targets
-            if x
-        )
-        rebound = (
-            {name for user in users for name in self._names(user)[:1]}
-            if names[1:] and not is_given
-            else ()
-        )
-        wanted = (
-            wanted
-            or next((x for x in names if x in rebound), None)
-            or (names or [self._guess(node)])[0]
-        )
+        wanted = wanted or (None if is_given else self._rebound(node, at))
+        wanted = wanted or (names or [self._guess(node)])[0]
         name, holder = identifier(wanted), self._holders.get(identifier(wanted))
         busy = {
             x
