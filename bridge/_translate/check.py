@@ -1,5 +1,6 @@
 """Holds a draft's own text, compiled, against the module."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -26,6 +27,7 @@ from bridge._match.source import Source
 from bridge._translate.draft import Draft
 from bridge._translate.examples import Example
 from bridge._translate.folder import write_code
+from bridge._translate.record.loan import is_norm
 from bridge._translate.shapes.domain import Branch, branch_of
 from bridge._translate.shapes.replay import Shapes, extent
 from minillm_jax._base.errors import CheckFailed, InputError
@@ -64,17 +66,27 @@ class Check:
             self._folder = Path(folder).name
             file = write_code(Path(folder), self._draft.source.text, self._draft.tables)
             model = load_port(self._draft.source.text, file, self._mapping, self._module)
-            port, original = (
-                Port(Tree.of(model), _compiled, origins=self._draft.origins),
-                Original(self._module),
-            )
+            port = Port(Tree.of(model), _compiled, origins=self._draft.origins)
+            original = Original(self._module)
             sizes = [*dict.fromkeys(self._sizes())]
+            for shapes in sizes:
+                broken = self._draft.domain.at(shapes).broken
+                if broken and not self._trains_alike(shapes):
+                    self.kept |= {*map(branch_of, broken)}
             self._at_each(sizes, port, "its own weights")
             with holding(telling_weights(original, self._seed)):
                 weights = Conversion(self._mapping, Source.of(self._module), port.tree).arrays()
                 self._at_each(sizes, port := port.holding(weights), "random weights")
                 self._with_batch_statistics(port)
-        self.passed = [x for x in self.passed if self._draft.domain.holds_at(x, self.kept)]
+        domain = self._draft.domain
+        crossed = {branch_of(x) for shapes in self.passed for x in domain.at(shapes).broken}
+        self.kept |= domain.crossings.keys() - crossed
+
+    def _trains_alike(self, shapes: Shapes) -> bool:
+        with contextlib.suppress(InputError):
+            other = self._example.trace(shapes, self._draft.mode)
+            return other.training_places == self._draft.training_places
+        return False
 
     def _at_each(self, sizes: list[Shapes], port: Port, weights: str) -> None:
         domain, self.passed = self._draft.domain, []
@@ -96,18 +108,17 @@ class Check:
                 raise self._failure(report, f"with {weights}")
 
     def _with_batch_statistics(self, port: Port) -> None:
-        norms = [
-            x for x in self._module.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)
-        ]
+        norms = [x for x in self._example.training if is_norm(x)]
         if not norms or self._draft.graph.untrainable or not self.passed:
             return
         for norm in norms:
-            norm.train()
+            norm.training = True
         try:
             shapes = max(self.passed, key=lambda shapes: shapes[0][:1])
             report = self._compare(dataclasses.replace(port, batch_statistics=True), shapes, True)
         finally:
-            self._module.eval()
+            for norm in norms:
+                norm.training = False
         if not report.ok:
             raise self._failure(report, "with BatchNorm in train() mode")
 
@@ -155,13 +166,10 @@ class Check:
             yield domain.traced
             other = functools.reduce(lambda shapes, axis: axis.set_in(shapes, 1), batches, other)
         yield other if other != given else domain.traced
-        for branch, crossing in domain.crossings.items():
+        for crossing in domain.crossings.values():
             within = sorted((x for x in crossing if extent(x) <= LONGEST), key=extent)
-            self.kept |= set() if within else {branch}
-            yield from (
-                within[:1]
-                + [x for x in within if extent(x) <= max(600, extent(within[0]) + 9)][-1:]
-            )
+            near = [x for x in within if extent(x) <= max(600, extent(within[0]) + 9)]
+            yield from near[:1] + near[-1:]
 
 
 def _compiled(model: Any, *arrays: Any) -> Any:

@@ -5,13 +5,13 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
 
 from bridge._match.file import Contents
 from bridge._match.formula import Formula
 from bridge._match.names import generalised, listed
 from bridge._match.source import Source as Tensors
 from bridge._match.stored_names import stored_names
+from bridge._translate.examples import Example
 from bridge._translate.graph import Graph, Node
 from bridge._translate.passes import tidy
 from bridge._translate.passes.attention import find_attention
@@ -21,9 +21,10 @@ from bridge._translate.passes.products import find_experts, find_projections
 from bridge._translate.passes.scopes import choose_scopes
 from bridge._translate.passes.tables import fold_scalars, write_tables
 from bridge._translate.passes.weightless import add_weightless_layers
-from bridge._translate.record.run import Call, Mode, record
+from bridge._translate.record.loan import Mode
 from bridge._translate.settings import Settings
 from bridge._translate.shapes.domain import Branch, Domain, integers
+from bridge._translate.shapes.replay import Shapes
 from bridge._translate.write.parts import Parts
 from bridge._translate.write.source import Source, write_source
 
@@ -50,11 +51,16 @@ class Draft:
     tables: dict[str, np.ndarray]
     windows: set[int]
     """The numbers that a length or a position is held against."""
+    mode: Mode
+    training_places: tuple[set[str], bool]
 
     @classmethod
-    def of(cls, module: nn.Module, call: Call, mode: Mode, kept: Container[Branch] = ()) -> "Draft":
+    def of(
+        cls, example: Example, shapes: Shapes, mode: Mode, kept: Container[Branch] = ()
+    ) -> "Draft":
         """`kept` are the branches on a size whose other way is known to compute something else."""
-        graph, settings = record(module, call, mode), Settings(module)
+        graph, settings = example.trace(shapes, mode), Settings(example.module)
+        in_training = graph.training_places
         domain = Domain(graph)
         domain.settle(kept)
         windows = integers(
@@ -70,12 +76,12 @@ class Draft:
         find_projections(graph)
         find_experts(graph)
         tidy.free_shapes(graph)
-        use_layers(graph, settings)
+        use_layers(graph, settings, example.training)
         add_weightless_layers(graph, settings)
         choose_scopes(graph)
         tidy.merge_repeats(graph)
         tables = write_tables(graph, settings)
-        return cls(graph, domain, write_source(graph, settings), tables, windows)
+        return cls(graph, domain, write_source(graph, settings), tables, windows, mode, in_training)
 
     @property
     def longest_function(self) -> int:

@@ -11,19 +11,21 @@ from bridge._compare.sides.drawn import redrawn
 from bridge._compare.sides.inputs import Inputs
 from bridge._compare.sides.padding import masks_among
 from bridge._compare.sides.torch_side import Original
-from bridge._translate.graph import leaves
-from bridge._translate.record.run import Call, called
+from bridge._translate.graph import Graph, leaves
+from bridge._translate.record.loan import Mode
+from bridge._translate.record.run import called, record
 from bridge._translate.shapes.replay import Shapes
 from minillm_jax._base.errors import require
 
+LENGTHS = (37, 131, 601)
+"""A loop over chunks shows what it hands on only if it has two turns."""
+
 
 class Example:
-    def __init__(self, module: nn.Module, inputs: Inputs) -> None:
-        self._module, self._original = module, Original(module)
-        given, order = (
-            self._original.by_name(inputs),
-            [*inspect.signature(module.forward).parameters],
-        )
+    def __init__(self, module: nn.Module, inputs: Inputs, training: set[nn.Module]) -> None:
+        self.module, self._original, self.training = module, Original(module), training
+        given = self._original.by_name(inputs)
+        order = [*inspect.signature(module.forward).parameters]
         self._given = dict(
             sorted(given.items(), key=lambda x: order.index(x[0]) if x[0] in order else len(order))
         )
@@ -51,19 +53,16 @@ class Example:
                 arrays.append(redrawn(array, shape, random))
         return Inputs(tuple(self.arrays.values() if shapes == self.shapes else arrays), {})
 
-    def call(self, shapes: Shapes) -> Call:
-        return self._given | dict(
-            zip(self.arrays, self._original.tensors(self.at(shapes)), strict=True)
-        )
+    def trace(self, shapes: Shapes, mode: Mode) -> Graph:
+        tensors = zip(self.arrays, self._original.tensors(self.at(shapes)), strict=True)
+        return record(self.module, self._given | dict(tensors), mode, self.training)
 
     def unusual(self, length: int) -> Shapes:
-        """Sizes that take no special way: a few rows, and for ids and masks a prime length."""
+        """Sizes that take no special way: a few rows, and an odd length."""
         rows = {shape[0] for shape in self.shapes if len(shape) > 1}
-        lengths = [
-            *dict.fromkeys(
-                x.shape[1] for x in self.arrays.values() if x.ndim == 2 and x.dtype.kind in "ib"
-            )
-        ]
+        ids = [x for x in self.arrays.values() if x.ndim == 2 and x.dtype.kind in "ib"]
+        vectors = [x for x in self.arrays.values() if x.ndim == 3 and length > LENGTHS[0]]
+        lengths = [*dict.fromkeys(x.shape[1] for x in ids or vectors)]
 
         def changed(axis: int, size: int) -> int:
             if axis == 0 and len(rows) == 1:
@@ -79,14 +78,14 @@ class Example:
         """The same weights under the same names, with the port's arguments and results."""
 
         def forward(*tensors: torch.Tensor) -> Any:
-            return called(self._module, self._given | dict(zip(self.arrays, tensors, strict=True)))
+            return called(self.module, self._given | dict(zip(self.arrays, tensors, strict=True)))
 
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = (inspect.Parameter(name.replace(" ", "_"), kinds) for name in self.arrays)
         forward.__signature__ = inspect.Signature([*names])  # type: ignore[attr-defined]
-        twin = type(type(self._module).__name__, (nn.Module,), {})()
+        twin = type(type(self.module).__name__, (nn.Module,), {})()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(twin).update(
-            {name: vars(self._module)[name] for name in shared}, forward=forward, training=False
+            {name: vars(self.module)[name] for name in shared}, forward=forward, training=False
         )
         return twin

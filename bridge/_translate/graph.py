@@ -130,6 +130,13 @@ class Graph:
     """Where train() mode does something that the graph lacks."""
 
     @property
+    def training_places(self) -> tuple[set[str], bool]:
+        """All that bears on training, and that a comparison of outputs cannot see."""
+        unseen = (x for x in self.nodes if x.op == "detach" and x.args[0].learns)
+        dropouts = (x for x in self.nodes if x.op.startswith("dropout"))
+        return {x.place for x in (*unseen, *dropouts)}, bool(self.untrainable)
+
+    @property
     def outputs(self) -> list[Node]:
         return [x for x in leaves(self.output) if type(x) is Node]
 

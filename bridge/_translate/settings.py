@@ -65,31 +65,29 @@ class Settings:
         if not self._statements and self._parent:  # As in a list, or in one of PyTorch's layers.
             return self._parent.of(self._at, *values)
         parts = [x for made in self._making(member) for x in _arguments(made)]
-        options = [[x for x in self._values(part) if isinstance(x, Named)] for part in parts]
-        words = [getattr(x, "id", "") if not self._values(x) else "" for x in parts]
-        chosen: list[Any] = []
+        chosen, left = list[Any](), list(parts)
         for place, value in enumerate(map(plain, values)):
-            hits = [one for one in options if self._equal(value, one) is not None]
+            found = ((x, self._equal(value, self._values(x))) for x in left)
+            hits = [(part, number) for part, number in found if isinstance(number, Named)]
             if hits[1:]:
-                options.remove(hits[0])
-            found = (
-                self._equal(value, hits[0])
-                if hits
-                else self._by_value(value, words[place : place + 1])
-            )
-            chosen.append(value if found is None else found)
+                left.remove(hits[0][0])
+            part = parts[place] if place < len(parts) else None
+            unknown = part.id if isinstance(part, ast.Name) and not self._values(part) else None
+            chosen.append(hits[0][1] if hits else self._by_value(value, unknown))
         return chosen
 
-    def _by_value(self, value: Any, unknown: list[str]) -> Any:
+    def _by_value(self, value: Any, variable: str | None) -> Any:
         """By the one setting that has it, or else by the variable that stood in its place."""
-        if type(value) is int and value < SMALL:
-            return None
         settings = getattr(self._config, "__dict__", {})
         stated = [name for name, x in settings.items() if is_number(x) and x == value]
-        unknown = [name for name in unknown if name not in ("", *CONFIGS) and type(value) is int]
+        if type(value) is int and value < SMALL:
+            return value
         if len(stated) == 1:
             return named(stated[0], value)
-        return named(unknown[0], value) if len(unknown) == 1 else None
+        if variable in (None, *CONFIGS) or type(value) is not int:
+            return value
+        self._variables[str(variable)] = [number := named(str(variable), value)]
+        return number
 
     def _equal(self, value: Any, options: list[Any]) -> Any:
         return next((x for x in options if x == value and type(plain(x)) is type(value)), None)
@@ -122,7 +120,12 @@ class Settings:
         caller, kind = self._parent, self._kind
         while caller and not caller._statements:
             caller = caller._parent
-        if not (caller and (constructor := _constructor(kind))):
+        if not (constructor := _constructor(kind)):
+            return
+        if caller is None:  # The outermost may well have been made with its defaults.
+            pairs = zip(constructor.args.args[::-1], constructor.args.defaults[::-1], strict=False)
+            for one, default in pairs:
+                yield one.arg, [named(one.arg, x) for x in self._values(default)]
             return
         calls = (x for one in caller._statements for x in ast.walk(one) if isinstance(x, ast.Call))
         own = [x for x in calls if ast.unparse(x.func).rpartition(".")[2] == kind.__name__]

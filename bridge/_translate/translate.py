@@ -20,13 +20,14 @@ from bridge._match.names import is_listed
 from bridge._translate import folder
 from bridge._translate.check import LONGEST, Check, load_port
 from bridge._translate.draft import Draft
-from bridge._translate.examples import Example
+from bridge._translate.examples import LENGTHS, Example
 from bridge._translate.graph import Refusal
 from bridge._translate.pretrained import config_files, example_inputs, tokenizer_files
-from bridge._translate.record.run import Mode
+from bridge._translate.record.loan import Mode, parts_that_train
 from bridge._translate.shapes.domain import Branch
 from bridge._translate.shapes.replay import Shapes
 from minillm_jax._base.errors import InputError, import_extra, log, require
+from minillm_jax._base.user_code import failing_as
 from minillm_jax._checkpoint.run_folder import RunFolder
 from minillm_jax._checkpoint.sidecars import with_sidecars
 from minillm_jax._checkpoint.snapshot import Snapshot
@@ -34,8 +35,6 @@ from minillm_jax._io.destination import Destination
 from minillm_jax._io.paths import PathLike, locate, require_place_for_a_run
 from minillm_jax._io.staging import staged
 
-LENGTHS = (37, 131, 601)
-"""A loop over chunks shows what it hands on only if it has two turns."""
 LONG = 200
 """Operations in one function."""
 
@@ -59,24 +58,23 @@ def translate(
     """
     import_extra("ruff", "torch", "Translating")
     require(seed >= 0, "seed cannot be negative.")
-    original, destination = (
-        Original(module),
-        destination_for(out, force),
-    )
+    original, destination = Original(module), destination_for(out, force)
     require(original.dtype != torch.float64, "JAX would round float64 weights; use module.float().")
     require(original.weights, "The PyTorch module has no weights.")
     destination.require_free()
     require_place_for_a_run(destination.path / folder.WEIGHTS)
     module, is_training = original.module, original.module.training
     sidecars = tokenizer_files(module, tokenizer)
+    with failing_as("The module's train() failed"):
+        training = parts_that_train(module)
     with steady(module), original.in_float32():
-        module.eval()
+        for part in module.modules():  # Its own eval() may change weights.
+            part.training = False
         inputs = example_inputs(module, seed) if inputs is None else inputs
-        random = np.random.default_rng(seed)
-        example = Example(
-            module, drawn_ids(Original(module), random) if inputs is None else Inputs.of(inputs)
+        drawn = inputs is None and drawn_ids(Original(module), np.random.default_rng(seed))
+        draft, passed = proved(
+            example := Example(module, drawn or Inputs.of(inputs), training), seed
         )
-        draft, passed = proved(module, example, seed)
         mapping, text = draft.mapping(), draft.source.text
         port = load_port(text, Path(destination.path, folder.CODE).absolute(), mapping, module)
         with staged(destination) as target:
@@ -97,35 +95,35 @@ def destination_for(out: PathLike, force: bool, reads: Sequence[PathLike] = ()) 
     return Destination(locate(out), folder.TRANSLATION, force, reads)
 
 
-def proved(module: nn.Module, example: Example, seed: int = 0) -> tuple[Draft, list[Shapes]]:
+def proved(example: Example, seed: int = 0) -> tuple[Draft, list[Shapes]]:
     """A draft that has passed, and the sizes at which it did."""
-    for draft, shapes, mode in _drafts(module, example):
+    for draft in _drafts(example):
         kept: set[Branch] = set()
         while draft.domain.holds_at(example.shapes, kept):
             (check := Check(draft, example, kept, seed)).run()
             if check.kept == kept and example.shapes in check.passed:
                 return draft, check.passed
             kept = check.kept
-            draft = Draft.of(module, example.call(shapes), mode, kept)
+            draft = Draft.of(example, draft.domain.traced, draft.mode, kept)
     raise InputError("The module takes another way each time that it is called.")
 
 
-def _drafts(module: nn.Module, example: Example) -> Iterator[tuple[Draft, Shapes, Mode]]:
+def _drafts(example: Example) -> Iterator[Draft]:
     """The best first. One that holds for every size, in short functions, ends the search."""
-    flawed, errors = list[tuple[Any, tuple[Draft, Shapes, Mode]]](), list[InputError]()
+    flawed, errors = list[tuple[Any, Draft]](), list[InputError]()
     unusual = [*dict.fromkeys(map(example.unusual, LENGTHS))]
     for sizes, mode in itertools.product((unusual, [example.shapes]), get_args(Mode)):
         for shapes in sizes:
             try:
-                draft = Draft.of(module, example.call(shapes), mode)
+                draft = Draft.of(example, shapes, mode)
             except InputError as error:
                 errors.append(error)
                 break
             pins, is_long = draft.domain.restrictions, draft.longest_function > LONG
             if pins or is_long:
-                flawed.append(((pins, draft.longest_function), (draft, shapes, mode)))
+                flawed.append(((pins, draft.longest_function), draft))
             else:
-                yield draft, shapes, mode
+                yield draft
             if is_long or not pins:
                 break
     yield from (one for _, one in sorted(flawed, key=lambda one: one[0]))
@@ -153,8 +151,7 @@ def _tell(draft: Draft, passed: list[Shapes], mapping: file.Contents) -> None:
         "Parity holds on its own weights and on random ones, at %s, with gradients at the first.",
         sizes,
     )
-    for _, words in draft.graph.conditions:
-        log.info("The file checks its inputs: %s", words)
+    log.info("The file checks its inputs: %s", " ".join(x for _, x in draft.graph.conditions))
     for guard in {x.place: x for x in draft.graph.nodes if x.op == "guard"}.values():
         level = logging.WARNING if guard in draft.domain.pinned else logging.INFO
         log.log(

@@ -1,6 +1,7 @@
 """What carries over from a module, what is refused, and what the file says of its limits."""
 
 import ast
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,8 @@ def remembers(self, x):
         (lambda _, x: x.topk(2, largest=False)[0], "topk with these arguments"),
         (lambda _, x: x + torch.randn_like(x), "randn_like, which has no rule"),
         (lambda _, x: nn.functional.dropout(x, 0.1), "dropout that stays on"),
+        (lambda _, x: x.long() * 1000003 % 7, "may not fit in JAX's 32 bits"),
+        (lambda self, x: x + torch.sum(x.detach(), (0, 1, 2), out=self.seen), "writes to another"),
         (counts, "changes the module's own inner.seen"),
         (remembers, "changes the module's own inner.seen"),
     ],
@@ -137,7 +140,7 @@ def test_a_window_is_found_however_long(window, is_run, caplog):
 
 
 def recurrence(self, x):
-    state, total, outputs = torch.zeros_like(x[:, 0]), x[:, 0], []
+    state, total, outputs = x.new_zeros(len(x), 6), x[:, 0], []
     for t in range(x.shape[1]):
         state = torch.tanh(self.first(state) + x[:, t])
         total = total + state
@@ -205,6 +208,51 @@ def test_a_port_that_lacks_part_of_training_refuses_to_train():
     assert distance(port, module, X) < 1e-6
     with pytest.raises(ValueError, match=r"In train\(\) mode PyTorch does more .*test_modules.py"):
         fresh("port")(X)
+
+
+def test_random_numbers_from_python_count_as_part_of_training():
+    port_of(lambda self, x: x if self.training and random.random() < 1e-9 else x.sin())
+    with pytest.raises(ValueError, match="random numbers with Python"):
+        fresh("port")(X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: x + (x.detach() if x.shape[1] > 16 else x),
+        lambda self, x: x[:, :16] if self.training and x.shape[1] > 16 else x,
+    ],
+)
+def test_a_branch_that_only_training_shows_is_checked_too(function):
+    port, _ = port_of(function)
+    with pytest.raises(ValueError, match="At these sizes"):
+        port(floats(1, 17, 6))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_frozen_statistics_and_dropout_stay_frozen(by_hand):
+    class Tuning(Calling):
+        def train(self, mode=True):
+            super().train(mode).rest.eval()
+            return self
+
+    rest = nn.Sequential(nn.BatchNorm1d(9), nn.Dropout())
+    module = (Calling if by_hand else Tuning)(lambda self, x: self.rest(x), rest=rest).train(
+        by_hand
+    )
+    rest.eval()
+    port = bridge.translate(module, X, out="port")
+    port.train()
+    assert distance(port, module, X) < 1e-6
+
+
+def test_another_rank_or_kind_of_mask_is_refused():
+    module, mask = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval(), floats(9, 9)
+    port = bridge.translate(module, (X, mask), out="port")
+    with pytest.raises(ValueError, match="src_mask must hold floats"):
+        port(X, mask > 0)
+    with pytest.raises(ValueError, match="src must have 3 axes"):
+        port(X[0], mask)
 
 
 def test_buffers_ties_and_frozen_weights_carry_over():

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -89,6 +90,8 @@ GROUPS = {
         "torch.bucketize(x, w[0].sort()[0])", "torch.histc(i.float(), 5, 0, 4)",
     ],
     "layers": [
+        "self.cells[0](x[:, 0], (y[:, 0], y[:, 1]))[0]", "self.cells[1](x[:, 0], y[:, 0])",
+        "F.cross_entropy(x, i[:, 0], ignore_index=2)", "x / np.sqrt(x.shape[-1])", "w.mv(w[0])",
         "x @ y.mT", "F.linear(x, w, w[0])", "torch.addmm(w[0], x[0], w)", "torch.outer(w[0], w[1])",
         "torch.baddbmm(y, x, w.expand(len(x), 6, 6), beta=0.5, alpha=2)", "torch.dot(w[0], w[1])",
         "torch.einsum('btd,bsd->ts', x, y)", "torch._weight_norm(w, w[:, :1], 0)",
@@ -131,7 +134,7 @@ def module_of(cases):
     def function(self, x):
         y = self.second(x)
         names = {"x": x, "y": y, "w": self.second.weight, "i": (50 * y).abs().long() % 5}
-        names |= {"self": self, "torch": torch, "F": F, "math": math, "put": put}
+        names |= {"self": self, "torch": torch, "F": F, "math": math, "put": put, "np": np}
         names["attend"] = F.scaled_dot_product_attention
         return {case: eval(case, names) for case in cases}
 
@@ -141,6 +144,7 @@ def module_of(cases):
         second=torch.nn.Linear(6, 6),
         lstm=torch.nn.LSTM(6, 3, 2, batch_first=True, bidirectional=True),
         gru=torch.nn.GRU(6, 4),
+        cells=torch.nn.ModuleList([torch.nn.LSTMCell(6, 6), torch.nn.GRUCell(6, 6, bias=False)]),
         attention=torch.nn.MultiheadAttention(6, 2, batch_first=True),
     ).eval()
 
@@ -148,7 +152,7 @@ def module_of(cases):
 @functools.cache
 def prove(*cases):
     module = module_of(cases)
-    return proved(module, Example(module, Inputs.of(floats(2, 5, 6))))
+    return proved(Example(module, Inputs.of(floats(2, 5, 6)), {*module.modules()}))
 
 
 @pytest.mark.slow
@@ -170,7 +174,9 @@ def test_every_rule_has_a_case(monkeypatch):
 
         monkeypatch.setitem(REWRITES, name, noting)
     module = module_of([case for cases in GROUPS.values() for case in cases])
-    graph = record(module, {"x": torch.from_numpy(floats(2, 5, 6))}, "exporting")
+    graph = record(
+        module, {"x": torch.from_numpy(floats(2, 5, 6))}, "exporting", {*module.modules()}
+    )
     assert {*rules.RULES, *REWRITES} - used - {node.op for node in graph.nodes} == set()
 
 

@@ -1,13 +1,14 @@
 """Puts Flax's own layers in the place of the modules that do just what one of them does."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from bridge._translate.graph import Graph, Node, Scope, is_op
+from bridge._translate.record.loan import is_norm
 from bridge._translate.rules.text import each, from_the_start
 from bridge._translate.settings import Settings
 
@@ -116,7 +117,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def use_layers(graph: Graph, settings: Settings) -> None:
+def use_layers(graph: Graph, settings: Settings, training: Container[nn.Module]) -> None:
     """Makes a `member` for each, whose value is the `Layer`."""
     calls = collections.defaultdict[Scope, list[Node]](list)
     for node in graph.nodes:
@@ -138,7 +139,7 @@ def use_layers(graph: Graph, settings: Settings) -> None:
             if (
                 own == held[path]
                 and all(len(one) == 1 for one in by_path[path])
-                and _may_train(graph, layer, path)
+                and _may_train(graph, layer, path, training)
             ):
                 member = members.setdefault(path, member_of(path, layer, nodes[0]))
                 if (member.value.kind, member.value.options) == (layer.kind, layer.options):
@@ -146,7 +147,11 @@ def use_layers(graph: Graph, settings: Settings) -> None:
                     scope.kind = "hidden"
     _read_through(graph, members)
     for node in [x for x in graph.nodes if x.op == "batch_norm"]:
-        if isinstance(graph.module.get_submodule(node.scope.path), nn.modules.batchnorm._NormBase):
+        if (
+            is_norm(norm := graph.module.get_submodule(node.scope.path))
+            and norm in training
+            and node.args[1]
+        ):
             graph.untrainable = graph.untrainable or node.where
     for path, member in members.items():
         parent, _, name = path.rpartition(".")
@@ -161,9 +166,14 @@ def _as_layer(node: Node) -> Layer | None:
     return layer if layer and given and all(x.op == "weight" for x in given) else None
 
 
-def _may_train(graph: Graph, layer: Layer, path: str) -> bool:
+def _may_train(graph: Graph, layer: Layer, path: str, training: Container[nn.Module]) -> bool:
     if layer.kind == "BatchNorm":
-        return getattr(graph.module.get_submodule(path), "momentum", None) is not None
+        norm, gains = (
+            graph.module.get_submodule(path),
+            (layer.weights[x] for x in ("scale", "bias")),
+        )
+        is_usual = norm in training and getattr(norm, "momentum", None) is not None
+        return is_usual and all(is_trained(x, graph) for x in gains if x)
     return all(is_trained(x, graph) for x in layer.weights.values() if x)
 
 

@@ -5,7 +5,7 @@ import collections
 from torch import nn
 
 from bridge._translate.graph import HELD, Graph, Node, Scope, is_within
-from bridge._translate.record.run import is_native
+from bridge._translate.record.loan import is_native
 
 LONG = 10
 """A function with this many operations of its own is kept, even if it is called only once."""

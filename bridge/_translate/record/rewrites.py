@@ -18,7 +18,7 @@ SPELLINGS = {
     "add": "radd",
     "remainder": "mod",
     "floor_divide": "floordiv",
-    "matmul": "mm bmm",
+    "matmul": "mm bmm mv",
     "cat": "concat concatenate",
     "clamp": "clip",
     "transpose": "swapaxes swapdims",
@@ -99,6 +99,25 @@ def _recurrent(function: Any) -> Callable[..., Any]:
     return rewrite
 
 
+def _cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    *,
+    weight: Any,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    **_: Any,
+) -> Any:
+    if weight is not None or label_smoothing or target.is_floating_point() or x.ndim < 2:
+        return NotImplemented
+    counts = target != ignore_index
+    losses = -x.log_softmax(1).gather(1, (target * counts)[:, None])[:, 0] * counts
+    if reduction == "none":
+        return losses
+    return losses.sum() / counts.sum() if reduction == "mean" else losses.sum()
+
+
 def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     start = start + x.shape[dim] if start < 0 else start
     return x[(slice(None),) * (dim % x.ndim) + (slice(start, start + length),)]
@@ -123,6 +142,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "t": lambda x: x.T,
     "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
     "narrow": _narrow,
+    "cross_entropy": _cross_entropy,
     "lstm": _recurrent(torch.lstm),
     "gru": _recurrent(torch.gru),
     "scaled_dot_product_attention": _attention,

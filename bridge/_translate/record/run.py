@@ -1,45 +1,44 @@
 """Runs the module under the tracer in both its modes, and leaves it as it was."""
 
-import builtins
-import contextlib
 import inspect
-import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import Any, Literal
-from unittest import mock
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bridge._translate.graph import Graph, Node, Refusal, leaves, mapped
-from bridge._translate.names import is_number, named, plain
+from bridge._translate.names import plain
+from bridge._translate.record.loan import Mode, lent
 from bridge._translate.record.loops import roll_loops
-from bridge._translate.record.sizes import STAND_INS
 from bridge._translate.record.tracer import Tracer
-from bridge._translate.settings import Settings, config_of
+from bridge._translate.settings import config_of
 from minillm_jax._base.errors import InputError, require
 from minillm_jax._base.user_code import failing_as
 
 Call = dict[str, Any]
 """The module's arguments by name, with tensors for the arrays."""
-Mode = Literal["exporting", "compiling", "eager"]
-"""What the module is told of its call. Libraries avoid branches on data in the first two."""
 
 
-def record(module: nn.Module, call: Call, mode: Mode) -> Graph:
-    """The graph of train() mode if that only adds dropout, and otherwise that of eval() mode."""
-    graph = _record(module, call, mode, training=False)
+def record(module: nn.Module, call: Call, mode: Mode, training: Container[nn.Module]) -> Graph:
+    """The graph of train() mode if that only adds dropout, and otherwise that of eval() mode.
+
+    `training` are the parts that take part in train() mode.
+    """
+    graph = _record(module, call, mode, training=())
     for node in graph.nodes:
         if node.op.startswith("dropout") or _attention_dropout(node):
             raise Refusal("dropout that stays on in eval() mode", node)
     try:
-        trained = _record(module, call, mode, training=True)
+        trained = _record(module, call, mode, training)
     except Refusal as refusal:
         return replace(graph, untrainable=refusal.node.where)
     except InputError:
         return replace(graph, untrainable="a way that fails on these inputs")
+    if trained.untrainable:
+        return replace(graph, untrainable=trained.untrainable)
     forms: dict[Any, int] = {}
     still, moving = _forms(graph, forms), _forms(trained, forms)
     if [still[x] for x in graph.outputs] == [moving[x] for x in trained.outputs]:
@@ -76,35 +75,14 @@ def _tensors(output: Any) -> Any:
     return output if isinstance(output, Tensor) else None
 
 
-def _record(module: nn.Module, call: Call, mode: Mode, training: bool) -> Graph:
-    with contextlib.ExitStack() as stack:
-
-        def enter(names: dict[str, Any]) -> None:
-            for name, stand_in in STAND_INS.items():
-                own = math if name == "math" else getattr(builtins, name)
-                if names.get(name, None if name == "math" else own) is own:
-                    stack.callback(
-                        *((names.__setitem__, name, own) if name in names else (names.pop, name))
-                    )
-                    names[name] = stand_in
-
-        tracer, call = (
-            Tracer(module, enter),
-            {k: x.clone() if torch.is_tensor(x) else x for k, x in call.items()},
-        )
+def _record(module: nn.Module, call: Call, mode: Mode, training: Container[nn.Module]) -> Graph:
+    call = {name: x.clone() if isinstance(x, Tensor) else x for name, x in call.items()}
+    with lent(module, training, mode) as loan:
+        tracer, buffers = Tracer(module, loan.enter), dict(module.named_buffers())
         inputs = [tracer.input(name, x) for name, x in call.items() if isinstance(x, Tensor)]
-        stack.enter_context(_lent(module, training))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(mock.patch("torch.compiler._is_compiling_flag", mode != "eager"))
-        stack.enter_context(mock.patch("torch.compiler._is_exporting_flag", mode == "exporting"))
-        for part in module.modules():
-            forward = inspect.unwrap(type(part).forward)
-            if not forward.__module__.startswith("torch."):
-                enter(getattr(forward, "__globals__", {}))
-        buffers = dict(module.named_buffers())
         tracer.frames.bottom = sys._getframe()
         try:
-            with failing_as("The PyTorch module failed"), torch.enable_grad(), tracer:
+            with failing_as("The PyTorch module could not be traced"), torch.enable_grad(), tracer:
                 output = called(module, call)
         finally:
             tracer.is_open = False
@@ -116,38 +94,11 @@ def _record(module: nn.Module, call: Call, mode: Mode, training: bool) -> Graph:
         for name, now in module.named_buffers():
             if now is not buffers.get(name) and (node := tracer.node_of(now)).is_data:
                 raise Refusal(f"a call that changes the module's own {name}", node)
+        if training and loan.has_drawn:
+            graph.untrainable = "code that draws random numbers with Python or NumPy"
     roll_loops(graph)
     graph.prune()
     return graph
-
-
-@contextlib.contextmanager
-def _lent(module: nn.Module, training: bool) -> Iterator[None]:
-    """Its numbers know their names meanwhile, and whatever it sets on itself is undone."""
-    parts, settings = dict(module.named_modules()), Settings(module)
-    configs = [vars(x) for x in map(config_of, parts.values()) if x is not None]
-    tables = [*configs, *(x for part in parts.values() for x in (vars(part), part._buffers))]
-    before = [dict(table) for table in tables]
-    try:
-        for path, part in parts.items():
-            # Flax's layer has both of a batch norm's modes.
-            part.training = training and not isinstance(part, nn.modules.batchnorm._NormBase)
-            for name, x in vars(part).items() if not is_native(part) else ():
-                if is_number(x):
-                    vars(part)[name] = settings.child(path).attribute(name, plain(x))
-        for config in configs:
-            config.update(
-                {name: named(name, plain(x)) for name, x in config.items() if is_number(x)}
-            )
-        yield
-    finally:
-        for table, old in zip(tables, before, strict=True):
-            table.clear()
-            table.update(old)
-
-
-def is_native(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
 
 
 def _attention_dropout(node: Node) -> float:

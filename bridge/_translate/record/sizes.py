@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from bridge._translate.graph import Node
@@ -54,6 +55,9 @@ class Size:
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.known(), digits)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.known(), dtype)
 
     def __hash__(self) -> int:
         return hash(self.known())
@@ -173,10 +177,11 @@ def _len(x: Any) -> Any:
 
 _MATH = {x: _following(f"math.{x}", getattr(math, x)) for x in ("sqrt", "log", "log2", "pow")}
 STAND_INS = {
-    "range": _range,
-    "len": _len,
-    "min": _following("min", min),
-    "max": _following("max", max),
-    "math": types.SimpleNamespace(**vars(math) | _MATH),
+    id(range): _range,
+    id(len): _len,
+    id(min): _following("min", min),
+    id(max): _following("max", max),
+    id(math): types.SimpleNamespace(**vars(math) | _MATH),
+    **{id(getattr(math, name)): ours for name, ours in _MATH.items()},
 }
 """Python's own would ask a size for its value. The module's files get these while it is traced."""

@@ -25,6 +25,7 @@ READS |= {"__bool__", "__int__", "__float__", "__index__"}
 """These hand a tensor's values to Python."""
 RANDOM = {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "normal", "uniform"}
 RANDOM |= {"rand_like", "randn_like", "exponential"}
+EFFECTS = {"set": "an assignment to a tensor's attribute", "register_hook": "a hook on a gradient"}
 SHAPE_ONLY = ("size", "zeros_like", "ones_like", "empty_like", "full_like")
 RESHAPES = ("reshape", "unsqueeze", "squeeze", "flatten", "unflatten")
 
@@ -70,6 +71,8 @@ class Tracer(TorchFunctionMode):
             )
         if op == "tensor" and isinstance(args[0] if args else None, np.ndarray):
             return func(*args, **given)  # It will be met as a constant.
+        if op in ("set", "register_hook") or "out" in kwargs or kwargs.get("max_norm"):
+            self._refuse(EFFECTS.get(op, f"{op}, which here writes to another tensor"))
         if op in READS:
             return self._read(func, args, given)
         if op not in RULES and op not in WHOLE and inspect.isfunction(func):
@@ -145,6 +148,8 @@ class Tracer(TorchFunctionMode):
             node = operands[0]
         else:
             node = self._add(op, operands, options, mapped(_blank, result), run)
+        if _may_overflow(node, result):
+            self._refuse("a product of integers that may not fit in JAX's 32 bits")
         if in_place:
             self._write(result, node)
         elif isinstance(result, Tensor):
@@ -250,6 +255,14 @@ def _counts_data(op: str, operands: Any) -> bool:
         return any(x.dtype == torch.bool and x is not operands[0] for x in given)
     is_counting = op in ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select")
     return bool(given) and (is_counting or (op == "where" and len(operands) == 1))
+
+
+def _may_overflow(node: Node, result: Any) -> bool:
+    """As a hash does. The example's ids may be far smaller than others."""
+    if node.op not in ("mul", "pow", "lshift") or not node.is_data or node.dtype != torch.int64:
+        return False
+    factors = [abs(x) for x in node.args if is_number(x)]
+    return max(factors, default=0) >= 2**13 or bool((result.abs() >= 2**28).any())
 
 
 def _blank(x: Any) -> Any:

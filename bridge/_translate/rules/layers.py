@@ -190,6 +190,10 @@ def _grouped_mm(
     return f"jax.lax.ragged_dot({x}, {weights}, jnp.diff({offs}, prepend=0))"
 
 
+def _projected(x: Node, weight: Node, bias: Any = None) -> str:
+    return affine(f"{x} @ {weight}.T", None, bias)
+
+
 def _added_product(x: Node, batch1: Node, batch2: Node, beta: Any = 1, alpha: Any = 1) -> str:
     product = f"{batch1} @ {batch2}" + f" * {alpha}" * (alpha != 1)
     return product if beta == 0 else f"{beta} * " * (beta != 1) + f"{x} + {product}"
@@ -215,7 +219,7 @@ def _weight_norm(v: Node, g: Node, dim: int = 0) -> str:
 
 
 RULES: dict[str, Rule] = {
-    "linear": lambda x, weight, bias=None: affine(f"{x} @ {weight}.T", None, bias),
+    "linear": _projected,
     "project": lambda x, kernel, bias=None: affine(f"{x} @ {kernel}", None, bias),
     **dict.fromkeys(("addmm", "baddbmm"), _added_product),
     "einsum": lambda equation, *operands: (
@@ -251,6 +255,12 @@ RULES: dict[str, Rule] = {
     ),
     "instance_norm": _instance_norm,
     "batch_norm": _batch_norm,
+    "lstm_cell": lambda x, state, w_x, w_h, b_x=None, b_h=None: (
+        f"lstm_cell({_projected(x, w_x, b_x)}, {_projected(state[0], w_h, b_h)}, {listed(state)})"
+    ),
+    "gru_cell": lambda x, state, w_x, w_h, b_x=None, b_h=None: (
+        f"gru_cell({_projected(x, w_x, b_x)}, {_projected(state, w_h, b_h)}, {state})[0]"
+    ),
     "lstm": _recurrent("lstm_cell"),
     "gru": _recurrent("gru_cell"),
     "weight_norm": _weight_norm,

@@ -6,6 +6,8 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from bridge._translate.graph import HELD, Graph, Node, Refusal, ancestors, is_op, leaves
 from bridge._translate.names import NamedInt
 from bridge._translate.shapes.replay import Replay, Shapes
@@ -106,6 +108,12 @@ class Domain:
         graph.conditions += [*self._conditions()]
 
     def _conditions(self) -> Iterator[tuple[str, str]]:
+        for number, x in enumerate(self._graph.inputs):
+            yield f"{x}.ndim != {x.ndim}", f"{x.path} must have {x.ndim} axes."
+            if number and x.dtype == torch.bool:  # A mask of floats is added, and is not the same.
+                yield f"{x}.dtype != bool", f"{x.path} must hold booleans."
+            elif number and x.dtype.is_floating_point:
+                yield f"not jnp.issubdtype({x}.dtype, jnp.floating)", f"{x.path} must hold floats."
         for axis in self.axes:
             number, place = axis.places[0]
             given, low, high = self._graph.inputs[number], axis.low, axis.high

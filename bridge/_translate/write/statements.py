@@ -159,6 +159,7 @@ class Body:
                     and own[0].kind not in ("end", "carry")
                 )
                 is_short = len(re.sub(r"named\('\w+', [^()]*\)|[()]", "", step.text)) < LONGEST
+                is_once &= not re.match(r"self\.[\w.]+\[[0-9]+\]\(", step.text)  # It may be a turn.
                 is_fixed = (
                     node.op == "size" and node.is_static and all(x.kind != "end" for x in own)
                 )
