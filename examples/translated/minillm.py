@@ -94,6 +94,8 @@ class GPT(nnx.Module):
         self.norm = Norm()
 
     def __call__(self, idx: jax.Array) -> jax.Array:
+        if idx.ndim != 2:
+            raise ValueError("idx must have 2 axes.")
         if idx.shape[1] > CONTEXT_LEN:
             raise ValueError(
                 "At these sizes PyTorch stops, or takes another way (minillm.py, line 95)."

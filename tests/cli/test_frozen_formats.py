@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import bridge
 from minillm_jax import InputError, train
@@ -128,3 +129,20 @@ def test_the_first_releases_run_resumes_though_its_command_would_list_other_file
     for steps in (4, 6):
         assert "Skipped" not in minillm(f"train --out run --steps {steps}").err
     np.testing.assert_allclose(metrics("run"), expected("v1-folder", "losses"), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_translation_trains_and_goes_back(minillm):
+    port, ids = FROZEN / "translation/1", random_tokens(1, 500, vocab=11)
+    Path("data").mkdir()
+    ids.astype(np.uint16).tofile("data/train.bin")
+    module = f"--module {port}/model.py:build"
+    flags = "--data data --seq-len 16 --batch-size 2 --steps 2 --remat full --lora-rank 2"
+    minillm(f"train {module} --init {port}/weights {flags} --lr 0.01 --warmup-steps 0 --out run")
+    for source, out in ((port / "weights", "first"), ("run", "tuned")):  # Each checks its outputs.
+        minillm(f"convert {source} {out} {module} --to {port}/mapping.toml")
+    first, tuned = (load_file(f"{x}/model.safetensors") for x in ("first", "tuned"))
+    changed = {
+        name.split(".")[-2] for name in first if not np.array_equal(first[name], tuned[name])
+    }
+    assert len(first) == 28 and changed == {"c_attn", "c_proj", "c_fc"}

@@ -53,6 +53,7 @@ def remembers(self, x):
         (lambda _, x: nn.functional.dropout(x, 0.1), "dropout that stays on"),
         (lambda _, x: x.long() * 1000003 % 7, "may not fit in JAX's 32 bits"),
         (lambda self, x: x + torch.sum(x.detach(), (0, 1, 2), out=self.seen), "writes to another"),
+        (lambda _, x: x * (1 + (random.random() < 1e-9)), "random numbers that Python"),
         (counts, "changes the module's own inner.seen"),
         (remembers, "changes the module's own inner.seen"),
     ],
@@ -212,7 +213,7 @@ def test_a_port_that_lacks_part_of_training_refuses_to_train():
 
 def test_random_numbers_from_python_count_as_part_of_training():
     port_of(lambda self, x: x if self.training and random.random() < 1e-9 else x.sin())
-    with pytest.raises(ValueError, match="random numbers with Python"):
+    with pytest.raises(ValueError, match=r"In train\(\) mode"):
         fresh("port")(X)
 
 

@@ -24,7 +24,7 @@ from minillm_jax._model.logits import summed_loss  # noqa: E402
 from minillm_jax._ops import with_fast_forms  # noqa: E402
 from minillm_jax._ops.execution import Execution  # noqa: E402
 from scripts.tiny_models import tiny  # noqa: E402
-from tests.support import ROOT, error, finish, metrics, random_tokens, start  # noqa: E402
+from tests.support import error, finish, metrics, random_tokens, start  # noqa: E402
 from tests.translate.support import Calling, distance, floats, fresh  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -171,12 +171,3 @@ def test_lora_leaves_out_a_layer_whose_kernel_something_else_reads():
     assert np.array_equal(trained.head.kernel[...], model.head.kernel[...])
     assert not np.array_equal(trained.inner.kernel[...], model.inner.kernel[...])
     assert error(bridge.load("run", into=model).inner.kernel[...], trained.inner.kernel[...]) < 1e-6
-
-
-def test_a_translation_of_the_first_format_still_goes_back(minillm):
-    port = ROOT / "tests/frozen/translation/1"
-    minillm(back(port, port / "weights"))
-    model = transformers.GPT2LMHeadModel.from_pretrained("back")
-    loaded = bridge.load(port / "weights", into=fresh(port))
-    loaded.eval()
-    assert distance(loaded, model, random_tokens(2, 9, vocab=11)) < 1e-5

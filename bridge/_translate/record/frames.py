@@ -47,7 +47,9 @@ class Frames:
         del self._stack[kept:]
         for frame in frames[kept:]:
             self._stack.append((frame, *self._opened(frame)))
-        own = [x for x in frames if not x.f_code.co_filename.startswith(TORCH)] or frames
+        own = [x for x in frames if not x.f_code.co_filename.startswith(TORCH)] or [
+            x for x in frames if x.f_code.co_name == "forward"
+        ]
         place = f"{own[-1].f_code.co_filename}, line {own[-1].f_lineno}" if own else ""
         return self._stack[-1][1] if self._stack else self.root, place
 

@@ -37,8 +37,6 @@ def record(module: nn.Module, call: Call, mode: Mode, training: Container[nn.Mod
         return replace(graph, untrainable=refusal.node.where)
     except InputError:
         return replace(graph, untrainable="a way that fails on these inputs")
-    if trained.untrainable:
-        return replace(graph, untrainable=trained.untrainable)
     forms: dict[Any, int] = {}
     still, moving = _forms(graph, forms), _forms(trained, forms)
     if [still[x] for x in graph.outputs] == [moving[x] for x in trained.outputs]:
@@ -78,12 +76,13 @@ def _tensors(output: Any) -> Any:
 def _record(module: nn.Module, call: Call, mode: Mode, training: Container[nn.Module]) -> Graph:
     call = {name: x.clone() if isinstance(x, Tensor) else x for name, x in call.items()}
     with lent(module, training, mode) as loan:
-        tracer, buffers = Tracer(module, loan.enter), dict(module.named_buffers())
+        tracer, buffers = Tracer(module, loan), dict(module.named_buffers())
         inputs = [tracer.input(name, x) for name, x in call.items() if isinstance(x, Tensor)]
         tracer.frames.bottom = sys._getframe()
         try:
             with failing_as("The PyTorch module could not be traced"), torch.enable_grad(), tracer:
                 output = called(module, call)
+                tracer.refuse_hidden_draws()
         finally:
             tracer.is_open = False
             if tracer.refusal:
@@ -94,8 +93,6 @@ def _record(module: nn.Module, call: Call, mode: Mode, training: Container[nn.Mo
         for name, now in module.named_buffers():
             if now is not buffers.get(name) and (node := tracer.node_of(now)).is_data:
                 raise Refusal(f"a call that changes the module's own {name}", node)
-        if training and loan.has_drawn:
-            graph.untrainable = "code that draws random numbers with Python or NumPy"
     roll_loops(graph)
     graph.prune()
     return graph

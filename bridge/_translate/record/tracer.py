@@ -2,7 +2,6 @@
 
 import inspect
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bridge._translate.graph import HELD, Node, Refusal, is_op, joined, leaves, mapped
 from bridge._translate.names import is_number
 from bridge._translate.record.frames import Frames
+from bridge._translate.record.loan import Loan
 from bridge._translate.record.rewrites import REWRITES, canonical
 from bridge._translate.record.sizes import FloatSize, IntSize, guard, is_size, value_of
 from bridge._translate.rules import RULES, WHOLE
@@ -41,14 +41,14 @@ class _Bound:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, enter: Callable[[Any], None]) -> None:
+    def __init__(self, module: nn.Module, loan: Loan) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self.refusal: Refusal | None = None
         """Kept, since the module may catch the exception."""
         self.is_open = True
-        self._bound = WeakIdKeyDictionary()
-        self.frames = Frames(module, self._find, enter)
+        self._bound, self._loan = WeakIdKeyDictionary(), loan
+        self.frames = Frames(module, self._find, loan.enter)
         self._stored = {x for x in module.state_dict(keep_vars=True).values() if torch.is_tensor(x)}
         self._paths: dict[int, str] = {}
         for path, part in module.named_modules():
@@ -96,6 +96,10 @@ class Tracer(TorchFunctionMode):
         self._bound[tensor] = _Bound(node, tensor._version)
         return node
 
+    def refuse_hidden_draws(self) -> None:
+        if self._loan.has_drawn:
+            self._refuse("the random numbers that Python or NumPy drew just before")
+
     def node_of(self, x: Any) -> Any:
         if is_size(x):
             return x.traced
@@ -118,6 +122,7 @@ class Tracer(TorchFunctionMode):
             result = func(first := args[0].clone(), *args[1:], **kwargs) if in_place else None
             return (first if result is None else result) if in_place else func(*args, **kwargs)
 
+        self.refuse_hidden_draws()
         operands, options = mapped(self.node_of, (args, kwargs))
         if in_place and self._root(args[0]).op in HELD:
             self._refuse(f"a call that changes the module's own {self._root(args[0]).path}")
