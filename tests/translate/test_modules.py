@@ -157,8 +157,17 @@ def chunks(_, x):
     return torch.cat(parts, 1)
 
 
+def prefixes(_, x):
+    return torch.stack([x[:, : t + 1].mean(1) for t in range(x.shape[1])], 1)
+
+
+def test_a_cut_that_only_a_long_input_meets_is_kept():
+    port, _ = port_of(lambda _, x: x[:, :50_000])
+    assert port(np.zeros((1, 50_001, 6), np.float32)).shape == (1, 50_000, 6)
+
+
 @pytest.mark.parametrize(
-    ("function", "form"), [(recurrence, "jax.lax.scan"), (chunks, "for start")]
+    ("function", "form"), [(recurrence, "jax.lax.scan"), (chunks, "for start"), (prefixes, "for i")]
 )
 def test_a_loop_over_time_stays_a_loop(function, form):
     port, module = port_of(function)

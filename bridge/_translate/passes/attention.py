@@ -41,7 +41,8 @@ def find_attention(graph: Graph, domain: Domain) -> None:
         seen = seen or Band()
         node.kwargs = options | {"is_causal": seen.is_causal or bool(options.get("is_causal"))}
         node.kwargs["window"] = seen.window
-        if is_number(scale := options["scale"]) and abs(scale * q.shape[-1] ** 0.5 - 1) < 1e-7:
+        usual = (shape[-1] ** -0.5 for shape in q.shapes)
+        if is_number(scale := options["scale"]) and all(abs(scale / x - 1) < 1e-7 for x in usual):
             node.kwargs["scale"] = None
 
     graph.rewrite(change)
@@ -59,60 +60,56 @@ def _fused(node: Node) -> Any:
 
 
 def _spelt_out(node: Node, users: dict[Node, list[Node | None]]) -> Any:
-    """From `softmax(scale * q @ k.T + mask) @ v`."""
+    """From `dropout(softmax(masked(capped(scale * q @ k.T)))) @ v`, taken apart from outside."""
     if len(node.args) != 2:
         return None
-    (x, v), rate, masks = node.args, 0.0, []
-    scale: Any = 1.0
-    cap, is_capped = None, False
-    if x.op == "dropout" and len(users[x]) == 1:
+    (x, v), rate, masks, cap = node.args, 0.0, [], None
+
+    def is_step(*ops: str) -> bool:
+        return is_op(x, *ops) and len(users[x]) == 1
+
+    if is_step("dropout"):
         x, rate = x.args[0], x.argument(1, "p")
-    if x.op != "softmax" or len(users[x]) > 1 or x.argument(1, "dim") not in (-1, x.ndim - 1):
+    if not is_step("softmax") or x.argument(1, "dim") not in (-1, x.ndim - 1):
         return None
-    while (
-        type(x := x.args[x.op == "where"]) is Node
-        and len(users[x]) == 1
-        and x.op != "matmul"
-        and x.args
-        and not x.kwargs
-    ):
-        other = x.args[-1]
-        other = other.value if is_op(other, "size", "number") and other.is_static else other
-        if x.op == "tanh" and cap is None and scale != 1:
-            cap, scale = scale, 1.0
-        elif x.op in ("mul", "div") and is_number(other) and other > 0:
-            if x.op == "div" and other == cap and not is_capped:
-                is_capped = True
-                continue
-            factor = other if x.op == "mul" else 1 / other
-            scale = factor if scale == 1 else scale * factor
-        elif x.op == "add" and type(other) is Node and other.is_tensor and scale == 1 and not cap:
-            masks.append(Mask(other))
-        elif (
-            x.op == "masked_fill"
-            and is_number(other)
-            and other <= HIDDEN
-            and scale == 1
-            and not cap
-        ):
-            masks.append(Mask(x.args[1], hides=True))
-        elif (
-            x.op == "where"
-            and is_number(other)
-            and other <= HIDDEN
-            and scale == 1
-            and not cap
-            and x.args[0].dtype == torch.bool
-        ):
-            masks.append(Mask(x.args[0]))
-        else:
+    x = x.args[0]
+    while is_step("add", "masked_fill", "where") and (mask := _mask_of(x)):
+        masks.append(mask)
+        x = x.args[x.op == "where"]
+    if is_step("mul") and is_op(x.args[0], "tanh") and is_op(inner := x.args[0].args[0], "div"):
+        if not (cap := _factor(x)) or cap != inner.args[1] or inner.kwargs:
             return None
-    if not is_op(x, "matmul") or len(users[x]) > 1 or len(x.args) != 2 or bool(cap) != is_capped:
+        x = inner.args[0]
+    scale: Any = 1.0
+    while is_step("mul", "div") and (factor := _factor(x)):
+        x, scale = x.args[0], factor if scale == 1 else scale * factor
+    if not (is_step("matmul") and len(x.args) == 2 and is_op(turned := x.args[1], "transpose")):
         return None
-    q, turned = x.args
-    if turned.op != "transpose" or swapped_axes(turned) != {2, 3}:
+    options = {"scale": scale, "dropout": rate, "cap": cap}
+    return (
+        (x.args[0], turned.args[0], v, masks, options) if swapped_axes(turned) == {2, 3} else None
+    )
+
+
+def _mask_of(node: Node) -> Mask | None:
+    last: Any = None if node.kwargs else node.args[-1]
+    if node.op == "add":
+        return Mask(last) if type(last) is Node and last.is_tensor else None
+    if not (is_number(last) and last <= HIDDEN):
         return None
-    return q, turned.args[0], v, masks, {"scale": scale, "dropout": rate, "cap": cap}
+    if node.op == "masked_fill":
+        return Mask(node.args[1], hides=True)
+    return Mask(node.args[0]) if node.args[0].dtype == torch.bool else None
+
+
+def _factor(node: Node) -> Any:
+    """What a product or a quotient multiplies by, if that is one positive number."""
+    other: Any = None if node.kwargs else node.args[-1]
+    if type(other) is Node and not other.is_tensor and other.is_static:
+        other = other.value
+    if not (is_number(other) and other > 0):
+        return None
+    return other if node.op == "mul" else 1 / other
 
 
 def _unexpanded(mask: Node) -> Node:

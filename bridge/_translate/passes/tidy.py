@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from bridge._translate.graph import Graph, Node, ancestors, is_op, leaves
 from bridge._translate.names import is_number
 from bridge._translate.rules.text import dtype_name
+from bridge._translate.shapes.replay import can_scan
 
 KEEP_VALUES = ("reshape", "expand", "flatten", "repeat", "repeat_interleave", "clone", "to")
 NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "floor_divide": 1}
@@ -15,9 +14,13 @@ OF_SIZES = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 def drop_identities(graph: Graph) -> None:
     users = graph.users()
+    # The turns of such a loop may differ in their shapes, and only the last one's are known.
+    uneven = {x for x in graph.nodes if x.op == "index" and not can_scan(x, graph)}
 
     def change(node: Node) -> Any:
         first: Any = node.args[0] if node.args else None
+        if node.loop in uneven and node.op != "clone":
+            return None
         if node.op == "number":
             return _of_sizes(node)
         if node.op == "cat" and isinstance(first, list | tuple):
@@ -68,8 +71,6 @@ def _keeps_values(node: Node) -> bool:
         return not node.args[0].learns
     if node.op in NEUTRAL and len(node.args) == 2 and not node.kwargs:
         return _is_always(node.args[1], NEUTRAL[node.op])
-    if node.op == "to" and node.dtype == torch.bool:
-        return True
     return node.op in KEEP_VALUES
 
 
@@ -78,22 +79,14 @@ def _is_always(x: Any, value: int) -> bool:
 
 
 def _of_sizes(node: Node) -> Any:
-    sign = node.template.partition(" ")[2].partition(" ")[0]
-    if (
-        sign == "-"
-        and node.is_static
-        and all(type(x) is Node and not x.is_static for x in node.args)
-    ):
+    if (sign := node.template.removeprefix("({0}) ").removesuffix(" ({1})")) not in OF_SIZES:
+        return None
+    left, right = node.args
+    if sign == "-" and node.is_static and not any(getattr(x, "is_static", True) for x in node.args):
         return node.value
-    for kept, other in (
-        (node.args, node.args[::-1])[: 1 + (sign in "+*")] if sign in OF_SIZES else ()
-    ):
-        if (
-            type(other) is not Node
-            and other == OF_SIZES[sign]
-            and type(getattr(kept, "value", kept)) is type(node.value)
-        ):
-            return kept
+    for kept, other in [(left, right)] + [(right, left)] * (sign in "+*"):
+        if is_number(other) and other == OF_SIZES[sign] and type(kept) is Node:
+            return kept if type(kept.value) is type(node.value) else None
     return None
 
 
@@ -143,13 +136,13 @@ def _read_elsewhere(graph: Graph, needed: set[Node]) -> bool:
             or node.args[0].op == "input"
         ):
             return None
+        if node.loop:
+            return None
         if node.is_static:
             changed.append(node)
             return node.value
         for x in (*at_hand[node.scope.written], *graph.inputs):
-            is_ready = (
-                x.is_tensor and order.get(x, -1) < order[node] and x.loop in (None, node.loop)
-            )
+            is_ready = x.is_tensor and order.get(x, -1) < order[node] and not x.loop
             for axis in range(x.ndim) if is_ready else ():
                 if tuple(shape[axis] for shape in x.shapes) == node.shapes:
                     changed.append(node)

@@ -99,7 +99,7 @@ def parts_that_train(module: nn.Module) -> set[nn.Module]:
 
 
 def _blank(x: torch.Tensor) -> torch.Tensor:
-    blank = torch.empty_like(x, device="meta")
+    blank = torch.empty_like(x, device="cpu")  # It takes no memory until it is written.
     return nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
 
 

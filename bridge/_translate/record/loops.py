@@ -10,6 +10,9 @@ from typing import Any
 
 from bridge._translate.graph import Graph, Node, is_op, leaves, mapped
 
+Handed = dict[tuple[int, str], tuple[Any, dict[Node, set[int]]]]
+"""By a value's place in its turn and what stands for it in the first."""
+
 
 def roll_loops(graph: Graph) -> None:
     for done in [node for node in graph.nodes if node.op == "done"]:  # An inner loop ends first.
@@ -42,14 +45,13 @@ def _roll(graph: Graph, done: Node) -> None:
             return type(x)(map(after, x))
         if isinstance(x, dict):
             return {key: after(one) for key, one in x.items()}
-        return mapped(
-            lambda one: (
-                {len(turns) - 1: last}[place[one][0]][place[one][1]]
-                if type(one) is Node and one in place
-                else one
-            ),
-            x,
-        )
+        return mapped(at_the_end, x)
+
+    def at_the_end(x: Any) -> Any:
+        if type(x) is not Node or x not in place:
+            return x
+        turn, at = place[x]
+        return (last if turn == len(turns) - 1 else {})[at]
 
     rest = Graph(graph.module, [], nodes[starts[-1] + 1 :], graph.output)
     try:
@@ -64,9 +66,7 @@ def _roll(graph: Graph, done: Node) -> None:
         carry = dataclasses.replace(_item(end, turns[0][at]), op="carry", args=(first, index))
         carries.append(carry)
         for node, positions in uses.items():
-            counter = itertools.count()
-            swap = lambda x: carry if next(counter) in positions else x  # noqa: B023, E731
-            node.args, node.kwargs = mapped(swap, (node.args, node.kwargs))
+            _put(carry, node, positions)
     index.become("index", *count.args)
     index.is_data, order = True, [at for at, _ in handed]
     for node in (*carries, *body):
@@ -83,6 +83,14 @@ def _roll(graph: Graph, done: Node) -> None:
     graph.output = output
 
 
+def _put(carry: Node, node: Node, positions: set[int]) -> None:
+    """Only in those places, since the first turn may also use a carry's first value as it is."""
+    counter = itertools.count()
+    node.args, node.kwargs = mapped(
+        lambda x: carry if next(counter) in positions else x, (node.args, node.kwargs)
+    )
+
+
 def _item(end: Node, like: Node, is_list: bool = False) -> Node:
     item = Node("item", (), {}, like.value, end.scope, end.place, lambda x, n: x[n], is_data=True)
     item.learns = like.learns
@@ -93,14 +101,12 @@ def _item(end: Node, like: Node, is_list: bool = False) -> Node:
     return item
 
 
-def _handed_on(
-    turns: list[list[Node]],
-) -> dict[tuple[int, str], tuple[Any, dict[Node, set[int]]]] | None:
+def _handed_on(turns: list[list[Node]]) -> Handed | None:
     """For each value that a turn takes from the one before: what the first takes, and where.
 
     None if the turns differ in any other way.
     """
-    first, handed = turns[0], dict[tuple[int, str], tuple[Any, dict[Node, set[int]]]]()
+    first, handed = turns[0], Handed()
     sources: dict[tuple[Node, int], int | None] = {}
     for before, turn in itertools.pairwise(turns):
         if [(x.op, x.template) for x in turn] != [(x.op, x.template) for x in first]:

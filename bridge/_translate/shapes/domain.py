@@ -14,6 +14,8 @@ from bridge._translate.shapes.replay import Replay, Shapes
 
 LARGEST = 2**21
 """A number beyond this is not taken to be a length."""
+CUTS = ("getitem", "setitem", "split", "tensor_split")
+"""These take less than all of a tensor once it is longer than one of their numbers."""
 Branch = tuple[str, str]
 """A guard's source line and condition, which are the same in every layer."""
 
@@ -59,7 +61,7 @@ class Domain:
         self.pinned: list[Node] = []
         for probe in self.probes:
             for guard in probe.broken:
-                if not guard.args[3]:
+                if not is_branch(guard):
                     self.pinned.append(guard)
                 elif probe.shapes not in self.crossings[branch_of(guard)]:
                     self.crossings[branch_of(guard)].append(probe.shapes)
@@ -68,13 +70,8 @@ class Domain:
     def restrictions(self) -> int:
         """How many places use a size in a way that holds for the traced one alone."""
         broken = (x for replay in self._replays.values() for x in replay.broken)
-        return len(
-            {
-                x.place
-                for x in broken
-                if not x.args[3] and (x in self.pinned or is_op(x.args[0], "count"))
-            }
-        )
+        fixed = (x for x in broken if x in self.pinned or is_op(x.args[0], "count"))
+        return len({x.place for x in fixed})
 
     def at(self, shapes: Shapes) -> Replay:
         if shapes not in self._replays:
@@ -87,7 +84,7 @@ class Domain:
     def holds_at(self, shapes: Shapes, kept: Container[Branch]) -> bool:
         if not self.admits(shapes) or (replay := self.at(shapes)).failed:
             return False
-        return not any(not x.args[3] or branch_of(x) in kept for x in replay.broken)
+        return not any(not is_branch(x) or branch_of(x) in kept for x in replay.broken)
 
     def settle(self, kept: Container[Branch]) -> None:
         """Leaves in the graph only the checks that the file must make."""
@@ -95,12 +92,11 @@ class Domain:
         def is_needed(node: Node) -> bool:
             if node.op == "assume" or branch_of(node) in self.crossings:
                 return branch_of(node) in kept
-            sizes = [x.shapes if type(x) is Node else (x,) for x in node.args[:2]]
-            # Some size between the probed ones may be the very one that it singles out.
-            may_meet = node.args[2] == "ne" and max(map(min, sizes)) <= min(map(max, sizes))
-            return node in self.pinned or (
-                may_meet and min(len({*x}) for x in sizes) == 1 < max(len({*x}) for x in sizes)
-            )
+            sides = [x.shapes if type(x) is Node else (x,) for x in node.args[:2]]
+            fewer, more = sorted(len({*x}) for x in sides)
+            # A size between the probed ones may be the very one that it singles out.
+            may_meet = fewer == 1 < more and max(map(min, sides)) <= min(map(max, sides))
+            return node in self.pinned or (node.args[2] == "ne" and may_meet)
 
         graph, self._graph = self._graph, self._graph.copy()  # The passes will change it.
         graph.nodes = [x for x in graph.nodes if not is_op(x, "guard", "assume") or is_needed(x)]
@@ -150,7 +146,7 @@ class Domain:
         marks = sorted(x for x in self._marks(is_batch) if x <= LARGEST)
         far = size * max(64, 2 * max(marks, default=0) // size + 1)
         near = {1, 2, 3, size - 1, size + 1, 2 * size}
-        sizes = sorted({*near, *(x + more for x in marks for more in (0, 2)), far} - {0})
+        sizes = sorted({*near, *(x + more for x in marks for more in (0, 1, 2)), far} - {0})
         above = [x for x in sizes if x > size]
         below = [x for x in reversed(sizes) if x < size]
         axis.high = self._edge(axis, above)
@@ -166,7 +162,7 @@ class Domain:
             # A size that merely does not divide evenly fails in JAX too.
             elif failed.op == "assume" or not any(self._works(axis, x) for x in sizes[place:]):
                 while abs(bad - good) > 1:
-                    middle = good + 1 if bad - good == 2 else (good + bad) // 2
+                    middle = (good + bad) // 2
                     good, bad = (middle, bad) if self._works(axis, middle) else (good, middle)
                 return good
         return None
@@ -174,7 +170,7 @@ class Domain:
     def _marks(self, only_guards: bool) -> set[int]:
         """The numbers at which something may change."""
         nodes, traced = self._graph.nodes, self.at(self.traced)
-        guards = [node for node in nodes if node.op == "guard" and node.args[3]]
+        guards = [node for node in nodes if node.op == "guard" and is_branch(node)]
         doubled = [
             self.at(x.set_in(self.traced, 2 * x.traced))
             for x in self.axes
@@ -187,24 +183,19 @@ class Domain:
         moving = [node for node in guards if any(map(varies, node.args))]
         found = {x.value for node in moving for x in node.operands if not varies(x)}
         found |= integers(ancestors(moving, lambda x: x.op == "size"))
-        for node in () if only_guards else nodes:
-            if (
-                not node.is_data
-                and node.op not in ("guard", "size")
-                and any(map(varies, (node, *node.operands)))
-            ):
+        for node in (x for x in nodes if not only_guards and any(map(varies, (x, *x.operands)))):
+            if node.op not in ("guard", "size") and (not node.is_data or node.op in CUTS):
                 found |= integers([node])
-            if node.op in ("getitem", "embedding", "index_select") and any(
-                map(varies, node.operands)
-            ):
-                tables = [
-                    x
-                    for x in node.operands
-                    if x.op in HELD
-                    and not any(y.is_data and y.op not in HELD for y in node.operands)
-                ]
-                found |= {size for x in tables for size in (*sorted(x.shape)[-1:], *x.shape[:1])}
+            is_by_place = not any(x.is_data and x.op not in HELD for x in node.operands)
+            if node.op in ("getitem", "embedding", "index_select") and is_by_place:
+                tables = (x.shape for x in node.operands if x.op in HELD and x.shape)
+                found |= {size for shape in tables for size in (shape[0], max(shape))}
         return {int(x) for x in found if x > 3}
+
+
+def is_branch(guard: Node) -> bool:
+    """Otherwise Python took the size as a plain number, which no other size can stand in for."""
+    return guard.args[3]
 
 
 def branch_of(guard: Node) -> Branch:

@@ -1,17 +1,21 @@
 """Writes each call as a method or a function. What crosses its edge is an argument or a result."""
 
 import ast
+import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bridge._translate.graph import HELD, Graph, Node, Scope, is_within
+from bridge._translate.graph import Graph, Node, Scope, is_within
 from bridge._translate.names import comment, identifier
 from bridge._translate.rules import text_of
 from bridge._translate.shapes.replay import can_scan
-from bridge._translate.write.parts import Parts, attribute
+from bridge._translate.write.lines import lines_of
+from bridge._translate.write.parts import Parts
 from bridge._translate.write.repeats import rolled
-from bridge._translate.write.statements import Body, Step
+from bridge._translate.write.steps import Step, filled, inlined, unpacked
+from bridge._translate.write.variables import Variables, names_in
 
 UNTRAINABLE = (
     "In train() mode PyTorch does more than this file has, in {}. Call eval(), or port that and "
@@ -22,49 +26,62 @@ UNTRAINABLE = (
 class Functions:
     def __init__(self, graph: Graph, parts: Parts, taken: set[str]) -> None:
         self._graph, self._parts, self._taken = graph, parts, taken
-        self._users = graph.users()
-        self._nodes = {repr(x): x for x in (*graph.inputs, *graph.held, *graph.nodes)}
+        self._users, self._held = graph.users(), graph.held
+        self._nodes = {repr(x): x for x in (*graph.inputs, *self._held, *graph.nodes)}
         self.functions: dict[tuple[str, str], str] = {}
         """From each one's name in PyTorch and its text, to its name here."""
-        self.arguments: list[str] = []
         self._write(graph.inputs[0].scope, graph.nodes)
 
     def _write(self, scope: Scope, nodes: list[Node]) -> Step:
         """Returns the caller's statement."""
-        graph, is_root = self._graph, scope.parent is None
-        steps = [*self._checks()] if is_root else []
+        is_root, inside = scope.parent is None, set(nodes)
+        gives = [x for x in nodes if any(user not in inside for user in self._users[x])]
+        result = self._graph.output if is_root else gives[0] if len(gives) == 1 else tuple(gives)
+        steps = self._steps(scope, nodes, result)
+        variables, needs = Variables(scope, steps, self._graph.inputs), self._needs(scope, steps)
+        parameters = ["self"] * (scope.kind == "module")
+        parameters += [f"{variables.parameter(x)}: {annotation(x)}" for x in needs]
+        head = f"def _({', '.join(parameters)}) -> {annotation(result) if result else None}:"
+        renamings = [line for x in needs for line in variables.renaming(x)]
+        [tree] = ast.parse("\n    ".join([head, *renamings, *lines_of(steps, variables)])).body
+        assert isinstance(tree, ast.FunctionDef)
+        tree.body = rolled(
+            tree, self._parts.lengths_in(scope.path) if scope.kind == "module" else {}
+        )
+        call = f"{self._keep(scope, ast.unparse(tree))}({', '.join(map(repr, needs))})"
+        loop = next((x.loop for x in nodes[:1] if x.loop not in inside), None)
+        return Step(gives, call, loop=loop)
+
+    def _steps(self, scope: Scope, nodes: list[Node], result: Any) -> list[Step]:
+        steps = [] if scope.parent else [*self._checks()]
         for child, run in itertools.groupby(nodes, lambda node: _child_of(scope, node)):
             some = [*run]
             steps += [self._write(child, some)] if child else map(self._step, some)
-        inside = set(nodes)
-        gives = [x for x in nodes if any(user not in inside for user in self._users[x])]
-        result = graph.output if is_root else gives[0] if len(gives) == 1 else tuple(gives)
-        steps += [Step([], repr(result), "return")] if is_root or gives else []
+        steps += [Step([], repr(result), "return")] if result else []
         owns = {
             repr(x): self._parts.reach(x.path, scope.path) + "[...]" * (x.op == "weight")
-            for x in {x for node in nodes for x in node.operands} | {*graph.outputs}
-            if x.op in HELD and scope.kind == "module" and is_within(x.path, scope.path)
+            for x in self._held
+            if scope.kind == "module" and is_within(x.path, scope.path)
         }
-        body = Body(scope, steps, owns, self._nodes, graph.inputs, is_root)
-        parameters = [f"{name}: {annotation(x)}" for x, name in body.parameters.items()]
-        own = ["self"] * (scope.kind == "module")
-        returns = annotation(result) if is_root or gives else None
-        header = f"({', '.join(own + parameters)}) -> {returns}:"
-        [tree] = ast.parse("\n    ".join([f"def _{header}", *body.lines])).body
-        assert isinstance(tree, ast.FunctionDef)
-        start = len(self._parts.routes.get(scope.path, ())) if scope.kind == "module" else 0
-        route = self._parts.routes[scope.path] if scope.kind == "module" else None
-        lengths = {
-            attribute(at[start:]): n for at, n in self._parts.lengths.items() if at[:start] == route
-        }
-        tree.body = rolled(tree, lengths)
-        if is_root:
-            self.arguments = [*body.parameters.values()]
-        called = self._keep(scope, ast.unparse(tree))
-        call = f"{called}({', '.join(map(repr, body.parameters))})"
-        return Step(
-            list(gives), call, loop=nodes[0].loop if nodes and nodes[0].loop not in inside else None
+        for step in steps:
+            step.text = filled(step.text, owns)
+        has_name = functools.partial(names_in, scope)
+        return inlined(unpacked(steps, has_name), has_name)
+
+    def _needs(self, scope: Scope, steps: list[Step]) -> list[Node]:
+        """In the order of the original's parameters."""
+        if not scope.parent:
+            return self._graph.inputs
+        made = {x for step in steps for x in step.targets}
+        needs = [x for step in steps for name in step.uses if (x := self._nodes[name]) not in made]
+        inner = (
+            x
+            for need in needs
+            for one in need.names
+            if one.written is scope
+            for x in one.parameters
         )
+        return [x for x in dict.fromkeys((*scope.parameters, *inner, *needs)) if x in needs]
 
     def _keep(self, scope: Scope, text: str) -> str:
         """How the caller names it. The same text is kept once."""
@@ -78,7 +95,7 @@ class Functions:
         own = self._parts.reach(scope.path, scope.parent.owner.path) if scope.parent else ""
         return own if name == "__call__" else f"{own}.{name}"
 
-    def _checks(self) -> Any:
+    def _checks(self) -> Iterator[Step]:
         for condition, message in self._graph.conditions:
             yield Step([], condition, "check", comment(message))
         if where := self._graph.untrainable:

@@ -61,9 +61,11 @@ class Parts:
         self.classes = {
             x.path: x for _, x in self.root.walk() if isinstance(x, Part) and x.kind == "class"
         }
-        self.lengths = {
-            route: len(x.children) for route, x in self.root.walk() if isinstance(x, Part)
-        }
+
+    def lengths_in(self, path: str) -> dict[str, int]:
+        """Of a module's lists, by their text."""
+        parts = self.classes[path].walk()
+        return {attribute(at): len(x.children) for at, x in parts if isinstance(x, Part)}
 
     def reach(self, path: str, start: str) -> str:
         """Such as `self.layers[2].mlp`."""

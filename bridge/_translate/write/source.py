@@ -43,7 +43,6 @@ SPECIAL = {
 class Source(NamedTuple):
     text: str
     parts: Parts
-    arguments: list[str]
 
 
 def write_source(graph: Graph, settings: Settings) -> Source:
@@ -64,7 +63,7 @@ def write_source(graph: Graph, settings: Settings) -> Source:
     imports = [line for word, line in IMPORTS.items() if word in words or not word]
     title = f'"""{name}, translated from PyTorch to Flax NNX."""'
     text = "\n\n".join([title, "\n".join(imports).strip(), "\n".join(constants), *body])
-    return Source(_formatted(text), parts, functions.arguments)
+    return Source(_formatted(text), parts)
 
 
 class _Finishing(ast.NodeTransformer):
