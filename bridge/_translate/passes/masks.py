@@ -71,7 +71,7 @@ def shorten_masks(graph: Graph, domain: Domain) -> None:
                 not x or x.is_data or not x.is_tensor or x.dtype != torch.bool for x in users[node]
             )
             sources = ancestors([node], lambda x: x.op == "size")
-            is_long = len(sources) > 8 or any(x.op in HELD for x in sources)
+            is_long = len(sources) > 5 or any(x.op in HELD for x in sources)
             band = (
                 is_last and is_long and band_of([Mask(node)], [x[-2:] for x in node.shapes], domain)
             )

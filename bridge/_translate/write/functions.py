@@ -14,7 +14,7 @@ from bridge._translate.shapes.replay import can_scan
 from bridge._translate.write.lines import lines_of
 from bridge._translate.write.parts import Parts
 from bridge._translate.write.repeats import rolled
-from bridge._translate.write.steps import Step, filled, inlined, unpacked
+from bridge._translate.write.steps import Step, filled, inlined, needed, unpacked
 from bridge._translate.write.variables import Variables, names_in
 
 UNTRAINABLE = (
@@ -66,7 +66,7 @@ class Functions:
         for step in steps:
             step.text = filled(step.text, owns)
         has_name = functools.partial(names_in, scope)
-        return inlined(unpacked(steps, has_name), has_name)
+        return inlined(unpacked(needed(steps), has_name), has_name)
 
     def _needs(self, scope: Scope, steps: list[Step]) -> list[Node]:
         """In the order of the original's parameters."""

@@ -48,6 +48,16 @@ def filled(text: str, values: dict[str, str]) -> str:
     return VALUE.sub(lambda found: values.get(found[1], found[0]), text)
 
 
+def needed(steps: list[Step]) -> list[Step]:
+    """A rule need not write every size that PyTorch's function was given."""
+    used, kept = set[str](), []
+    for step in reversed(steps):
+        if not step.value or repr(step.value) in used or step.value.op not in ("size", "number"):
+            used.update(step.uses)
+            kept.append(step)
+    return kept[::-1]
+
+
 def unpacked(steps: list[Step], has_name: HasName) -> list[Step]:
     """`a, b = x.split(...)`, and `batch, length, _ = x.shape`."""
     users, merged = _users(steps), list[Step]()
