@@ -124,7 +124,7 @@ def _drafts(example: Example) -> Iterator[Draft]:
                 flawed.append(((pins, draft.longest_function), draft))
             else:
                 yield draft
-            if is_long or not pins:
+            if not pins:
                 break
     yield from (one for _, one in sorted(flawed, key=lambda one: one[0]))
     if errors:
