@@ -93,6 +93,8 @@ def _shrunk(config: Any, derived: bool, grouped: bool) -> dict[str, Any]:
         elif sizes and (type(value) is int or (value is None and derived and "window" not in name)):
             size = 24 if 24 in sizes else MAMBA.get(name, sizes[-1])
             settings[name] = 4 if not grouped and re.search("key_value|kv_.*heads", name) else size
+            if name == "num_key_value_heads" and hasattr(config, "kv_lora_rank"):
+                settings[name] = 4  # Latent attention has keys for every head.
         elif name in MAMBA:
             settings[name] = MAMBA[name]
         elif re.search("_(id|index)$", name) and type(value) is int and value >= VOCAB:

@@ -92,6 +92,15 @@ def test_a_branch_on_a_length_is_checked_by_the_file():
         port(floats(1, 301, 6))
 
 
+def test_a_branch_round_a_size_that_would_fail_is_checked_by_the_file():
+    def in_pairs(_, x):
+        return x.tolist() if x.shape[1] % 2 else x.unflatten(1, (-1, 2))
+
+    port, _ = port_of(in_pairs, floats(2, 8, 6))
+    with pytest.raises(ValueError, match="At these sizes"):
+        port(X)
+
+
 def test_a_branch_that_changes_nothing_leaves_no_check():
     def padded(_, x):
         extra = -x.shape[1] % 4

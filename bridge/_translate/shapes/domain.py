@@ -39,7 +39,8 @@ class Axis:
         return shapes[self.places[0][0]][self.places[0][1]]
 
     def admits(self, shapes: Shapes) -> bool:
-        return self.low <= self.size_in(shapes) <= (self.high or self.size_in(shapes))
+        size = self.size_in(shapes)
+        return self.low <= size <= (self.high or size) and shapes == self.set_in(shapes, size)
 
 
 class Domain:
@@ -89,6 +90,10 @@ class Domain:
     def settle(self, kept: Container[Branch]) -> None:
         """Leaves in the graph only the checks that the file must make."""
 
+        # A branch may lead round what fails at another size, such as one that does not divide.
+        failing = (x for x in self._replays.values() if x.failed and self.admits(x.shapes))
+        avoiding = {guard for x in failing for guard in x.broken}
+
         def is_needed(node: Node) -> bool:
             if node.op == "assume" or branch_of(node) in self.crossings:
                 return branch_of(node) in kept
@@ -96,7 +101,7 @@ class Domain:
             fewer, more = sorted(len({*x}) for x in sides)
             # A size between the probed ones may be the very one that it singles out.
             may_meet = fewer == 1 < more and max(map(min, sides)) <= min(map(max, sides))
-            return node in self.pinned or (node.args[2] == "ne" and may_meet)
+            return node in self.pinned or node in avoiding or (node.args[2] == "ne" and may_meet)
 
         graph, self._graph = self._graph, self._graph.copy()  # The passes will change it.
         graph.nodes = [x for x in graph.nodes if not is_op(x, "guard", "assume") or is_needed(x)]
