@@ -92,12 +92,13 @@ def test_a_branch_on_a_length_is_checked_by_the_file():
         port(floats(1, 301, 6))
 
 
-def test_a_branch_round_a_size_that_would_fail_is_checked_by_the_file():
+def test_a_size_that_must_divide_is_checked_by_the_file():
     def in_pairs(_, x):
         return x.tolist() if x.shape[1] % 2 else x.unflatten(1, (-1, 2))
 
-    port, _ = port_of(in_pairs, floats(2, 8, 6))
-    with pytest.raises(ValueError, match="At these sizes"):
+    port, module = port_of(in_pairs, floats(2, 8, 6))
+    assert distance(port, module, floats(1, 2, 6)) < 1e-6
+    with pytest.raises(ValueError, match="Axis 1 of x must be a multiple of 2"):
         port(X)
 
 

@@ -28,6 +28,8 @@ class Axis:
     traced: int
     low: int = 1
     high: int | None = None
+    step: int = 1
+    """Only its multiples work."""
 
     def set_in(self, shapes: Shapes, size: int) -> Shapes:
         return tuple(
@@ -40,7 +42,8 @@ class Axis:
 
     def admits(self, shapes: Shapes) -> bool:
         size = self.size_in(shapes)
-        return self.low <= size <= (self.high or size) and shapes == self.set_in(shapes, size)
+        fits = self.low <= size <= (self.high or size) and size % self.step == 0
+        return fits and shapes == self.set_in(shapes, size)
 
 
 class Domain:
@@ -90,10 +93,6 @@ class Domain:
     def settle(self, kept: Container[Branch]) -> None:
         """Leaves in the graph only the checks that the file must make."""
 
-        # A branch may lead round what fails at another size, such as one that does not divide.
-        failing = (x for x in self._replays.values() if x.failed and self.admits(x.shapes))
-        avoiding = {guard for x in failing for guard in x.broken}
-
         def is_needed(node: Node) -> bool:
             if node.op == "assume" or branch_of(node) in self.crossings:
                 return branch_of(node) in kept
@@ -101,7 +100,7 @@ class Domain:
             fewer, more = sorted(len({*x}) for x in sides)
             # A size between the probed ones may be the very one that it singles out.
             may_meet = fewer == 1 < more and max(map(min, sides)) <= min(map(max, sides))
-            return node in self.pinned or node in avoiding or (node.args[2] == "ne" and may_meet)
+            return node in self.pinned or (node.args[2] == "ne" and may_meet)
 
         graph, self._graph = self._graph, self._graph.copy()  # The passes will change it.
         graph.nodes = [x for x in graph.nodes if not is_op(x, "guard", "assume") or is_needed(x)]
@@ -122,7 +121,9 @@ class Domain:
             if low == high:
                 yield f"{size} != {low}", f"{words} {low}."
                 continue
-            yield from [(f"{size} < {low}", f"{words} at least {low}.")] * (low > 1)
+            if axis.step > 1:
+                yield f"{size} % {axis.step}", f"{words} a multiple of {axis.step}."
+            yield from [(f"{size} < {low}", f"{words} at least {low}.")] * (low > axis.step)
             yield from [(f"{size} > {high}", f"{words} at most {high}.")] * bool(high)
 
     def _axes(self) -> Iterator[Axis]:
@@ -150,8 +151,12 @@ class Domain:
         size, is_batch = axis.traced, axis.places[0][1] == 0 and len(self.traced[0]) > 1
         marks = sorted(x for x in self._marks(is_batch) if x <= LARGEST)
         far = size * max(64, 2 * max(marks, default=0) // size + 1)
-        near = {1, 2, 3, size - 1, size + 1, 2 * size}
-        sizes = sorted({*near, *(x + more for x in marks for more in (0, 1, 2)), far} - {0})
+        if not (self._works(axis, size + 1) or (size > 1 and self._works(axis, size - 1))):
+            divisors = (x for x in range(2, size + 1) if size % x == 0)
+            axis.step = next((x for x in divisors if self._works(axis, size + x)), 1)
+        near = {1, 2, 3, size - axis.step, size + 1, 2 * size}
+        wanted = {*near, *(x + more for x in marks for more in (0, 1, 2)), far} - {0}
+        sizes = sorted({x + -x % axis.step for x in wanted})
         above = [x for x in sizes if x > size]
         below = [x for x in reversed(sizes) if x < size]
         axis.high = self._edge(axis, above)
@@ -166,8 +171,8 @@ class Domain:
                 good = bad
             # A size that merely does not divide evenly fails in JAX too.
             elif failed.op == "assume" or not any(self._works(axis, x) for x in sizes[place:]):
-                while abs(bad - good) > 1:
-                    middle = (good + bad) // 2
+                while abs(bad - good) > axis.step:
+                    middle = (good + bad) // (2 * axis.step) * axis.step
                     good, bad = (middle, bad) if self._works(axis, middle) else (good, middle)
                 return good
         return None
