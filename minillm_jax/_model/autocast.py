@@ -31,7 +31,8 @@ def refuse_rounded_integers(
     if execution.precision == "float32" or (is_ours and not has_own_loss):
         return
     for product in _autocast_products(trace()):
-        if not all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in product.invars):
+        factors = product.invars[:2]  # A ragged product also takes the sizes of its groups.
+        if not all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in factors):
             raise InputError(
                 f"In {execution.precision} precision, the product of integers at "
                 f"{source_info_util.summarize(product.source_info)} would be rounded to bfloat16; "
