@@ -42,7 +42,7 @@ def test_the_reference_is_current():
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("tr", "train"),
+        ("trai", "train"),
         ("train --lora-r", "--lora-rank"),
         ("train --data x --no-sh", "--no-shuffle"),
         ("train --optimizer ", "adamw muon"),

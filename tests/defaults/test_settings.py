@@ -272,7 +272,7 @@ def test_a_stored_run_keeps_its_groups_and_its_adapters(monkeypatch):
         patch.setattr("minillm_jax._train.methods.lora.EVERY_ONE", ("q",))
         patch.setattr(
             "minillm_jax._train.methods.lora._chosen",
-            lambda x, _: {"layers.0.attention.q": x.layers[0].attention.q},
+            lambda x, _, time: {"layers.0.attention.q": x.layers[0].attention.q},
         )
         for options in (muons, loras):
             train(batches=lambda _: IDS, steps=1, keep=1, **options)
