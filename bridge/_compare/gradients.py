@@ -122,7 +122,8 @@ class _Names:
     def __init__(self, port: Port, theirs: Mapping[str, np.ndarray], seed: int) -> None:
         self._theirs, self._seed, origins = [*theirs], seed, port.origins or {}
         self._ours = [origins.get(name, ("", ())) for name in sorted(port.tree.weights)]
-        self.of = [name for name in theirs if name in dict(self._ours)]
+        held = {name for name, _ in self._ours}
+        self.of = [name for name in theirs if name in held]
 
     def sums(self, _: Any, gradients: Iterable[Any]) -> list[np.ndarray]:
         return self._folded(dict(zip(self._theirs, gradients, strict=True)))
@@ -130,10 +131,7 @@ class _Names:
     def of_the_port(self, _: Any, gradients: Iterable[Any]) -> list[np.ndarray]:
         pairs = zip(self._ours, gradients, strict=True)
         return self._folded(
-            {
-                name: np.asarray(x).transpose(axes or None) if axes else x
-                for (name, axes), x in pairs
-            }
+            {name: np.asarray(x).transpose(axes) if axes else x for (name, axes), x in pairs}
         )
 
     def _folded(self, gradients: Mapping[str, Any]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from torch import nn
 from bridge._hints import Hints
 from bridge._parity.modules import reference_module
 from bridge._read.load import open_checkpoint
-from minillm_jax._base.errors import InputError, cause_of, require
+from minillm_jax._base.errors import InputError, cause_of, require, some_of
 from minillm_jax._data.text.tokenizer import GENERATION_CONFIG, Sidecars, Tokenizer
 from minillm_jax._io.hub import is_hub_id
 from minillm_jax._io.paths import PathLike, exists, locate
@@ -49,7 +49,7 @@ def open_module(source: str) -> nn.Module:
             "load it in a file of yours, and give that as --torch-module."
         ) from error
     missing = sorted(report["missing_keys"])
-    require(not missing, f"{source} lacks {', '.join(missing[:3])}, which would be random.")
+    require(not missing, f"{source} lacks {some_of(missing, 3)}, which would be random.")
     return module
 
 

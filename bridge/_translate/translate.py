@@ -24,9 +24,9 @@ from bridge._translate.examples import LENGTHS, Example
 from bridge._translate.graph import Refusal
 from bridge._translate.pretrained import config_files, example_inputs, tokenizer_files
 from bridge._translate.record.loan import Mode, parts_that_train
-from bridge._translate.shapes.domain import Branch
+from bridge._translate.shapes.domain import LARGEST, Branch
 from bridge._translate.shapes.replay import Shapes
-from minillm_jax._base.errors import InputError, import_extra, log, require
+from minillm_jax._base.errors import InputError, import_extra, log, require, some_of
 from minillm_jax._base.user_code import failing_as
 from minillm_jax._checkpoint.run_folder import RunFolder
 from minillm_jax._checkpoint.sidecars import with_sidecars
@@ -162,8 +162,6 @@ def _tell(draft: Draft, passed: list[Shapes], mapping: file.Contents) -> None:
             "The port refuses to train, since in train() mode PyTorch does more in %s.", where
         )
     if mapping.unused:
-        log.info(
-            "The port leaves out what these inputs never reach: %s.", ", ".join(mapping.unused)
-        )
-    if long := [x for x in draft.windows if LONGEST < x + 3 < 2**21]:
+        log.info("The port leaves out what these inputs never reach: %s.", some_of(mapping.unused))
+    if long := [x for x in draft.windows if LONGEST < x + 3 < LARGEST]:
         log.info("No input was long enough to run past position %d.", min(long))
