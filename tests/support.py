@@ -35,7 +35,7 @@ def sharp_model(shape=None, seed=0):
 
     def draw(size):
         noise = random.standard_normal(size, np.float32)
-        return 1 + 0.3 * noise if len(size) == 1 else noise * size[1] ** -0.5
+        return 1 + 0.3 * noise if len(size) == 1 else noise * size[-1] ** -0.5
 
     return Decoder(shape, weights={name: draw(size) for name, size in weight_shapes(shape).items()})
 

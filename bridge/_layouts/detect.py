@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from bridge._layouts.layout import Config, Layout
+from bridge._layouts.layout import EACH_EXPERT, Config, Layout
 from bridge._layouts.reading import matches
 from bridge._layouts.registry import LAYOUTS, refuse_early
 from minillm_jax._base.errors import InputError, require
@@ -77,7 +77,7 @@ def bare_names(layout: Layout, keys: Collection[str], where: object) -> dict[str
 
 def _best_prefix(layout: Layout, keys: Collection[str]) -> tuple[str, int]:
     """What stands before most of the layers' tensors, and before how many."""
-    inner = "|".join(map(re.escape, layout.layer))
+    inner = "|".join(map(re.escape, layout.layer)).replace(re.escape(EACH_EXPERT), r"\d+")
     pattern = re.compile(rf"((?:.*\.)?){re.escape(layout.layers)}\.\d+\.(?:{inner})")
     found = (pattern.fullmatch(_unwrapped(key)) for key in keys)
     return next(iter(collections.Counter(m[1] for m in found if m).most_common(1)), ("", 0))

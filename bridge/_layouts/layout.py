@@ -24,6 +24,7 @@ MATRICES = (
     *("attention.q", "attention.k", "attention.v", "attention.out"),
     *("ffn.gate", "ffn.up", "ffn.down"),
 )
+ROUTER, EACH_EXPERT = "ffn.router", "*"
 VECTORS = (
     *("attention_norm", "attention_post_norm", "ffn_norm", "ffn_post_norm"),
     *("attention.q_bias", "attention.k_bias", "attention.v_bias"),
@@ -47,7 +48,8 @@ class Layout:
     layer: Mapping[str, str | tuple[str, ...]]
     """From what comes after it to our weight, or to several whose rows that tensor stacks.
 
-    In the order of `parameters()`, by which PyTorch numbers its optimizer's state.
+    In the order of `parameters()`, by which PyTorch numbers its optimizer's state. A `*` stands
+    for an expert's number, where each has tensors of its own.
     """
     norm: str
     head: str
@@ -91,7 +93,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         where, ours = f"The layout {self.name}", [x for row in self._rows.values() for x in row]
-        require_known(ours, MATRICES + VECTORS, where, "weight")
+        require_known(ours, (*MATRICES, ROUTER, *VECTORS), where, "weight")
         lacking = [name for name in MATRICES if name not in ours]
         require(not lacking, f"{where} has no tensor for {', '.join(lacking)}; add that to layer.")
         twice = sorted({name for name in ours if ours.count(name) > 1})
@@ -124,6 +126,14 @@ class Layout:
     def _spellings(self) -> Sequence["Layout"]:
         """The tables that are read under this name."""
         return self._variants({})
+
+    def _in_memory(self) -> Sequence["Layout"]:
+        """The tables that this file's module, and so its optimizer, may have. Today's is first."""
+        return (self,)
+
+    def _in_a_folder(self) -> "Layout":
+        """The table of the weights' file."""
+        return self
 
     def _variant_for(self, config: Config, likeliest: Sequence["Layout"]) -> "Layout":
         """`likeliest` are the spellings that name most of the tensors."""

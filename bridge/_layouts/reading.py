@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge._layouts.config_reader import ConfigReader
-from bridge._layouts.layout import Layout
+from bridge._layouts.layout import EACH_EXPERT, ROUTER, Layout
 from minillm_jax._base.errors import InputError, require, some_of, validated
 from minillm_jax._base.types import Shape
 from minillm_jax._model.config import ModelConfig
@@ -52,7 +52,12 @@ class Tensors:
         return shape
 
     def columns(self, ours: str) -> int:
-        return self.matrix(*self._holding(ours))[1]
+        [name] = self._holding(ours)
+        is_a_stack = len(self.shapes.get(name, ())) == 3 and ours.startswith("ffn.")
+        return self.shapes[name][2] if is_a_stack else self.matrix(name)[1]
+
+    def n_experts(self) -> int:
+        return self.matrix(*self._holding(ROUTER))[0] if self.has(ROUTER) else 0
 
     def key_rows(self) -> int:
         names = self._holding("attention.q", "attention.k", "attention.v")
@@ -60,7 +65,8 @@ class Tensors:
 
     def _holding(self, *ours: str) -> list[str]:
         rows = self.layout._rows
-        return [f"{self.layout.layers}.0.{name}" for name in rows if set(ours) & set(rows[name])]
+        names = (name.replace(EACH_EXPERT, "0") for name in rows if set(ours) & set(rows[name]))
+        return [f"{self.layout.layers}.0.{name}" for name in names]
 
 
 def read_config(stated: ConfigReader, tensors: Tensors, tied: bool) -> ModelConfig:
@@ -78,6 +84,10 @@ def read_config(stated: ConfigReader, tensors: Tensors, tied: bool) -> ModelConf
             raise InputError(f"{where} does not fit the {layout.name} layout ({cause}).") from error
         fields |= more
     fields |= {name: _setting(stated, layout, name, said) for name in SETTINGS}
+    require(
+        not fields["n_experts"] or "experts_per_token" in {*fields, *layout.defaults},
+        f"{where} does not say how many experts a token goes through, and the weights cannot tell.",
+    )
     for name in layout.defaults.keys() - fields.keys():
         fields[name] = layout.defaults[name]
         stated.notices.append(f"{stated.where} has no {name}, so it is taken to be {fields[name]}.")
@@ -116,6 +126,7 @@ def _sizes(tensors: Tensors, fields: Mapping[str, Any], where: str) -> dict[str,
         "qkv_bias": lambda: tensors.has("attention.q_bias"),
         "qk_norm": lambda: tensors.has("attention.q_norm"),
         "norm_place": norm_place,
+        "n_experts": tensors.n_experts,
     }
     sizes: dict[str, Any] = {}
     for name, find in shown.items():

@@ -1,7 +1,7 @@
 """The built-in layouts by name."""
 
 from bridge._layouts import pico
-from bridge._layouts.hugging_face.choice import HUGGING_FACE, refuse_other_models
+from bridge._layouts.hugging_face.choice import HUGGING_FACE, TRANSFORMERS4, refuse_other_models
 from bridge._layouts.layout import Config, Layout
 from bridge._layouts.litgpt import LITGPT
 from bridge._layouts.meta import LLAMA2C, META
@@ -10,6 +10,8 @@ from minillm_jax._base.errors import require
 from minillm_jax._base.user_code import named_object
 
 LAYOUTS = {one.name: one for one in (MINILLM, pico.PICO, HUGGING_FACE, META, LLAMA2C, LITGPT)}
+"""Those that are detected."""
+NAMED = LAYOUTS | {TRANSFORMERS4.name: TRANSFORMERS4}
 
 
 def layout_named(name: str | Layout, flag: str = "--layout", others: str = "") -> Layout:
@@ -18,11 +20,11 @@ def layout_named(name: str | Layout, flag: str = "--layout", others: str = "") -
     if isinstance(found, Layout):
         return found
     require(
-        isinstance(found, str) and found in LAYOUTS,
-        f"There is no PyTorch layout {name!r:.60}; choose {others}{', '.join(LAYOUTS)}, or give a "
+        isinstance(found, str) and found in NAMED,
+        f"There is no PyTorch layout {name!r:.60}; choose {others}{', '.join(NAMED)}, or give a "
         "bridge.Layout of your own (FILE.py:NAME in a command).",
     )
-    return LAYOUTS[found]
+    return NAMED[found]
 
 
 def refuse_early(config: Config, where: object) -> None:

@@ -28,15 +28,17 @@ def import_optimizer(
     training: Training, layout: Layout, config: ModelConfig, where: object
 ) -> tuple[OptimizerState, int]:
     """The state, and the steps that it has taken."""
-    (state_dict, muons), table = apart(training.optimizer), Table(layout, config)
-    table, muons_table = tables(table) if muons else (table, table)
-    where = f"the optimizer of {where}"
+    (state_dict, muons), where = apart(training.optimizer), f"the optimizer of {where}"
     require(
         isinstance(state_dict, dict) and state_dict.get("param_groups") and "state" in state_dict,
         f"There is no state dict in {where}; save optimizer.state_dict().",
     )
-    shapes = table.shapes
     groups = [group for group in state_dict["param_groups"] if group["params"]]
+    count = sum(len(x["params"]) for x in [*groups, *(muons["param_groups"] if muons else ())])
+    spellings = (Table(spelling, config) for spelling in layout._in_memory())
+    table = min(spellings, key=lambda table: abs(len(table.names) - count))
+    table, muons_table = tables(table) if muons else (table, table)
+    shapes = table.shapes
     members = _members(groups, table, where)
     settings = _hyperparameters(groups, members, shapes, where)
     states = {
@@ -145,7 +147,7 @@ def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
 def _grouped(shapes: Mapping[str, Shape], decay: str) -> list[list[str]]:
     if decay == "all":
         return [list(shapes)]
-    return [[name for name in shapes if len(shapes[name]) == rank] for rank in (2, 1)]
+    return [[name for name in shapes if min(len(shapes[name]), 2) == rank] for rank in (2, 1)]
 
 
 def _members(groups: list[dict[str, Any]], table: Table, where: str) -> list[list[str]]:
@@ -191,7 +193,7 @@ def _hyperparameters(
         len(shared) == 1, f"The groups of {where} differ in lr, betas or eps; ours has one of each."
     )
     decays = {
-        (len(shapes[name]), float(group["weight_decay"]))
+        (min(len(shapes[name]), 2), float(group["weight_decay"]))
         for group, group_names in zip(groups, members, strict=True)
         for name in group_names
     }

@@ -11,7 +11,7 @@ from bridge._layouts.detect import detect
 from bridge._layouts.fitting import best_fit, fitted
 from bridge._layouts.hugging_face.choice import HUGGING_FACE
 from bridge._layouts.layout import Layout
-from bridge._layouts.registry import LAYOUTS
+from bridge._layouts.registry import LAYOUTS, NAMED
 from bridge._read.load import Opened, live_source
 from bridge._write.save import state_dict
 from minillm_jax._base.errors import log, require
@@ -30,7 +30,8 @@ def reference_module(opened: Opened) -> nn.Module:
             layout.name,
         )
     assert layout.module is not None
-    module, state = layout.module(_config_object(opened, layout)), _state(opened, layout)
+    module, layout = layout.module(_config_object(opened, layout)), layout._in_memory()[0]
+    state = _state(opened, layout)
     parameters = dict(module.named_parameters(remove_duplicate=False))
     names = detect(parameters, "the module", given=layout).names
     found = {name: parameters[key] for key, name in names.items()}
@@ -43,7 +44,7 @@ def reference_module(opened: Opened) -> nn.Module:
 def named_layout(opened: Opened, is_the_users: object = False) -> Layout | None:
     """The module's, where detection could not find it."""
     given = opened.given
-    is_own = given and given not in LAYOUTS.values() and (is_the_users or given.module)
+    is_own = given and given not in NAMED.values() and (is_the_users or given.module)
     return given if is_own else None
 
 

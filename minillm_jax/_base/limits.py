@@ -11,6 +11,7 @@ from minillm_jax._base.errors import require
 GIB = 2**30
 MOST = {
     "n_layers": 4_096,
+    "n_experts": 4_096,
     "batch_size": 2**20,
     "max_new_tokens": 2**24,
     "a new tokenizer's vocab_size": 2**22,

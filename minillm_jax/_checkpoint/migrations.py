@@ -29,6 +29,7 @@ MODEL_KEYS = {
         *("norm_place", "norm_offset", "activation", "attention_scale", "attention_cap"),
         *("embedding_scale", "residual_scale", "logit_divisor", "logit_cap"),
     ),
+    6: ("n_experts", "experts_per_token", "norm_topk_prob", "router_aux_loss_coef"),
 }
 """Likewise for its `model`."""
 SETTINGS: dict[int, dict[str, Any]] = {

@@ -10,7 +10,7 @@ from minillm_jax._base.errors import require
 from minillm_jax._base.versions import versions
 from minillm_jax._model.config import ModelConfig
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @dataclass(frozen=True, kw_only=True)

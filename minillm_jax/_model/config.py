@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 DERIVED = ("n_kv_heads", "head_dim", "ffn_dim")
 """The sizes that follow the others when they are given as 0."""
-FREE_TO_CHANGE = ("dropout", "context_len")
+FREE_TO_CHANGE = ("dropout", "context_len", "router_aux_loss_coef")
 """The fields that a run may set anew for trained weights, which still compute the same logits."""
 POSITIVE = (
     *("rope_theta", "window_rope_theta", "attention_scale", "attention_cap", "logit_cap"),
@@ -95,6 +95,15 @@ class ModelConfig:
     logit_cap: float | None = None
     """Soft-caps the logits, after the divisor."""
 
+    n_experts: int = 0
+    """Makes each feed-forward layer a mixture of so many experts, each ffn_dim wide. 0 is dense."""
+    experts_per_token: int = 2
+    """How many of the experts each token goes through."""
+    norm_topk_prob: bool = True
+    """Scale the chosen experts' probabilities to a sum of 1, as Mixtral does."""
+    router_aux_loss_coef: float = 0.01
+    """The weight in training of the loss that evens out the experts' loads."""
+
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context_len", "d_model", "n_layers", "n_heads"):
             _require_count(name, getattr(self, name))
@@ -124,6 +133,7 @@ class ModelConfig:
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"{name} is {value}; it must be > 0.")
         self._check_options()
+        self._check_experts()
 
     def _check_options(self) -> None:
         for name, kind in (("windows", int), ("rope_layers", bool)):
@@ -146,6 +156,19 @@ class ModelConfig:
         )
         if self.rope_scaling:
             self.rope_scaling._require_fits((self.rope_dim or self.head_dim) // 2, self.rope_theta)
+
+    def _check_experts(self) -> None:
+        _require_count("experts_per_token", self.experts_per_token)
+        if self.n_experts != 0:
+            _require_count("n_experts", self.n_experts)
+            require_within("n_experts", self.n_experts)
+            require(
+                self.experts_per_token <= self.n_experts,
+                f"experts_per_token is {self.experts_per_token}, but n_experts only "
+                f"{self.n_experts}.",
+            )
+        weight = self.router_aux_loss_coef
+        require(0 <= weight < math.inf, f"router_aux_loss_coef is {weight}; it must be >= 0.")
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "ModelConfig":

@@ -39,6 +39,8 @@ def _function(config: ModelConfig) -> dict[str, Any]:
     scale = config.attention_scale and float(np.float32(config.attention_scale))
     return values | {
         "windows": windows,
+        "experts_per_token": config.experts_per_token if config.n_experts else 0,
+        "norm_topk_prob": config.norm_topk_prob and config.n_experts > 0,
         "rope_layers": shortest_pattern(layers_with_rope(config), True),
         "window_rope_theta": config.window_rope_theta if windows and not same_rope else None,
         "rope_dim": config.rope_dim % config.head_dim,

@@ -24,6 +24,7 @@ from minillm_jax._model.config import ModelConfig, layer_windows, layers_with_ro
 from minillm_jax._model.context import Context
 from minillm_jax._model.rope import Rope
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.experts import Chosen, Experts, Shares, mixture
 from minillm_jax._ops.sharding import Axes
 
 Hidden = Float[Array, "batch time d_model"]
@@ -48,7 +49,7 @@ class Block(nnx.Module):
         self.attention = Attention(config, rngs=rngs, layer=layer)
         self.attention_post_norm = norm("after")
         self.ffn_norm = norm("before")
-        self.ffn = SwiGLU(config, rngs=rngs)
+        self.ffn = (MixtureOfExperts if config.n_experts else SwiGLU)(config, rngs=rngs)
         self.ffn_post_norm = norm("after")
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
@@ -133,6 +134,51 @@ class SwiGLU(nnx.Module):
         return self.down(ops.gated(execution, self.activation, self.gate(x), self.up(x)))
 
 
+class MixtureOfExperts(nnx.Module):
+    """`n_experts` SwiGLUs, of which a router chooses a few for each token. No token is dropped.
+
+    `gate`, `up` and `down` stack the experts' matrices. `train` adds the load-balancing loss of
+    every such layer in a model to whichever loss it is given.
+    """
+
+    _execution: Execution | None = None
+    _keeps_routes = False
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
+        require(
+            config.n_experts, "Give the layer a config with experts: config.replace(n_experts=8)."
+        )
+        count, width, inner = config.n_experts, config.d_model, config.ffn_dim
+        self.activation, self.aux_loss_coef = config.activation, config.router_aux_loss_coef
+        self.per_token, self.norm_topk_prob = config.experts_per_token, config.norm_topk_prob
+        self.router = matrix(config, (count, width), (None, "model"), rngs)
+        self.gate = matrix(config, (count, inner, width), (None, "ffn", "model"), rngs)
+        self.up = matrix(config, (count, inner, width), (None, "ffn", "model"), rngs)
+        self.down = matrix(
+            config, (count, width, inner), (None, "model", "ffn"), rngs, residual=True
+        )
+
+    @jax.named_scope("ffn")
+    def __call__(self, x: Hidden) -> Hidden:
+        execution = self._execution or Execution.natural_for(self.router.dtype)
+        rows = x.reshape(-1, x.shape[-1])
+        logits = ops.linear(execution, rows, self.router[...], (None, "model"), out=jnp.float32)
+        chosen, shares = self.route(logits)
+        if self._keeps_routes:
+            self.sow(nnx.Intermediate, "routes", (jax.nn.softmax(logits), chosen))
+        experts = Experts(self.gate[...], self.up[...], self.down[...])
+        return mixture(execution, self.activation, rows, chosen, shares, experts).reshape(x.shape)
+
+    def route(self, logits: Float[Array, "tokens experts"]) -> tuple[Chosen, Shares]:
+        """Each token's experts, and the share that each has in its output."""
+        chosen = jax.lax.top_k(logits, self.per_token)[1]
+        # Kept with the experts' outputs, whose order follows from it. A near tie could fall the
+        # other way when it is computed again.
+        chosen = checkpoint_name(chosen, "projection")
+        shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=-1)
+        return chosen, shares / shares.sum(-1, keepdims=True) if self.norm_topk_prob else shares
+
+
 class RMSNorm(nnx.Module):
     """RMSNorm that casts back before it scales, as the originals do and `nnx.RMSNorm` does not."""
 
@@ -204,7 +250,7 @@ def matrix(
     elif table:
         value = _normal(rngs.params(), shape, 1.0)
     else:
-        value = _uniform(rngs.params(), shape, shape[1] ** -0.5)
+        value = _uniform(rngs.params(), shape, shape[-1] ** -0.5)
     return nnx.Param(value, axes=axes)
 
 
@@ -248,5 +294,7 @@ def _shared_input(x: Hidden, *projections: Linear) -> Hidden:
     return ops.shared_input(projections[0]._execution or Execution(), x) if is_stock else x
 
 
-AS_WRITTEN = {kind: dict(vars(kind)) for kind in (Attention, Block, Linear, RMSNorm, SwiGLU)}
+AS_WRITTEN = {
+    kind: dict(vars(kind)) for kind in (Attention, Block, Linear, MixtureOfExperts, RMSNorm, SwiGLU)
+}
 """Each class's methods as they are here, to tell a patched class from the stock one."""

@@ -6,19 +6,20 @@ from flax import nnx
 
 from minillm_jax._base.errors import require
 from minillm_jax._model.config import ModelConfig
-from minillm_jax._model.layers import Attention, Block
+from minillm_jax._model.layers import Attention, Block, MixtureOfExperts
 from minillm_jax._model.rope import Rope
 from minillm_jax._model.stack import listed_blocks
 
 MAY_CHANGE = (
     *("vocab_size", "context_len", "embedding_scale", "logit_divisor", "logit_cap", "init"),
     *("dropout", "rope_theta", "rope_scaling", "rope_layers", "window_rope_theta", "rope_dim"),
+    "router_aux_loss_coef",
 )
 """The fields that assigning `model.config` can change. Any other is built into the layers."""
 
 
 def reconfigure_layers(model: Any, new: ModelConfig) -> None:
-    """Changes the dropout and RoPE of the layers that followed the old config."""
+    """Changes the dropout, RoPE and balancing loss of the layers that followed the old config."""
     old = model.config
     as_built = {"n_layers": len(listed_blocks(model)), "tie_embeddings": model.head is None}
     fixed = [
@@ -39,6 +40,8 @@ def reconfigure_layers(model: Any, new: ModelConfig) -> None:
             continue
         if isinstance(part, Attention | Block) and part.dropout == old.dropout:
             part.dropout = new.dropout
+        if isinstance(part, MixtureOfExperts) and part.aux_loss_coef == old.router_aux_loss_coef:
+            part.aux_loss_coef = new.router_aux_loss_coef
         if isinstance(part, Attention):
             is_listed = path[0] == "layers" and path[1] in range(min(old.n_layers, new.n_layers))
             layer: Any = path[1] if is_listed else None

@@ -25,9 +25,10 @@ def count_parameters(config: ModelConfig) -> int:
 
 
 def flops_per_token(config: ModelConfig, seq_len: int) -> int:
-    """Counts the matmuls of training, with only the visible part of attention."""
+    """Counts the matmuls of training, with only the chosen experts and the visible attention."""
     shapes = weight_shapes(dataclasses.replace(config, tie_embeddings=False))
     matrices = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name != "embed")
+    matrices += sum(config.experts_per_token * math.prod(s[1:]) for s in shapes.values() if s[2:])
     reaches = (min(window or seq_len, seq_len) for window in layer_windows(config))
     twice_seen = sum(2 * reach - reach**2 // seq_len for reach in reaches)
     return 6 * (matrices + config.n_heads * config.head_dim * twice_seen)

@@ -91,6 +91,14 @@ def linear(
     return execution.shard(form(execution, x, weight, out, order), "batch", whole[0])
 
 
+def grouped_linear(
+    execution: Execution, x: Inputs, weights: plain.Stack, sizes: plain.Sizes
+) -> Outputs:
+    """On a CPU, XLA would take every row through every weight."""
+    form = cpu.grouped_linear if execution.forms == "cpu" else plain.grouped_linear
+    return form(execution, x, weights, sizes)
+
+
 def loss_form(execution: Execution) -> chunked_loss.Form:
     """The parts with which `chunked_loss` works on one chunk of the logits."""
     fast = {"cpu": cpu.LOSS, "gpu": gpu.LOSS} if execution.custom_vjp else {}

@@ -12,11 +12,23 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._base.hardware import has_amx
+from minillm_jax._base.types import Shape
 from minillm_jax._ops import chunked_loss, cpu_library, plain
 from minillm_jax._ops.chunked_loss import Logits, PerRow
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import Inputs, Keys, LayerCache, Mask, Order, Outputs, Queries, Weight
+from minillm_jax._ops.plain import (
+    Inputs,
+    Keys,
+    LayerCache,
+    Mask,
+    Order,
+    Outputs,
+    Queries,
+    Sizes,
+    Stack,
+    Weight,
+)
 from minillm_jax._ops.token_ids import Tokens
 from minillm_jax._ops.visibility import Visibility
 
@@ -60,10 +72,7 @@ def einsum(
         return jnp.stack(
             [einsum(execution, of_one, *x, out) for x in zip(left, right, strict=True)]
         )
-    # The kernels widen bfloat16 as they read it, so no float32 copy of such a weight is made.
-    left, right = (
-        x if x.dtype == jnp.bfloat16 else x.astype(execution.matmul_dtype) for x in (left, right)
-    )
+    left, right = _rounded(execution, left, right)
     first, second = equation.partition("->")[0].split(",")
     left_down, right_down = first[0] in second, second[0] in first
     rows, depth = left.shape[::-1] if left_down else left.shape
@@ -81,6 +90,11 @@ def einsum(
         [result] = _kernel("product", [(parts, rows, columns)])(left, right, **sides)
         result = _added(result, 0)
     return result.astype(out or execution.matmul_dtype)
+
+
+def _rounded(execution: Execution, *sides: Array) -> list[Array]:
+    """The kernels widen bfloat16 as they read it, so no float32 copy of such a weight is made."""
+    return [x if x.dtype == jnp.bfloat16 else x.astype(execution.matmul_dtype) for x in sides]
 
 
 def _on_amx(left: Matrix, right: Matrix, left_down: bool, right_down: bool) -> Matrix:
@@ -135,6 +149,41 @@ def _linear_backward(
 
 
 _linear.defvjp(lambda *given: (_linear(*given), given[3:]), _linear_backward)
+
+
+def grouped_linear(execution: Execution, x: Inputs, weights: Stack, sizes: Sizes) -> Outputs:
+    fast, slow = (functools.partial(f, execution) for f in (_grouped_linear, plain.grouped_linear))
+    if x.shape[1] != weights.shape[2] or not x.size * weights.size:  # The kernel trusts the shapes.
+        return slow(x, weights, sizes)
+    return (fast if execution.custom_vjp else _with_plain_derivatives(fast, slow))(
+        x, weights, sizes
+    )
+
+
+def _grouped(
+    execution: Execution, left: Array, right: Array, sizes: Sizes, shape: Shape, down: bool
+) -> Array:
+    """`down` says that the right side is summed over its rows."""
+    kernel, sides = _kernel("grouped_product", [shape]), _rounded(execution, left, right)
+    [result] = kernel(*sides, sizes.astype(jnp.int32), right_down=np.bool_(down))
+    return result.astype(execution.matmul_dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _grouped_linear(execution: Execution, x: Inputs, weights: Stack, sizes: Sizes) -> Outputs:
+    return _grouped(execution, x, weights, sizes, (len(x), weights.shape[1]), down=False)
+
+
+def _grouped_backward(
+    execution: Execution, saved: tuple[Inputs, Stack, Sizes], d_y: Outputs
+) -> tuple[Inputs, Stack, None]:
+    x, weights, sizes = saved
+    d_x = _grouped(execution, d_y, weights, sizes, x.shape, down=True)
+    d_weights = _grouped(execution, d_y, x, sizes, weights.shape, down=True)
+    return d_x.astype(x.dtype), d_weights.astype(weights.dtype), None
+
+
+_grouped_linear.defvjp(lambda *given: (_grouped_linear(*given), given[1:]), _grouped_backward)
 
 
 def _cross_entropy(

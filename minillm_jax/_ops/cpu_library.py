@@ -25,6 +25,7 @@ FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-fast-math", "-ffp-contract=
 KERNELS = (
     "product",
     "few_rows",
+    "grouped_product",
     "cross_entropy",
     "attention",
     "attention_gradients",

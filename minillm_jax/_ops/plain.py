@@ -18,6 +18,8 @@ Inputs = Float[Array, "rows in"]
 Weight = Float[Array, "out in"]
 Order = Literal["oi", "io"]
 """Of a weight's axes. Ours are (out, in), and Flax's own layer has them the other way round."""
+Stack = Float[Array, "groups out in"]
+Sizes = Int[Array, " groups"]
 Outputs = Float[Array, "rows out"]
 Vectors = Float[Array, "*rest dim"]
 Queries = Float[Array, "batch time heads dim"]
@@ -39,6 +41,13 @@ def linear(
     order: Order = "oi",
 ) -> Outputs:
     return execution.einsum(f"ti,{order}->to", x, weight, out)
+
+
+def grouped_linear(execution: Execution, x: Inputs, weights: Stack, sizes: Sizes) -> Outputs:
+    """The first `sizes[0]` rows go through the first weight, and so on. Every row is in a group."""
+    x, weights = (one.astype(execution.matmul_dtype) for one in (x, weights))
+    precision = "highest" if execution.precision == "float32" else "default"
+    return jax.lax.ragged_dot(x, weights.mT, sizes, precision=precision)
 
 
 def rms_norm(x: Vectors, weight: Float[Array, " dim"], eps: float) -> Vectors:

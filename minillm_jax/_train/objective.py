@@ -19,8 +19,10 @@ from minillm_jax._model.calls import set_context
 from minillm_jax._model.context import Context
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.logits import overrides
+from minillm_jax._model.routing import balance, keep_routes
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays, named_leaves
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.token_ids import IGNORED_TARGET
 from minillm_jax.losses import LossFn, Scalar
 
 TRAINERS_METRICS = ("step", "loss", "lr", "grad_norm", "tokens_per_s")
@@ -78,7 +80,9 @@ class Objective:
         self, arrays: Arrays, batch: Batch, key: PRNGKeyArray, training: bool
     ) -> tuple[Scalar, Outcome]:
         model = self.skeleton.fill(arrays)
-        if not training:
+        if training:
+            keep_routes(model)
+        else:
             model.eval()
         for name, variable, _ in named_leaves(model) if self.execution.scan else ():
             if name in self.frozen:  # Stacked with weights that learn, it would get a gradient too.
@@ -88,7 +92,8 @@ class Objective:
         with self.execution.as_default():
             batch = batch._replace(key=jax.random.fold_in(key, LOSS_STREAM))
             loss, metrics = _checked(self.loss_fn(set_context(model, context), batch))
-        return loss, Outcome(metrics, self._variables(model))
+        loss, of_experts = _with_balance(model, loss, batch)
+        return loss, Outcome(metrics | of_experts, self._variables(model))
 
     @property
     def trainable_parameters(self) -> int:
@@ -115,6 +120,19 @@ class Objective:
                 f"{now.dtype}{list(now.shape)}; create it with the shape and dtype that it keeps.",
             )
         return {name: jnp.asarray(found[name], slot.dtype) for name, slot in slots.items()}
+
+
+def _with_balance(
+    model: nnx.Module, loss: Scalar, batch: Batch
+) -> tuple[Scalar, dict[str, Scalar]]:
+    """The balancing loss adds its gradient but not its value, so losses compare with dense ones."""
+    is_target = (batch.mask > 0) & (batch.targets != IGNORED_TARGET)
+    is_token = jnp.cumsum(is_target[:, ::-1], axis=1)[:, ::-1] > 0  # Padding follows the last.
+    if (found := balance(model, is_token)) is None:
+        return loss, {}
+    metrics = {"balance_loss": found.loss, "max_expert_load": found.loads.max()}
+    metrics |= {f"expert_load/{n}": load for n, load in enumerate(found.loads.mean(0))}
+    return loss + found.coefficient * (found.loss - jax.lax.stop_gradient(found.loss)), metrics
 
 
 def default_loss(module: nnx.Module) -> LossFn:

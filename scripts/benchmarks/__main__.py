@@ -12,6 +12,7 @@ from scripts.benchmarks import (
     commands,
     deadline,
     decoding,
+    experts,
     first_token,
     lora,
     mapped,
@@ -62,6 +63,7 @@ def benchmarks(
             training.Work("minillm-12m", 1, 512, "float32", steps=3), rounds
         ),
         "lora": lambda: lora.compare(rounds, against),
+        "experts": lambda: experts.compare(rounds),
         "muon": optimizers.compare,
         "convert": commands.convert,
         "prepare": commands.prepare,

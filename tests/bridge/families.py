@@ -17,6 +17,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64, "rope_theta": 1e4}
 FINER = {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
 SLIDING = {"use_sliding_window": True, "sliding_window": 16}
 GEMMA = {"sliding_window": 16, "query_pre_attn_scalar": 12, "pad_token_id": None}
+TWO_EXPERTS = {"num_experts_per_tok": 2}
+QWEN3_MOE = TWO_EXPERTS | {"num_experts": 5, "moe_intermediate_size": 32, "norm_topk_prob": True}
 BY_LAYER = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -62,8 +64,12 @@ MODELS = {
     "olmo2": ("olmo2", {"pad_token_id": None}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6, "rope_parameters": BY_LAYER}),
+    "mixtral": ("mixtral", TWO_EXPERTS | {"num_local_experts": 5, "sliding_window": 16}),
+    "qwen3 moe": ("qwen3_moe", QWEN3_MOE | SLIDING),
+    "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 3, "pad_token_id": None}),
 }
 ONE_OF_EACH = ["qwen2", "smollm3", "granite", "longrope", "olmo2", "gemma2", "gemma3"]
+MIXTURES = ["mixtral", "qwen3 moe", "olmoe"]
 
 
 def member(name, **changes):

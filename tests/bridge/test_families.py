@@ -13,7 +13,7 @@ from bridge._layouts.table import Table
 from bridge._read.load import live_source, recognise
 from minillm_jax import InputError, generate, train
 from scripts.outside import packages
-from tests.bridge.families import MODELS, ONE_OF_EACH, member
+from tests.bridge.families import MIXTURES, MODELS, ONE_OF_EACH, member
 from tests.pytorch import assert_same_tensors, logits_of, loss_of, torch
 from tests.support import config, error, metrics, random_tokens, sharp_model
 
@@ -42,7 +42,7 @@ def test_each_family_matches_transformers_and_comes_back(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH + MIXTURES)
 def test_the_cache_decodes_what_transformers_does_without_one(name):
     module, tokens = member(name), torch.as_tensor(TOKENS[:, :30]).long()
     for _ in range(30):  # Past every window, and past longrope's turning point.
@@ -75,7 +75,7 @@ def test_training_takes_pytorchs_steps(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["longrope", "olmo2", "gemma2", "gemma3"])
+@pytest.mark.parametrize("name", ["longrope", "olmo2", "gemma2", "gemma3", "olmoe"])
 def test_parity_passes_and_finds_a_wrong_option(name):
     module = member(name)
     model = bridge.from_torch(module)

@@ -42,6 +42,10 @@ SHAPES = {
     "gemma3": GEMMA
     | {"n_layers": 6, "windows": (16,) * 5 + (0,), "qk_norm": True, "window_rope_theta": 100.0}
     | {"rope_scaling": RopeScaling(kind="linear", factor=8)},
+    "llama with experts": {"n_experts": 5},
+    "qwen3moe": {"n_experts": 5, "qk_norm": True},
+    "olmoe": {"n_experts": 5, "experts_per_token": 3, "norm_topk_prob": False}
+    | {"qk_norm": True, "qk_norm_across_heads": True, "n_kv_heads": 4},
 }
 EXACTLY = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "256"]
 
@@ -98,11 +102,11 @@ def test_llama_cpp_gives_our_logits(name, llama_cpp):
     [("float16", "F16", 3e-3), ("bfloat16", "BF16", 2e-2), ("q8_0", "Q8_0", 5e-2)],
 )
 def test_each_dtype_is_stored_and_runs(dtype, kind, limit, llama_cpp, minillm):
-    model, tokenizer = sharp_model(config(**SIZES)), byte_level("words")
+    model, tokenizer = sharp_model(config(**SIZES, n_experts=2)), byte_level("words")
     bridge.save(model, "ours", "jax", tokenizer="words")
     minillm(f"convert ours model.gguf --to gguf --dtype {dtype}")
     kinds = {(len(x.shape), x.tensor_type.name) for x in gguf.GGUFReader("model.gguf").tensors}
-    assert kinds == {(1, "F32"), (2, kind)}
+    assert kinds == {(1, "F32"), (2, kind), (3, kind), (2, "F32")}  # The last is the router.
     expected = model([tokenizer.encode(TEXT[:300])])[0, -1]
     assert error(last_logits(llama_cpp, TEXT[:300]), expected) < limit
 

@@ -8,6 +8,7 @@ import pytest
 
 import bridge
 from minillm_jax import train
+from tests.bridge.families import member
 from tests.pytorch import hugging_face, logits_of, torch
 from tests.support import error, metrics, random_tokens
 
@@ -16,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 ROWS = random_tokens(60, 17)
 
 
-def trainer(out, stop=None, **arguments):
+def trainer(out, stop=None, make=hugging_face, **arguments):
     class Stop(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop |= state.global_step == stop
@@ -24,7 +25,7 @@ def trainer(out, stop=None, **arguments):
     usual = {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential"}
     usual |= {"logging_steps": 1, "save_steps": 5, "use_cpu": True, "disable_tqdm": True}
     return transformers.Trainer(
-        hugging_face(),
+        make(),
         transformers.TrainingArguments(out, **usual | arguments),
         train_dataset=[{"input_ids": row, "labels": row} for row in ROWS.tolist()],
         callbacks=[Stop()],
@@ -40,6 +41,7 @@ def logged(done, key):
     "schedule",
     [
         {"warmup_steps": 3},
+        {"make": lambda: member("qwen3 moe", router_aux_loss_coef=0.0)},
         {"lr_scheduler_type": "cosine", "warmup_steps": 0.45, "max_grad_norm": 0.5},
         {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 3e-4}},
         {
@@ -57,7 +59,11 @@ def test_five_steps_there_five_here_and_five_there_are_fifteen_there(schedule):
     train(batches=lambda step: ROWS[4 * step :][:4], out="run", steps=10)
     np.testing.assert_allclose(metrics("run"), logged(whole, "loss")[5:10], rtol=1e-5)
     bridge.convert("run", "back", "llama", with_optimizer=True)
-    last = trainer("last", **json.loads(Path("back/training_args.json").read_text()))
+    last = trainer(
+        "last",
+        make=schedule.get("make", hugging_face),
+        **json.loads(Path("back/training_args.json").read_text()),
+    )
     last.train("back")
     assert last.state.global_step == 15 and Path("last/checkpoint-15").exists()
     for key in ("learning_rate", "loss"):

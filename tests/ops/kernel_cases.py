@@ -48,6 +48,15 @@ def linear(run, rows, depth, columns, weights="float32"):
     )
 
 
+def grouped(run, sizes, depth, columns, weights="float32"):
+    x, stack = normal((sum(sizes), depth), (len(sizes), columns, depth))
+
+    def product(sizes, *sides):
+        return with_gradients(lambda *x: ops.grouped_linear(run, *x, sizes), *sides)
+
+    return product, (np.array(sizes, np.int32), x, stack.astype(weights))
+
+
 def attention(run, time, heads, kv_heads, dim, causal=True, window=None, packing=None):
     random = np.random.default_rng(0)
     ids = random.integers(-1, 3, size=(2, time), dtype=np.int32)
@@ -101,6 +110,8 @@ CASES = [
     (linear, 20, 4001, 9),
     (linear, 3, 95, 130, "bfloat16"),
     (linear, 50, 95, 130, "bfloat16"),
+    (grouped, (0, 131, 1, 0, 9, 8, 600), 35, 277),
+    (grouped, (3, 40, 0), 530, 7, "bfloat16"),
     (attention, 1, 2, 1, 4),
     (attention, 67, 3, 3, 5),
     (attention, 203, 6, 2, 8, True, None, "sorted"),

@@ -55,12 +55,28 @@ class Exact:
             return self._norm(name, x)
         if name.endswith("attention"):
             return self._attention(name, x)
-        gate = self._linear(f"{name}.gate", x)
+        stacks = [self.weights[f"{name}.{part}"] for part in ("gate", "up", "down")]
+        return self._mixture(name, x, stacks) if self.config.n_experts else self._mlp(x, *stacks)
+
+    def _mixture(self, name: str, x: Hidden, stacks: list[Tensor]) -> Hidden:
+        probabilities = self._linear(f"{name}.router", x).softmax(-1)
+        chosen = probabilities.topk(self.config.experts_per_token).indices
+        shares = probabilities * torch.zeros_like(probabilities).scatter(-1, chosen, 1)
+        if self.config.norm_topk_prob:
+            shares = shares / shares.sum(-1, keepdim=True)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(zip(*stacks, strict=True)):
+            takes = (chosen == number).any(-1)
+            y[takes] += shares[takes][:, number, None] * self._mlp(x[takes], *expert)
+        return y
+
+    def _mlp(self, x: Tensor, to_gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        gate = x @ to_gate.double().T
         if self.config.activation == "silu":
             opening = gate.sigmoid()
         else:
             opening = (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2
-        return self._linear(f"{name}.down", gate * opening * self._linear(f"{name}.up", x))
+        return (gate * opening * (x @ up.double().T)) @ down.double().T
 
     def _linear(self, name: str, x: Hidden) -> Hidden:
         product, bias = x @ self.weights[name].double().T, self.weights.get(f"{name}_bias")

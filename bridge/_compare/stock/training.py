@@ -66,7 +66,7 @@ class Trainers:
         rows = {}
         for key, names in Table(self.side.layout, self.model.config).names.items():
             for name in names:
-                label = self.side.keys[key] + (f" [{name[-1]}]" if names[1:] else "")
+                label = self.side.keys[key] + (f" [{name.rpartition('.')[2]}]" if names[1:] else "")
                 rows[name] = self.judge.row(
                     "gradient", label, flax[name], pytorch[name], exact.get(name)
                 )
@@ -97,7 +97,8 @@ class Trainers:
         return [curve, update], {"flax": flax_losses, "pytorch": torch_losses}
 
     def _plan(self) -> Step:
-        model = Decoder(dataclasses.replace(self.model.config, dropout=0.0), abstract=True)
+        config = dataclasses.replace(self.model.config, dropout=0.0, router_aux_loss_coef=0.0)
+        model = Decoder(config, abstract=True)
         objective = Objective(
             Skeleton.of(model),
             with_fast_forms(dataclasses.replace(self.execution, custom_vjp=True)),
@@ -164,7 +165,7 @@ def _gradients(forward: Forward, weights: Parameters, tokens: np.ndarray) -> Par
 
 def _train(forward: Forward, weights: Parameters, batches: Sequence[np.ndarray]) -> list[float]:
     groups = [
-        {"params": [w for w in weights.values() if w.ndim == rank], "weight_decay": decay}
+        {"params": [w for w in weights.values() if min(w.ndim, 2) == rank], "weight_decay": decay}
         for rank, decay in ((2, RECIPE.weight_decay), (1, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, RECIPE.lr, (RECIPE.beta1, RECIPE.beta2), RECIPE.adam_eps)

@@ -1,1 +1,1 @@
-"""The llama layout: transformers' dense decoders, each a small table in `families.py`."""
+"""The llama layout: transformers' decoders, each a small table in `families.py`."""

@@ -51,7 +51,8 @@ class HuggingFace(Family):
         return sorted(FAMILIES.values(), key=lambda family: family is not source)
 
     def _spellings(self) -> Sequence[Layout]:
-        return *FAMILIES.values(), IN_MEMORY_WITH_VISION
+        unstacked = (family.unstacked for family in FAMILIES.values() if family.per_expert)
+        return *FAMILIES.values(), *unstacked, IN_MEMORY_WITH_VISION
 
     def _own_config(self, configs: Sequence[Config]) -> Config:
         whole = next((one for one in configs if one.get("model_type") == WITH_VISION), None)
@@ -67,6 +68,8 @@ class HuggingFace(Family):
         named = _family_of(config)
         if named is GEMMA3 and IN_MEMORY_WITH_VISION in likeliest:
             return IN_MEMORY_WITH_VISION
+        if named and named.unstacked in likeliest:
+            named = named.unstacked
         if named and config.get("num_attention_heads") is not None:
             return named
         family = named or likeliest[0]
@@ -82,6 +85,13 @@ class HuggingFace(Family):
 
     def _prepared(self, snapshot: Snapshot) -> Snapshot:
         return with_restored_windows(snapshot, _family_of)
+
+
+class Transformers4(HuggingFace):
+    """Its modules have tensors for each expert, and so must a state dict and an optimizer."""
+
+    def _variants(self, sidecars: Sidecars) -> Sequence[Layout]:
+        return [family._in_a_folder() for family in super()._variants(sidecars)]
 
 
 def _family_of(config: Config) -> Family | None:
@@ -100,9 +110,10 @@ def _read_nameless(stated: ConfigReader, sizes: Fields) -> Fields:
     refuse_other_models(stated, stated.where)
     if stated.get("architectures"):
         raise stated.refusal("architectures", f"and no model_type; {', '.join(FAMILIES)} are read")
-    if sizes["norm_place"] != "before":
+    if sizes["norm_place"] != "before" or sizes["n_experts"]:
+        what = "experts" if sizes["n_experts"] else "Gemma's or OLMo's norms"
         raise InputError(
-            f"{stated.where} has Gemma's or OLMo's norms, and no model_type to say which; put its "
+            f"{stated.where} has {what}, and no model_type to say which family it is; put its "
             "config.json beside it."
         )
     stated.notices.append(
@@ -114,4 +125,11 @@ def _read_nameless(stated: ConfigReader, sizes: Fields) -> Fields:
 
 HUGGING_FACE = HuggingFace(
     model_type="llama", class_name="Llama", layer=LLAMA.layer, parts=LLAMA.parts
+)
+TRANSFORMERS4 = Transformers4(
+    name="transformers4",
+    model_type="llama",
+    class_name="Llama",
+    layer=LLAMA.layer,
+    parts=LLAMA.parts,
 )

@@ -144,9 +144,57 @@ GEMMA3 = Family(
     usual=GEMMAS_USUAL | {"sliding_window_pattern": 6},
 )
 
+ROUTER = {"mlp.gate.weight": "ffn.router"}
+EXPERTS: dict[str, str | tuple[str, ...]] = {
+    "mlp.experts.gate_up_proj": ("ffn.gate", "ffn.up"),
+    "mlp.experts.down_proj": "ffn.down",
+}
+EACH_MLP = {key.replace("mlp.", "mlp.experts.*."): ours for key, ours in MLP.items()}
+MIXTRAL = Family(
+    model_type="mixtral",
+    class_name="Mixtral",
+    layer={**ATTENTION, **ROUTER, **EXPERTS, **NORMS},
+    per_expert={
+        **ATTENTION,
+        "block_sparse_moe.gate.weight": "ffn.router",
+        "block_sparse_moe.experts.*.w1.weight": "ffn.gate",
+        "block_sparse_moe.experts.*.w2.weight": "ffn.down",
+        "block_sparse_moe.experts.*.w3.weight": "ffn.up",
+        **NORMS,
+    },
+    parts=(ROPE, ACTIVATION, parts.experts("num_local_experts", always_normed=True), ONE_WINDOW),
+    defaults={"rope_theta": 1e6, "norm_eps": 1e-5},
+    usual={"num_experts_per_tok": 2, "router_aux_loss_coef": 0.001},
+)
+SOME_EXPERTS = parts.experts("num_experts", "num_local_experts")
+QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    class_name="Qwen3Moe",
+    layer={**ATTENTION, **EXPERTS, **ROUTER, **NORMS},
+    per_expert=ATTENTION | ROUTER | EACH_MLP | NORMS,
+    parts=(ROPE, ACTIVATION, SOME_EXPERTS, parts.SWITCHED_WINDOW),
+    keys={"ffn_dim": "moe_intermediate_size"},
+    fixed={"qk_norm": True},
+    harmless=("intermediate_size",),  # That of dense layers, of which there may be none.
+    neutral={"decoder_sparse_step": 1},
+    usual={"num_experts_per_tok": 8, "norm_topk_prob": False, "router_aux_loss_coef": 0.001}
+    | {"sliding_window": 4096},
+)
+OLMOE = Family(
+    model_type="olmoe",
+    class_name="Olmoe",
+    layer=MIXTRAL.layer,
+    per_expert=QWEN3_MOE.per_expert,
+    parts=(ROPE, ACTIVATION, SOME_EXPERTS, parts.SQUARE_QUERIES, NO_WINDOW),
+    fixed={"qk_norm": True, "qk_norm_across_heads": True},
+    defaults={"norm_eps": 1e-5},
+    usual={"num_experts_per_tok": 8, "norm_topk_prob": False, "router_aux_loss_coef": 0.01},
+)
+
 FAMILIES = {
     family.model_type: family
     for family in (
         *(LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, SMOLLM3, GRANITE, PHI3, OLMO2, GEMMA2, GEMMA3),
+        *(MIXTRAL, QWEN3_MOE, OLMOE),
     )
 }

@@ -1,7 +1,9 @@
 """What the families share: the plain Llama's names and keys, and how a config goes out again."""
 
 import copy
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ SIZES = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
-DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
+DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 LEFT_OVER = ("is_llama_config", "max_sequence_length", "max_window_layers")  # No class reads them.
 SWITCHED_OFF = (
     *("attention_bias", "mlp_bias", "lm_head_bias", "bias", "rope_interleaved", "use_mrope"),
@@ -53,6 +55,10 @@ class Family(ForTransformers):
     parts: tuple[Part, ...]
     usual: Config = field(default_factory=dict)
     """The values that transformers gives the keys which a config lacks."""
+    per_expert: Mapping[str, str | tuple[str, ...]] | None = None
+    """`layer` with tensors for each expert, as in transformers 4 and in the files of version 5."""
+    stacked: "Family | None" = None
+    """In the table that is made from `per_expert`, the family that it was made from."""
 
     name: str = "llama"
     embed: str = "model.embed_tokens.weight"
@@ -80,6 +86,18 @@ class Family(ForTransformers):
         for name, value in whole.items():
             object.__setattr__(self, name, value)
         super().__post_init__()
+
+    @functools.cached_property
+    def unstacked(self) -> "Family":
+        if self.per_expert is None:
+            return self
+        return dataclasses.replace(self, layer=self.per_expert, per_expert=None, stacked=self)
+
+    def _in_memory(self) -> Sequence["Family"]:
+        return self.stacked or self, self.unstacked
+
+    def _in_a_folder(self) -> "Family":
+        return self.unstacked
 
     def _read(self, stated: ConfigReader, sizes: Fields) -> Fields:
         stated.get("model_type")  # It has chosen this table.

@@ -63,6 +63,41 @@ def windows(slides: Callable[[ConfigReader, int], object], *, has_switch: bool =
     return Part(read, write)
 
 
+def experts(*count_keys: str, always_normed: bool = False) -> Part:
+    """The first of the keys for the number of experts is the one that every version reads."""
+    keys = {"experts_per_token": "num_experts_per_tok"}
+    keys |= {"router_aux_loss_coef": "router_aux_loss_coef"}
+    keys |= {} if always_normed else {"norm_topk_prob": "norm_topk_prob"}
+
+    def read(stated: ConfigReader, _: Fields) -> Fields:
+        stated.get("output_router_logits")  # It has no say in the logits.
+        return {"n_experts": stated.first(*count_keys)} | {
+            x: stated[key] for x, key in keys.items()
+        }
+
+    def write(config: ModelConfig) -> Config:
+        count = config.n_experts or config.experts_per_token  # So that no dense model fits.
+        return {count_keys[0]: count} | {key: getattr(config, name) for name, key in keys.items()}
+
+    return Part(read, write)
+
+
+def _read_switched_window(stated: ConfigReader, sizes: Fields) -> Fields:
+    window = _read_one_window(stated, sizes)
+    return window if stated.get("use_sliding_window") else {}
+
+
+def _write_switched_window(config: ModelConfig) -> Config:
+    return {**ONE_WINDOW.write(config), "use_sliding_window": any(config.windows)}
+
+
+def _require_square_queries(config: ModelConfig) -> Config:
+    require(
+        config.n_heads * config.head_dim == config.d_model, "head_dim must be d_model / n_heads"
+    )
+    return {}
+
+
 def _read_one_window(stated: ConfigReader, _: Fields) -> Fields:
     return {"windows": (window,) if (window := stated.number("sliding_window")) else ()}
 
@@ -102,6 +137,7 @@ def _require_even_heads(config: ModelConfig) -> Config:
 
 
 ONE_WINDOW = Part(_read_one_window, lambda x: {"sliding_window": max(layer_windows(x)) or None})
+SWITCHED_WINDOW = Part(_read_switched_window, _write_switched_window)
 NO_WINDOW = Part(_read_no_window, lambda _: {})
 ROPE_LAYERS = Part(
     _read_rope_layers, lambda x: {"no_rope_layers": list(map(int, layers_with_rope(x)))}
@@ -112,3 +148,4 @@ ATTENTION_MULTIPLIER = Part(
     lambda x: {"attention_multiplier": x.attention_scale or x.head_dim**-0.5},
 )
 EVEN_HEADS = Part(lambda *_: {}, _require_even_heads)
+SQUARE_QUERIES = Part(lambda *_: {}, _require_square_queries)

@@ -86,15 +86,34 @@ GRANITE = Architecture(
     },
     interleaved=True,
 )
-OLMO2 = {"norm_place": "after", "qk_norm": True, "qk_norm_across_heads": True}
+ACROSS_HEADS = {"qk_norm": True, "qk_norm_across_heads": True, "tie_embeddings": False}
+
+
+def _experts(config: ModelConfig, are_normed: bool) -> dict[str, Any]:
+    count = config.n_experts or config.experts_per_token  # So that no dense model fits.
+    return {"n_experts": count, "experts_per_token": config.experts_per_token} | {
+        "norm_topk_prob": are_normed
+    }
+
 
 ARCHITECTURES = (
     Architecture("llama", interleaved=True, scalings=BY_KEYS + BY_TENSORS),
     Architecture("qwen2", lambda _: {"qkv_bias": True}, needs_square_queries=True),
     Architecture("qwen3", lambda _: {"qk_norm": True}),
     Architecture("smollm3", lambda _: {"rope_layers": (True, True, True, False)}, interleaved=True),
-    Architecture("olmo2", lambda _: OLMO2 | {"tie_embeddings": False}, needs_square_queries=True),
+    Architecture(
+        "olmo2", lambda _: ACROSS_HEADS | {"norm_place": "after"}, needs_square_queries=True
+    ),
     *(GRANITE, GEMMA2, GEMMA3),
+    Architecture(
+        "llama", lambda x: _experts(x, True), interleaved=True, scalings=BY_KEYS + BY_TENSORS
+    ),
+    Architecture(
+        "qwen3moe",
+        lambda x: _experts(x, True) | {"qk_norm": True, "tie_embeddings": False},
+        lambda x: {"expert_feed_forward_length": x.ffn_dim},
+    ),
+    Architecture("olmoe", lambda x: _experts(x, False) | ACROSS_HEADS, needs_square_queries=True),
 )
 
 

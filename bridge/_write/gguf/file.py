@@ -38,6 +38,7 @@ NAMES = {
     "attention.k_norm": "attn_k_norm",
     "attention_post_norm": "post_attention_norm",
     "ffn_norm": "ffn_norm",
+    "ffn.router": "ffn_gate_inp",
     "ffn.gate": "ffn_gate",
     "ffn.up": "ffn_up",
     "ffn.down": "ffn_down",
@@ -61,14 +62,18 @@ def gguf_writer(
         f"{architecture.name}.{key}": value
         for key, value in (_sizes(config) | _rope(config) | {**architecture.keys(config)}).items()
     }
-    matrices = {name: x for name, x in snapshot.weights.items() if x.shape[1:]}
-    if uneven := {x.shape[1] for x in matrices.values() if quantise and x.shape[1] % Q8_BLOCK}:
+    matrices = {
+        name: x
+        for name, x in snapshot.weights.items()
+        if x.shape[1:] and not name.endswith("router")
+    }
+    if uneven := {x.shape[-1] for x in matrices.values() if quantise and x.shape[-1] % Q8_BLOCK}:
         log.warning(
             "Q8_0 takes %d columns at a time, so the matrices with %s stay as they are.",
             Q8_BLOCK,
             " or ".join(map(str, sorted(uneven))),
         )
-    # llama.cpp adds and multiplies only by float32 vectors.
+    # llama.cpp adds and multiplies only by float32 vectors. Rounding would sway a router.
     weights = {name: x.astype(np.float32) for name, x in snapshot.weights.items()}
     weights |= matrices if quantise or dtype is None else checked_weights(matrices, dtype)
     write = functools.partial(_write, architecture, keys, quantise)
@@ -82,6 +87,8 @@ def _sizes(config: ModelConfig) -> dict[str, Any]:
         "embedding_length": config.d_model,
         "block_count": config.n_layers,
         "feed_forward_length": config.ffn_dim,
+        "expert_count": config.n_experts or None,
+        "expert_used_count": config.experts_per_token if config.n_experts else None,
         "attention.head_count": config.n_heads,
         "attention.head_count_kv": config.n_kv_heads,
         "attention.key_length": config.head_dim,
@@ -118,8 +125,8 @@ def _tensors(snapshot: Snapshot, architecture: Architecture) -> Lazy:
             weight = paired(weight, config, to_halves=False)
         if config.norm_offset and name.endswith("norm"):
             weight = weight.map(lambda values: values + 1)
-        start = f"blk.{layer}." if layer else ""
-        tensors[f"{start}{NAMES[part]}.{'bias' if is_bias else 'weight'}"] = weight
+        start, end = f"blk.{layer}." if layer else "", "_exps" if weight.shape[2:] else ""
+        tensors[f"{start}{NAMES[part]}{end}.{'bias' if is_bias else 'weight'}"] = weight
     for name, values in _rope_divisors(config).items():
         tensors[f"{name}.weight"] = LazyArray.of(np.array(values, np.float32))
     return tensors
@@ -142,7 +149,7 @@ def _write(
     tensors = _tensors(snapshot, architecture)
     kinds = {
         name: Kind.Q8_0
-        if quantise and tensor.shape[1:] and tensor.shape[1] % Q8_BLOCK == 0
+        if quantise and tensor.shape[1:] and tensor.shape[-1] % Q8_BLOCK == 0 and "_inp" not in name
         else KINDS[tensor.dtype.name]
         for name, tensor in tensors.items()
     }
@@ -179,7 +186,7 @@ def _encoded(name: str, values: np.ndarray, kind: Kind) -> np.ndarray:
         return np.ascontiguousarray(values).view(np.uint8)
     largest = 127 * float(np.finfo(np.float16).max)  # A block's scale is a float16.
     parts = []
-    for rows in np.array_split(values, 1 + values.size // 2**22):
+    for rows in np.array_split(values.reshape(-1, values.shape[-1]), 1 + values.size // 2**22):
         wide = rows.astype(np.float32)
         require(np.abs(wide).max() <= largest, f"Q8_0 cannot hold the values of {name}.")
         parts.append(gguf.quantize(wide, kind))

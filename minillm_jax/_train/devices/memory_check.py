@@ -46,7 +46,8 @@ def least_activations(job: Job, shape: MeshShape, remat: Remat, microbatch: int)
     """What the backward pass keeps, in bfloat16 or wider."""
     if (config := job.model.decoder_config) is None:
         return 0
-    layer = 2 * (2 * config.d_model + 2 * config.ffn_dim // shape.tensor)
+    inner = config.ffn_dim * (config.experts_per_token if config.n_experts else 1)
+    layer = 2 * (2 * config.d_model + 2 * inner // shape.tensor)
     layers = 1 if job.config.method.freeze or job.config.method.lora_rank else config.n_layers
     kept = layers * (layer if remat == "none" else 2 * config.d_model)
     return microbatch * job.seq_len * (kept + layer)

@@ -29,8 +29,8 @@ def hidden_matrices(
 ) -> dict[str, Shape]:
     """Each with the shape in which it is a matrix, or a stack of them. Tables are left out."""
     if what_differs(module) is None:
-        two_axes = {name: x for name, x in weights.items() if len(x.shape) == 2}
-        return {name: x.shape for name, x in two_axes.items() if "vocab" not in (x.axes or ())}
+        matrices = {name: x for name, x in weights.items() if len(x.shape) > 1}
+        return {name: x.shape for name, x in matrices.items() if "vocab" not in (x.axes or ())}
     program, names = traced_logits(module, seq_len, Execution())
     uses, vocabulary = _Uses(), vocab_size(module, seq_len)
     inputs = [Sources(has_ids=True), *(Sources(frozenset([name])) for name in names)]

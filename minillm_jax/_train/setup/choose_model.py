@@ -23,6 +23,7 @@ from minillm_jax._train.sharded_init import InitProgram, trace_factory
 from minillm_jax._train.trainee import Trainee, shared_arrays
 
 DEFAULT_PRESET = "demo"
+OF_EXPERTS = ("experts_per_token", "norm_topk_prob", "router_aux_loss_coef")
 
 
 def choose_model(
@@ -42,6 +43,7 @@ def choose_model(
     if source is None and (factory is None or takes_config):
         preset = settings.get("preset", DEFAULT_PRESET)
         config = ModelConfig.preset(preset, **changes)
+        _require_usable_experts(config, is_stock=factory is None)
     require(
         preset or source or "preset" not in settings,
         "The module takes no config, so preset cannot reach it; leave it out.",
@@ -80,6 +82,17 @@ def choose_model(
     is_derived = takes_config and config and offered != shared_fields(config)
     factory_config = offered if is_derived else None
     return Trainee(module, config, stored, init, sidecars or {}, is_fresh, factory_config), preset
+
+
+def _require_usable_experts(config: ModelConfig, is_stock: bool) -> None:
+    """A factory may make experts of its own from these fields."""
+    for name in OF_EXPERTS if is_stock and not config.n_experts else ():
+        require(getattr(config, name) == getattr(ModelConfig, name), f"{name} needs --n-experts.")
+    require(
+        config.n_experts < 2 or config.experts_per_token > 1 or not config.norm_topk_prob,
+        "A token's only expert would always get a share of 1, so the router could not learn which "
+        "is best; give --no-norm-topk-prob.",
+    )
 
 
 def _drawn_with(key: PRNGKeyArray, config: Any) -> Decoder:
