@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from minillm_jax._base.errors import CheckFailed, InputError
     from minillm_jax._inference.generate import generate
     from minillm_jax._inference.inspection import activations, score
+    from minillm_jax._inference.tasks import evaluate_tasks, harness_model
+    from minillm_jax._inference.tokenizer import Tokenizer
     from minillm_jax._model.config import ModelConfig
     from minillm_jax._model.decoder import Decoder
     from minillm_jax._model.rope_scaling import RopeScaling
@@ -28,8 +30,11 @@ __all__ = [
     "InputError",
     "ModelConfig",
     "RopeScaling",
+    "Tokenizer",
     "activations",
+    "evaluate_tasks",
     "generate",
+    "harness_model",
     "join_hosts",
     "layers",
     "losses",
@@ -43,6 +48,8 @@ __getattr__, __dir__ = lazy_exports(
         "_base.errors": ["CheckFailed", "InputError"],
         "_inference.generate": ["generate"],
         "_inference.inspection": ["activations", "score"],
+        "_inference.tasks": ["evaluate_tasks", "harness_model"],
+        "_inference.tokenizer": ["Tokenizer"],
         "_model.config": ["ModelConfig"],
         "_model.rope_scaling": ["RopeScaling"],
         "_model.decoder": ["Decoder"],

@@ -65,7 +65,8 @@ def any_module(layout):
 
 def logits_of(module, tokens):
     with torch.no_grad():
-        return module(torch.as_tensor(tokens).long())[0]
+        output = module(torch.as_tensor(tokens).long())
+    return getattr(output, "logits", output[0])
 
 
 def loss_of(module, tokens, targets):

@@ -132,7 +132,7 @@ class Layout:
         return (self,)
 
     def _in_a_folder(self) -> "Layout":
-        """The table of the weights' file."""
+        """The table of a weights' file that most programs read."""
         return self
 
     def _variant_for(self, config: Config, likeliest: Sequence["Layout"]) -> "Layout":

@@ -124,8 +124,9 @@ def export_optimizer(snapshot: Snapshot, layout: Layout) -> dict[str, Any]:
     stays = [*SCHEDULE, "clip_norm"] if "schedule" in known else ["clip_norm"]
     stays = [] if layout._is_for_trainer and not optimizer.momentum else stays
     left = {name: known[name] for name in stays if name in known}
-    if not left.get("cooldown_steps"):
-        left.pop("cooldown_steps", None)
+    left = {
+        name: x for name, x in left.items() if x or name not in ("cooldown_steps", "warmup_start")
+    }
     log.warning(
         "Carried: %s at step %d, its settings and its learning rate of %g, in %s. "
         "Not carried: %sthe position in the data.",

@@ -86,6 +86,10 @@ def kept_for_the_way_back(training: Training) -> Sidecars:
 def write_trainer_files(folder: Path, snapshot: Snapshot, recipe: Recipe) -> None:
     assert snapshot.optimizer is not None
     step, settings = snapshot.step or 0, snapshot.optimizer.settings
+    if recipe.warmup_start:  # Once it is over, a late warmup is the same as a long one.
+        warm = recipe.warmup_start + recipe.warmup_steps
+        require(step >= warm, f"The Trainer cannot warm up again; convert a step from {warm} on.")
+        recipe = dataclasses.replace(recipe, warmup_start=0, warmup_steps=warm)
     if recipe.schedule != "constant" and step > recipe.schedule_steps:  # Their cosine would rise.
         recipe = dataclasses.replace(recipe, lr=recipe.learning_rate(step), schedule="constant")
     groups, arguments = 1 if recipe.decay == "all" else 2, _arguments(recipe, settings, step)

@@ -35,14 +35,15 @@ from minillm_jax._io.documents import read_json
 from minillm_jax._model.skeleton import check_shapes, shapes_of
 
 PREFIX = "base_model.model."
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 WHOLE = re.compile(
-    r"(.*?)(\.base_layer|\.original_module)?(?:\.modules_to_save(?:\.default)?)?\.(weight|bias)"
+    r"(.*?)((?:\.token_adapter)?\.base_layer|\.original_module)?(?:\.modules_to_save(?:\.default)?)?\.(weight|bias)"
 )
 HUGGING_FACES = re.compile(r"\.(self_attn|mlp\.(gate|up|down)_proj)\.")
 USED = (
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    "modules_to_save",
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "modules_to_tie"),
 )
 HARMLESS = (
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping"),
@@ -107,9 +108,12 @@ def with_adapter(
     name_of = functools.partial(_name_in, layout, tensors, file)
     ends = {layout.embed, layout.head}
     changed: set[str] = set()
+    token_rows: Lazy = {}
     factors: dict[str, dict[str, LazyArray]] = defaultdict(dict)
     for key, tensor in stored.items():
-        if found := FACTOR.fullmatch(key):
+        if key.endswith(TOKEN_ROWS):
+            token_rows[name_of(key.replace(TOKEN_ROWS, ".weight"))] = tensor
+        elif found := FACTOR.fullmatch(key):
             factors[found[1]][found[3]] = tensor
         elif found := WHOLE.fullmatch(key):
             name = name_of(f"{found[1]}.{found[3]}")
@@ -122,8 +126,21 @@ def with_adapter(
                 tensors |= dict.fromkeys(same - changed, tensor)
         else:
             raise InputError(f"{file} has {key}, which plain LoRA does not; merge it with peft.")
+    for name, rows in token_rows.items():  # In a tied model, one set of them serves both ends.
+        is_shared = base.config.tie_embeddings and name == layout.embed and len(token_rows) == 1
+        for end in ends - changed if is_shared else {name}:
+            tensors[end] = _with_rows(tensors[end], rows, _token_ids(config, name), file)
+        changed |= set() if is_shared else {name}
+    if base.config.tie_embeddings and config.get("ensure_weight_tying") and changed & ends:
+        tensors[layout.head], changed = tensors[layout.embed], changed - ends
     whole = dataclasses.replace(untied.config, vocab_size=tensors[layout.embed].shape[0])
     check_shapes(shapes_of(tensors), (table := Table(layout, whole)).shapes, file)
+    require(
+        not (
+            config.get("ensure_weight_tying") and ends & {name_of(f"{x}.weight") for x in factors}
+        ),
+        f"{file} ties LoRA's factors of the embedding and the head; merge it with peft.",
+    )
     changes = {}
     for module, pair in factors.items():
         name = name_of(f"{module}.weight")
@@ -135,6 +152,32 @@ def with_adapter(
         whole = dataclasses.replace(whole, tie_embeddings=True)
         del weights["head"]
     return Snapshot(whole, weights, base.sidecars)
+
+
+def _token_ids(config: Mapping[str, Any], name: str) -> list[int]:
+    ids = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((x for key, x in ids.items() if name.endswith(f"{key}.weight")), None)
+    is_a_list = isinstance(ids, list) and all(type(id_) is int and id_ >= 0 for id_ in ids)
+    require(is_a_list, f"The adapter's trainable_token_indices lists no tokens for {name}.")
+    return list(ids or ())
+
+
+def _with_rows(table: LazyArray, rows: LazyArray, ids: list[int], file: Path) -> LazyArray:
+    """They replace the base's. Those past its end are new tokens, and must leave no gap."""
+    new, (known, width) = {id_ for id_ in ids if id_ >= table.shape[0]}, table.shape
+    require(
+        rows.shape == (len(ids), width) and max(new, default=0) < known + len(new),
+        f"{file} has rows of {rows.shape} for the tokens {ids!r:.80}, which do not fit the base's "
+        f"{table.shape}; check the base.",
+    )
+
+    def put(values: np.ndarray) -> np.ndarray:
+        values = np.pad(values, ((0, len(new)), (0, 0)))
+        values[ids] = rows.read()
+        return values
+
+    return table.astype(np.float32).map(put, (known + len(new), width))
 
 
 def side_files(folder: Path, config: Mapping[str, Any], of_the_base: Sidecars) -> Sidecars:

@@ -1,6 +1,7 @@
 """A LoRA run's adapter, for the model that transformers makes of its base."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -22,8 +23,8 @@ from bridge._layouts.hugging_face.choice import (
 from bridge._layouts.table import Table
 from bridge._layouts.tokenizer_class import as_we_tokenize
 from bridge._read.load import checked_weights, open_checkpoint
-from bridge._read.peft import PREFIX
-from bridge._read.peft_base import KEY, digest_of, metadata_for
+from bridge._read.peft import PREFIX, TOKEN_ROWS
+from bridge._read.peft_base import difference_from, metadata_for
 from bridge._read.sources import ADAPTER, ADAPTER_WEIGHTS
 from minillm_jax._base.errors import InputError, log, require
 from minillm_jax._checkpoint.lazy_array import LazyArray
@@ -47,8 +48,9 @@ def peft_writer(snapshot: Snapshot, dtype: DTypeLike | None) -> Callable[[Snapsh
     source = sidecar_json(snapshot.sidecars, SOURCE_CONFIG)
     has_vision = source.get("architectures") == [CLASS_WITH_VISION]
     layout = IN_MEMORY_WITH_VISION if has_vision else fitted(snapshot, HUGGING_FACE)[1]
-    metadata = metadata_for(snapshot.adapter.weights, snapshot.config)
-    if not (names_its_base := _is_its_base_there(snapshot, metadata[KEY])):
+    metadata = _metadata_of_the_named_base(snapshot)
+    if not (names_its_base := metadata is not None):
+        metadata = metadata_for(snapshot.adapter.weights, snapshot.config)
         log.warning(
             "No Hugging Face model that is known here holds the run's base, so the adapter names "
             "none. Give PeftModel.from_pretrained %s.",
@@ -64,7 +66,7 @@ def _write(
     table: Table,
     dtype: DTypeLike | None,
     base: str | None,
-    metadata: dict[str, str],
+    metadata: Any,
     snapshot: Snapshot,
     folder: Path,
 ) -> None:
@@ -88,7 +90,7 @@ def _write(
     endings = sorted({module.rpartition(".")[2] for module in ranks})
     is_every = len(ranks) == len(endings) * snapshot.config.n_layers
     is_every &= table.layout is not IN_MEMORY_WITH_VISION  # Its tower has the same endings.
-    config = {
+    config: dict[str, Any] = {
         **{"peft_type": "LORA", "task_type": "CAUSAL_LM"},
         **_named(base),
         **{"r": rank, "lora_alpha": _plain(scale * rank), "lora_dropout": 0.0, "bias": "none"},
@@ -96,6 +98,14 @@ def _write(
         "rank_pattern": larger,
         "alpha_pattern": {module: _plain(scale * own) for module, own in larger.items()},
     }
+    ids, modules = (
+        list(snapshot.adapter.token_ids),
+        {"embed": table.layout.embed, "head": table.layout.head},
+    )
+    for name in snapshot.adapter.rows:  # peft's rows replace the base's, whatever its name says.
+        module = modules[name].removesuffix(".weight")
+        tensors[f"{PREFIX}{module}{TOKEN_ROWS}"] = snapshot.weights[name].read()[ids]
+        config.setdefault("trainable_token_indices", {})[module.rpartition(".")[2]] = ids
     folder.mkdir()
     lazy = {name: LazyArray.of(tensor) for name, tensor in tensors.items()}
     write_safetensors(folder / ADAPTER_WEIGHTS[0], checked_weights(lazy, dtype), **metadata)
@@ -109,17 +119,29 @@ def _plain(number: float) -> float:
     return round(number) if abs(number - round(number)) < 1e-9 else number
 
 
-def _is_its_base_there(snapshot: Snapshot, digest: str) -> bool:
-    """Whether transformers would load those very weights from what `--init` named."""
+def _metadata_of_the_named_base(snapshot: Snapshot) -> dict[str, str] | None:
+    """None unless transformers would load those very weights from what `--init` named.
+
+    That may lack the rows of new tokens, if the adapter has them all.
+    """
     assert snapshot.adapter is not None
-    name = snapshot.adapter.base
+    name, weights, config = snapshot.adapter.base, snapshot.adapter.weights, snapshot.config
     with contextlib.suppress(InputError):
-        if name and SOURCE_CONFIG in snapshot.sidecars and _is_for_transformers(name):
-            base = open_checkpoint(name, Hints())
-            if base.source and not base.also_reads:
-                is_alike = not differing_fields(base.snapshot.config, snapshot.config)
-                return is_alike and digest_of(base.snapshot.weights) == digest
-    return False
+        if not (name and SOURCE_CONFIG in snapshot.sidecars and _is_for_transformers(name)):
+            return None
+        base = open_checkpoint(name, Hints())
+        rows = base.snapshot.vocab_size
+        if (new := set(range(rows, config.vocab_size))) and new <= set(snapshot.adapter.token_ids):
+            config = dataclasses.replace(config, vocab_size=rows)
+            weights = weights | {
+                end: weights[end].map(lambda table: table[:rows], (rows, config.d_model))
+                for end in weights.keys() & {"embed", "head"}
+            }
+        metadata = metadata_for(weights, config)
+        is_alike = not differing_fields(base.snapshot.config, config)
+        if base.source and not base.also_reads and is_alike:
+            return None if difference_from(metadata, base.snapshot, name) else metadata
+    return None
 
 
 def _is_for_transformers(name: str) -> bool:

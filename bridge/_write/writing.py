@@ -34,7 +34,9 @@ def write_folder(layout: Layout, snapshot: Snapshot, folder: Path) -> None:
     assert layout.files is not None
     folder.mkdir()
     weights_file, config_file = (folder / name for name in layout.files)
-    tensors = Table(layout._in_a_folder(), snapshot.config).to_theirs(snapshot.weights)
+    # transformers' Trainer loads the names as they are, and passes over those that it lacks.
+    stored = layout if snapshot.optimizer else layout._in_a_folder()
+    tensors = Table(stored, snapshot.config).to_theirs(snapshot.weights)
     tensors, config, others = layout._folder_content(snapshot, tensors)
     write_config_file(config_file, config)
     if layout._is_sharded:

@@ -1,14 +1,17 @@
 """LoRA's factors at rest, and the weights that they make with their base."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minillm_jax._base.types import Shape
 from minillm_jax._checkpoint.lazy_array import Lazy, LazyArray
 
 A, B, KERNEL = ".lora_a", ".lora_b", ".kernel"
+TRAINED_ROWS = "trained_rows"
+"""The part of a module that holds the changes to some tokens' rows."""
 
 
 class Factors(NamedTuple):
@@ -26,6 +29,25 @@ class Adapter(NamedTuple):
     """What `--init` named."""
     weights: Lazy
     """The weights that it was trained on."""
+    token_ids: Sequence[int]
+    rows: Lazy
+    """What those tokens' rows have learnt, by the table that it is added to."""
+
+    def merged(self) -> Lazy:
+        def add(change: LazyArray, table: np.ndarray) -> np.ndarray:
+            table = table.copy()
+            table[rows_of(table.shape, change.shape, self.token_ids)] += change.read()
+            return table
+
+        weights = merged(self.weights, self.factors)
+        return weights | {
+            n: weights[n].map(functools.partial(add, x)) for n, x in self.rows.items()
+        }
+
+
+def rows_of(table: Shape, change: Shape, ids: Sequence[int]) -> tuple[Any, ...]:
+    """The index of some tokens in a table, which in a kernel of Flax's has them as columns."""
+    return (np.array(ids),) if change[1] == table[1] else (slice(None), np.array(ids))
 
 
 def split_off(weights: Lazy, settings: Mapping[str, Any], init: str | None) -> Adapter:
@@ -43,8 +65,10 @@ def split_off(weights: Lazy, settings: Mapping[str, Any], init: str | None) -> A
                 _turned(weights[layer + B]), _turned(weights[layer + A]), scale
             )
             own |= {layer + A, layer + B}
+    rows = {name: weights[key] for name in weights if (key := f"{TRAINED_ROWS}.{name}") in weights}
+    own |= {f"{TRAINED_ROWS}.{name}" for name in rows}
     base = {name: weight for name, weight in weights.items() if name not in own}
-    return Adapter(factors, init, base)
+    return Adapter(factors, init, base, settings.get("trained_token_ids") or (), rows)
 
 
 def _turned(factor: LazyArray) -> LazyArray:

@@ -38,6 +38,8 @@ SETTINGS: dict[int, dict[str, Any]] = {
     4: {"optimizer": "adamw", "cooldown_steps": 0, "scale_schedule": False, "lora_targets": []}
     | dict.fromkeys(("muon_momentum", "muon_lr_scale", "muon_weight_decay", "muon_scaling"))
     | dict.fromkeys(("lora_rank", "lora_alpha", "dpo_beta", "cooldown_from")),
+    6: {"warmup_start": 0, "separate_documents": False, "special_tokens": []}
+    | dict.fromkeys(("branch_from", "trained_token_ids", "dynamics_sequences")),
 }
 """The settings that each format added, with the values that give an earlier run."""
 
@@ -63,6 +65,8 @@ def upgraded(values: dict[str, Any], where: object) -> dict[str, Any]:
     for since, defaults in SETTINGS.items():
         if version < since and isinstance(values["settings"], dict):
             values = values | {"settings": defaults | values["settings"]}
+    if version < 6 and isinstance(old := values["settings"], dict) and old.get("learning_dynamics"):
+        values["settings"] = old | {"dynamics_sequences": old.get("eval_sequences")}
     return values
 
 

@@ -17,7 +17,7 @@ from etils import epath
 
 from minillm_jax._base.errors import InputError, log, require, validated
 from minillm_jax._base.versions import versions
-from minillm_jax._checkpoint.adapter import Adapter, merged, split_off
+from minillm_jax._checkpoint.adapter import Adapter, split_off
 from minillm_jax._checkpoint.checkpoint import (
     MANIFEST,
     PART,
@@ -244,7 +244,7 @@ class RunFolder:
         adapter = split_off(own, settings, record.init or settings.get("init"))
         if not adapter.factors:
             return adapter.weights, None
-        return merged(adapter.weights, adapter.factors), adapter
+        return adapter.merged(), adapter
 
     def write_snapshot(self, snapshot: AnySnapshot) -> None:
         arrays = prefixed(WEIGHTS, snapshot.weights) | prefixed(VARIABLES, snapshot.variables)

@@ -14,6 +14,19 @@ FORMAT_VERSION = 6
 
 
 @dataclass(frozen=True, kw_only=True)
+class Branch:
+    """Where a run left the one that it was branched from, and what had been read by then."""
+
+    step: int = 0
+    place: int = 0
+    """The sequences that had been read of the same mix, in the same order."""
+    read: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    """By a source's fingerprint, the number of its shuffle and the turns it had in other mixes."""
+    batches: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    """The batch size and length of the runs before it, by the step that each reached."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     format_version: int = FORMAT_VERSION
     """The format that it was read in."""
@@ -39,6 +52,7 @@ class RunRecord:
     """The config that the module's factory was given, if it made another of it."""
     init: str | None = None
     """Where `--init` was found, whatever the working folder."""
+    branch: Branch | None = None
     first_val_loss: pydantic.FiniteFloat | None = None
     """The validation loss of the weights that a fine-tune began with."""
     has_saved: bool | None = None

@@ -32,7 +32,7 @@ STYLE = (
     tyro.conf.OmitArgPrefixes,
     tyro.conf.PositionalMetavarFromFieldName,
 )
-LISTS = (*TRAINS_LISTS, "rope_scaling", "eos_id", "stop", "ignore_keys")
+LISTS = (*TRAINS_LISTS, "rope_scaling", "eos_id", "stop", "ignore_keys", "tasks", "metrics")
 
 
 def parse(command: Callable[..., T], name: str, arguments: Sequence[str]) -> T:

@@ -51,7 +51,7 @@ DECIDING, LAID_OUT = (
 REASONS = {
     ("training.fabric.", *LAID_OUT): "the batch is laid out on "
     "the devices at hand, which changes no result",
-    ("evaluation.",): "Paloma is not run; see `minillm eval`",
+    ("evaluation.",): "Paloma is not run; see --eval-tasks",
     ("monitoring.logging.",): "every step is logged",
     ("",): "there is no such setting here",
 }

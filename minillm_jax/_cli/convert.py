@@ -33,7 +33,8 @@ def command(
         source: A checkpoint in any layout: a file, a folder, a run or a Hub id.
         dest: Where to write: a file for minillm, llama2c and gguf, a folder for the others.
         to: jax (our own), llama (Hugging Face's, in the model's family), gguf (llama.cpp's),
-            peft (a LoRA run's adapter), minillm, pico, meta, llama2c, litgpt, FILE.py:NAME of
+            peft (a LoRA run's adapter), minillm, pico, meta, llama2c, litgpt, transformers4 (as
+            llama, with each expert's own optimizer state), FILE.py:NAME of
             a bridge.Layout, or the mapping.toml of a translation, for its original class.
         with_optimizer: Carry the optimizer's state, step count and settings too.
         dtype: Cast the weights. By default they stay as stored. q8_0 is for gguf.

@@ -17,8 +17,9 @@ from minillm_jax._base.user_code import described, users_line
 COMMANDS = {
     "prepare": "Tokenise files into a store that many runs can read.",
     "train": "Train a model, fine-tune one, or resume a run.",
-    "generate": "Continue a prompt.",
-    "eval": "Score a model: loss, perplexity and bits per byte.",
+    "generate": "Continue a prompt, or a file of them.",
+    "chat": "Hold a conversation with a model.",
+    "eval": "Score a model on data, or on lm-evaluation-harness's tasks.",
     "convert": "Move a model, or a run with its optimizer, to another layout.",
     "inspect": "Describe a checkpoint, or show data as a model will see it.",
     "parity": "Compare JAX with PyTorch, and say where they first differ.",
@@ -26,7 +27,8 @@ COMMANDS = {
     "translate": "Write the Flax port of a PyTorch model, and prove it.",
     "plan": "Compile a training step for GPUs or a TPU slice, without having them.",
     "launch": "Start training, or a script of your own, on every host of a Cloud TPU slice.",
-    "plot": "Draw the loss, learning rate and throughput of runs.",
+    "compare": "Print the settings in which runs differ, beside their losses and scores.",
+    "plot": "Draw the loss, or any other metric, of runs.",
     "completion": "Print a script that makes your shell complete commands, flags and their values.",
 }
 USAGE = "\n".join(
@@ -109,6 +111,6 @@ def main() -> NoReturn:
         for ending in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(ending) != signal.SIG_IGN:
                 signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    if sys.argv[1:2] == ["generate"]:  # Importing and tracing make many objects and little garbage.
+    if sys.argv[1:2] in (["generate"], ["chat"], ["eval"]):  # Tracing makes little garbage.
         gc.set_threshold(100_000)
     sys.exit(run(sys.argv[1:]))

@@ -1,1 +1,1 @@
-"""Sampling from a model, scoring a text, and looking at activations."""
+"""Sampling from a model, scoring texts and tasks, and looking at activations."""

@@ -90,7 +90,7 @@ def stream(
     )
     check_length(context_len or 0, traits.context_len(model))
     longest = max(map(len, rows))
-    context = context_len or traits.context_len(model) or _bucket(longest + max_new_tokens)
+    context = context_len or traits.context_len(model) or bucket(longest + max_new_tokens)
     _require_memory(
         model, len(rows), min(longest + max_new_tokens, context), max_new_tokens, execution
     )
@@ -101,7 +101,7 @@ def stream(
     rows = [row.astype(np.int32) for row in rows]
 
     parts, state = nnx.flatten(model), sampler.start(rows, vocab_size, seed, max_new_tokens)
-    cached = _can_use_a_cache(model, min(_bucket(longest + max_new_tokens), context))
+    cached = can_use_a_cache(model, min(bucket(longest + max_new_tokens), context))
     point = turning_point(model.config.rope_scaling) if isinstance(model, Decoder) else None
     made, cache, cached_until, reread = 0, None, 0, Rereader(parts, execution)
     while made < max_new_tokens:
@@ -110,19 +110,19 @@ def stream(
             stop = min(made + (chunk_size or turn), cached_until)
             # A turn that goes past the stop spoils the cache, so it must be the cache's last.
             turn = turn if stop == cached_until or (stop - made) % turn == 0 else 1
-            state, cache, buffer = _decode(parts, cache, state, stop, sampler, execution, turn)
+            state, cache, buffer = decode(parts, cache, state, stop, sampler, execution, turn)
             new = on_host(buffer)[:, : int(state.made) - made]
         else:
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
             # one. A rolling cache would give other logits.
             windows = [row[-context:] for row in rows]
-            width = min(_bucket(max(map(len, windows))), context)
+            width = min(bucket(max(map(len, windows))), context)
             if cached:
                 # Where longrope changes its rates, the rows are read again too.
                 reach = min(context, point) if point and longest + made <= point else context
                 cached_until = min(max_new_tokens, max(made + 1, reach - longest + 1))
                 room = cached_until - made - 1
-                capacity, padded = width + (room and _bucket(room)), _left_padded(windows, width)
+                capacity, padded = width + (room and bucket(room)), _left_padded(windows, width)
                 state, cache = _prefill(parts, *padded, state, sampler, capacity, execution)
             else:
                 state = sampler.draw(reread(windows, width), state)
@@ -148,7 +148,7 @@ def _require_memory(
         require_on_devices(needed, what, f"{remedy}, or give fewer prompts")
 
 
-def _can_use_a_cache(model: nnx.Module, length: int) -> bool:
+def can_use_a_cache(model: nnx.Module, length: int) -> bool:
     if not isinstance(model, Decoder):
         return False
     try:
@@ -167,7 +167,7 @@ def _checked_rows(prompts: Prompts) -> list[np.ndarray]:
     return rows
 
 
-def _bucket(length: int) -> int:
+def bucket(length: int) -> int:
     """Few distinct shapes, so that few programs are compiled: 16, 32, ... 256, 384, 512, 768..."""
     power = max(SHORTEST_BUCKET, 1 << (length - 1).bit_length())
     return 3 * power // 4 if 256 < length <= 3 * power // 4 else power
@@ -180,15 +180,19 @@ def _left_padded(
     return np.stack([np.pad(row, (width - len(row), 0)) for row in rows]), padding
 
 
-def _next_logits(
-    parts: Any, tokens: Int[Array, "batch time"], cache: OpenCache, execution: Execution
+def next_logits(
+    parts: Any,
+    tokens: Int[Array, "batch time"],
+    cache: OpenCache,
+    execution: Execution,
+    at: Any = -1,
 ) -> Float[Array, "batch vocab"]:
     decoder = for_inference(nnx.unflatten(*parts), Context(execution, cache=cache))
     with execution.as_default():
         if any(overrides(decoder, Decoder, method) for method in LAST_STEPS):
-            return decoder(tokens)[:, -1].astype(jnp.float32)
-        # Of a long prompt, only the last position goes through the head.
-        return decoder.unembed(decoder.hidden_states(tokens)[:, -1:])[:, 0]
+            return decoder(tokens)[:, at].astype(jnp.float32)
+        # Of a long prompt, only that position goes through the head.
+        return decoder.unembed(decoder.hidden_states(tokens)[:, at][:, None])[:, 0]
 
 
 @jax.jit(static_argnames=("sampler", "capacity", "execution"))
@@ -202,11 +206,11 @@ def _prefill(
     execution: Execution,
 ) -> tuple[Progress, KVCache]:
     cache = OpenCache.empty(padding, capacity, tokens.shape[1])
-    return sampler.draw(_next_logits(parts, tokens, cache, execution), state), cache.close()
+    return sampler.draw(next_logits(parts, tokens, cache, execution), state), cache.close()
 
 
 @jax.jit(static_argnames=("sampler", "execution", "turn"), donate_argnames="cache")
-def _decode(
+def decode(
     parts: Any,
     cache: KVCache,
     state: Progress,
@@ -223,7 +227,7 @@ def _decode(
     def one_token(carry: Carry) -> Carry:
         before, cache, new = carry
         opened = OpenCache(cache, cache.capacity, 1)
-        after = sampler.draw(_next_logits(parts, before.last[:, None], opened, execution), before)
+        after = sampler.draw(next_logits(parts, before.last[:, None], opened, execution), before)
         new = new.at[:, before.made - state.made].set(after.last)
         if turn > 1:
             after = jax.tree.map(

@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -16,15 +15,13 @@ from minillm_jax._checkpoint.sidecars import sidecars_of
 from minillm_jax._data.text.coverage import encode_prompt
 from minillm_jax._data.text.detokenize import TextStream
 from minillm_jax._data.text.tokenizer import Tokenizer
+from minillm_jax._inference.likelihood import Likelihoods, Query
 from minillm_jax._io.paths import PathLike
 from minillm_jax._model.calls import Options, compiled, execution_of, set_context
 from minillm_jax._model.decoder import Decoder
 from minillm_jax._model.decoding import INSIDE_A_TRANSFORM
-from minillm_jax._model.logits import Logits, inference_logits
-from minillm_jax._model.traits import context_len, execution_for, require_autocast, vocab_size
-from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import log_probs
-from minillm_jax._ops.sharding import on_host
+from minillm_jax._model.logits import Logits
+from minillm_jax._model.traits import vocab_size
 from minillm_jax._ops.token_ids import Tokens, checked_tokens
 
 
@@ -73,7 +70,7 @@ def score(
 
     A text is read with the model's own tokenizer, or else with the one that `tokenizer` names.
     """
-    execution, pieces = execution_for(model, precision), None
+    pieces = None
     if isinstance(text, str):
         words = Tokenizer.of_model(sidecars_of(model) or {}, str(tokenizer) if tokenizer else None)
         if words is None:
@@ -88,11 +85,9 @@ def score(
     require(
         np.ndim(text) == 1 and len(text) > 1, "Give a text, or a row of ids, of 2 tokens or more."
     )
-    ids = checked_tokens([text], vocab_size(model, len(text) - 1))
-    inputs = checked_tokens(ids[:, :-1], 2**31, context_len(model))
-    require_autocast(model, inputs.shape[1], execution)
-    found = _log_probs(nnx.flatten(model), inputs, ids[:, 1:], execution)
-    return TokenScores(np.asarray(ids[0, 1:]), on_host(found)[0], pieces)
+    [ids] = checked_tokens([text], 2**31)
+    [found] = Likelihoods(model, precision, None)([Query(ids.tolist(), len(ids) - 1)])
+    return TokenScores(np.asarray(ids[1:]), found.log_probs, pieces)
 
 
 def _recorded(model: Decoder, tokens: Tokens) -> Activations:
@@ -102,11 +97,3 @@ def _recorded(model: Decoder, tokens: Tokens) -> Activations:
     context = dataclasses.replace(model._call_context, execution=execution, recorded=kept)
     logits = set_context(nnx.clone(model), context)(tokens)
     return Activations(logits, **{name: tuple(arrays) for name, arrays in kept.items()})
-
-
-@jax.jit(static_argnames="execution")
-def _log_probs(
-    parts: Any, tokens: Tokens, targets: Tokens, execution: Execution
-) -> Float[Array, "1 time"]:
-    logits = inference_logits(nnx.unflatten(*parts), tokens, execution)
-    return log_probs(logits, jnp.asarray(targets))

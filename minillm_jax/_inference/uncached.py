@@ -1,5 +1,6 @@
 """The next token's logits from a module that can only be called whole, with the ids alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,19 +31,16 @@ class Rereader:
         if all(len(row) == width for row in rows):
             return self._padded(rows, width)
         if width not in self._takes_padding:
-            self._takes_padding[width] = self._ignores_padding(min(rows, key=len), len(rows), width)
+            self._takes_padding[width] = ignores_padding(
+                lambda *given: self._padded(*given)[:1],
+                min(rows, key=len),
+                len(rows),
+                width,
+                self._execution,
+            )
         if self._takes_padding[width]:
             return self._padded(rows, width)
         return jnp.concatenate([self._padded([row], len(row)) for row in rows])
-
-    def _ignores_padding(self, row: np.ndarray, batch: int, width: int) -> bool:
-        exact = self._padded([row], len(row))
-        try:
-            padded, otherwise = (self._padded([row] * batch, width, fill)[:1] for fill in (0, 1))
-        except (TypeError, ValueError, IndexError, AssertionError):  # Past its context, perhaps.
-            return False
-        rounding = ROUNDING if self._execution.precision == "float32" else BFLOAT16_ROUNDING
-        return bool((padded == otherwise).all() & agree(padded, exact, rounding))
 
     def _padded(
         self, rows: list[np.ndarray], width: int, fill: int = 0
@@ -52,6 +50,19 @@ class Rereader:
         )
         last = np.array([len(row) - 1 for row in rows], np.int32)
         return _logits_at(self._parts, tokens, last, self._execution)
+
+
+def ignores_padding(
+    read: Callable[..., Any], row: np.ndarray, batch: int, width: int, execution: Execution
+) -> bool:
+    """Whether `read(rows, width, fill)` gives for a padded row what it gives for that row alone."""
+    exact = read([row], len(row))
+    try:
+        padded, otherwise = (read([row] * batch, width, fill) for fill in (0, 1))
+    except (TypeError, ValueError, IndexError, AssertionError):  # Past its context, perhaps.
+        return False
+    rounding = ROUNDING if execution.precision == "float32" else BFLOAT16_ROUNDING
+    return bool((padded == otherwise).all() & agree(padded, exact, rounding))
 
 
 @jax.jit(static_argnames="execution")

@@ -15,8 +15,17 @@ from minillm_jax._io.paths import is_local
 
 PACKAGES = ("minillm_jax", "bridge")
 LARGEST = 2**30  # Bytes in all. Each host gets a copy of its own, after every preemption too.
-ALWAYS_PATHS = ("--config", "--chat-template", "--data", "--validation-data", "--cooldown-from")
-NAMING_FILES = (*ALWAYS_PATHS, "--module", "--layout", "--tokenizer", "--init", "--base")
+ALWAYS_PATHS: tuple[str, ...] = ("--config", "--chat-template", "--data", "--validation-data")
+ALWAYS_PATHS += ("--branch-from", "--cooldown-from")
+NAMING_FILES = (
+    *ALWAYS_PATHS,
+    "--module",
+    "--layout",
+    "--tokenizer",
+    "--init",
+    "--base",
+    "--eval-tasks",
+)
 # The files next to one, without which our commands would read it otherwise.
 WITH_TOKENS = {
     "": ("{name}.bin", "{name}.idx"),  # Megatron's own flag takes no ending.

@@ -81,8 +81,13 @@ class Context:
             mask = visible.mask(q.shape[1])
             weights = attention_weights(q, k.swapaxes(1, 2), mask, execution, cap)
             self._record("attention_weights", weights)
+        return self._attention(q, k, v, visible, self._dropout(dropout))
+
+    def _attention(
+        self, q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout
+    ) -> Queries:
         attention = self.cache.attend if self.cache else ops.attention
-        return attention(q, k, v, visible, self._dropout(dropout), execution)
+        return attention(q, k, v, visible, dropout, self.execution)
 
     def _record(self, name: str, x: Array) -> None:
         if self.recorded is not None:  # For `activations`.

@@ -35,7 +35,7 @@ def new_cache(
     needed = cache_bytes(model.config, batch * capacity, execution)
     require_on_devices(needed, f"A cache of {batch:,} x {capacity:,} tokens", "make it smaller")
     works = is_stock or require_cache_works(model, capacity)
-    cache = _empty_cache(nnx.flatten(model), batch, capacity, execution)
+    cache = empty_cache(nnx.flatten(model), batch, capacity, execution)
     return cache._replace(length=jnp.where(works, cache.length, capacity + 1))  # Gives NaN.
 
 
@@ -69,7 +69,7 @@ def _extend(model: Any, tokens: Tokens, cache: KVCache) -> tuple[Logits, KVCache
 
 
 @jax.jit(static_argnames=("batch", "capacity", "execution"))
-def _empty_cache(parts: Any, batch: int, capacity: int, execution: Execution) -> KVCache:
+def empty_cache(parts: Any, batch: int, capacity: int, execution: Execution) -> KVCache:
     def after_one_token() -> KVCache:
         cache = OpenCache.empty(jnp.zeros(batch, jnp.int32), capacity, 1)
         model = for_inference(nnx.unflatten(*parts), Context(execution, cache=cache))

@@ -142,7 +142,6 @@ class MixtureOfExperts(nnx.Module):
     """
 
     _execution: Execution | None = None
-    _keeps_routes = False
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None) -> None:
         require(
@@ -164,8 +163,8 @@ class MixtureOfExperts(nnx.Module):
         rows = x.reshape(-1, x.shape[-1])
         logits = ops.linear(execution, rows, self.router[...], (None, "model"), out=jnp.float32)
         chosen, shares = self.route(logits)
-        if self._keeps_routes:
-            self.sow(nnx.Intermediate, "routes", (jax.nn.softmax(logits), chosen))
+        if (routes := getattr(self, "routes", None)) is not None:  # See `routing.py`.
+            routes.set_value((*routes.get_value(), (jax.nn.softmax(logits), chosen)))
         experts = Experts(self.gate[...], self.up[...], self.down[...])
         return mixture(execution, self.activation, rows, chosen, shares, experts).reshape(x.shape)
 

@@ -20,12 +20,14 @@ class Balance(NamedTuple):
 def keep_routes(model: nnx.Module) -> None:
     """Makes each mixture of experts note its choices. Give it a copy, never the user's own."""
     for layer in _mixtures(model):
-        layer._keeps_routes = True
+        layer.routes = nnx.Intermediate(())
 
 
 def balance(model: nnx.Module, is_token: Bool[Array, "batch time"]) -> Balance | None:
     """Of the calls since `keep_routes`, without the padding. None if no router chose anything."""
-    layers = [layer for layer in _mixtures(model) if hasattr(layer, "routes")]
+    layers = [
+        layer for layer in _mixtures(model) if hasattr(layer, "routes") and layer.routes.get_value()
+    ]
     if not layers:
         return None
     width = max(layer.router.shape[0] for layer in layers)

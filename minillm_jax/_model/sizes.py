@@ -24,6 +24,13 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(map(math.prod, weight_shapes(config).values()))
 
 
+def active_parameters(config: ModelConfig) -> int:
+    """Without the experts that a token does not go through."""
+    idle = config.n_experts - config.experts_per_token
+    stacks = (shape for shape in weight_shapes(config).values() if shape[2:])
+    return count_parameters(config) - idle * sum(math.prod(shape[1:]) for shape in stacks)
+
+
 def flops_per_token(config: ModelConfig, seq_len: int) -> int:
     """Counts the matmuls of training, with only the chosen experts and the visible attention."""
     shapes = weight_shapes(dataclasses.replace(config, tie_embeddings=False))

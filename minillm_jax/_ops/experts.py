@@ -41,11 +41,11 @@ def mixture(
     rows = execution.sharding(x.shape, "batch").spec
     wide = execution.sharding(experts.gate.shape, None, "ffn", None).spec
     down = execution.sharding(experts.down.shape, None, None, "ffn").spec
-    rounded = tuple(stack.astype(execution.matmul_dtype) for stack in experts)  # To send.
+    rounded = Experts._make(stack.astype(execution.matmul_dtype) for stack in experts)  # To send.
     return jax.shard_map(
-        lambda *parts: jax.lax.psum(on_one_device(*parts[:3], Experts(*parts[3])), wide[1] or ()),
+        lambda *parts: jax.lax.psum(on_one_device(*parts), wide[1] or ()),
         mesh=execution.mesh,
-        in_specs=(rows, rows, rows, (wide, wide, down)),
+        in_specs=(rows, rows, rows, Experts._make([wide, wide, down])),
         out_specs=rows,
         check_vma=False,
     )(x, chosen, shares, rounded).astype(execution.matmul_dtype)

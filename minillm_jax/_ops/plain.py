@@ -66,9 +66,19 @@ def gated(activation: Activation, gate: Vectors, up: Vectors) -> Vectors:
 def attention(
     q: Queries, k: Keys, v: Keys, visible: Visibility, dropout: Dropout, execution: Execution
 ) -> Queries:
-    weights = attention_weights(
-        q, k.swapaxes(1, 2), visible.mask(q.shape[1]), execution, visible.cap
-    )
+    return masked_attention(q, k, v, visible.mask(q.shape[1]), visible.cap, dropout, execution)
+
+
+def masked_attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    mask: Mask,
+    cap: float | None,
+    dropout: Dropout,
+    execution: Execution,
+) -> Queries:
+    weights = attention_weights(q, k.swapaxes(1, 2), mask, execution, cap)
     return _weighted_sum(dropout(weights), v.swapaxes(1, 2), execution)
 
 

@@ -1,5 +1,6 @@
 """What `train` says before its first step."""
 
+import json
 import logging
 import math
 import re
@@ -16,8 +17,11 @@ from minillm_jax._data.text.tokenizer import Tokenizer
 from minillm_jax._ops import cpu
 from minillm_jax._train.devices.placement import placement_settings
 from minillm_jax._train.feed.feed import Feed
+from minillm_jax._train.settings.parse import in_words
 from minillm_jax._train.settings.recipe import Recipe
+from minillm_jax._train.setup.branch import FLAGS, Origin
 from minillm_jax._train.setup.job import Job
+from minillm_jax._train.setup.resume import PLACED
 from minillm_jax._train.step import Step
 
 MOST_SOURCES = 100
@@ -27,7 +31,9 @@ TO_SCALE = "In a new run, --scale-schedule fits the whole schedule to its length
 
 def announce_step(job: Job, step: Step, done: int) -> None:
     stored = (job.before and job.before.settings) or {}  # Those of the run's last start.
-    announce_placement(job, step, stored, done)
+    announce_placement(job, step, {} if job.origin else stored, 0 if job.origin else done)
+    if job.origin:
+        _announce_branch(job.origin, job.record.settings or {})
     _announce_optimizers(step)
     precision, record = step.execution.precision, job.record
     has_own_code = record.module or record.loss_fn
@@ -37,12 +43,27 @@ def announce_step(job: Job, step: Step, done: int) -> None:
             "differently from here on.",
             precision,
         )
-    _announce_schedule(
-        step.optimizer.schedule, job.steps, stored.get("steps", job.steps), job.given
+    steps_before = job.steps if job.origin else stored.get("steps", job.steps)
+    _announce_schedule(step.optimizer.schedule, job.steps, steps_before, job.given)
+
+
+def _announce_branch(origin: Origin, settings: Mapping[str, Any]) -> None:
+    before, now = origin.record.settings or {}, json.loads(json.dumps(settings))
+    changes = [
+        f"\n  {name}: {in_words(before[name])} -> {in_words(value)}"
+        for name, value in now.items()
+        if name not in (*FLAGS, *PLACED) and before.get(name, value) != value
+    ]
+    log.warning(
+        "Branched from step %d of %s, with %s",
+        origin.step,
+        origin.run.path,
+        f"these changes:{''.join(changes)}" if changes else "no setting changed.",
     )
 
 
 def announce_data(feed: Feed, steps: int, is_fine_tuning: bool) -> None:
+    steps -= feed.branch.step if feed.branch else 0
     for supply in feed.supplies[:MOST_SOURCES]:
         count, header = len(supply.sequences), supply.data.store.header
         epochs = steps * feed.batch_size * supply.share / count

@@ -34,8 +34,12 @@ def evaluate(
     seq_len: int,
     batch_size: int | None,
     precision: Precision,
+    eos: int | None = None,
 ) -> dict[str, float]:
-    """Scores the validation split if there is one, and otherwise everything."""
+    """Scores the validation split if there is one, and otherwise everything.
+
+    With an `eos`, documents do not attend to each other.
+    """
     require(batch_size is None or batch_size > 0, f"batch_size is {batch_size}; give 1 or more.")
     devices, skeleton, vocabulary = jax.devices(), model.skeleton, vocab_size(model.module, seq_len)
     splits = [(store.validation or store.train).embedded_in(vocabulary, name) for store in stores]
@@ -45,9 +49,9 @@ def evaluate(
         "with --columns completion=chosen, or messages=chosen.",
     )
     longest = max(max(int(np.diff(split.bounds[:]).max()) - 1 for split in splits), 1)
-    pack = any(split.kind == "examples" for split in splits) and model.can_pack
+    pack = eos is not None or (any(x.kind == "examples" for x in splits) and model.can_pack)
     seq_len = min(seq_len, longest) if model.decoder_config else seq_len
-    sources = [Sequences(split, seq_len, whole=True, pack=pack) for split in splits]
+    sources = [Sequences(split, seq_len, whole=True, pack=pack, eos=eos) for split in splits]
     count = sum(map(len, sources))
     rows = batch_size or len(devices) * max(TOKENS_PER_DEVICE // seq_len, 1)
     # Rows of padding cost time but change nothing, so any batch can be made to fit the devices.

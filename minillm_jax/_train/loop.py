@@ -66,8 +66,8 @@ class Loop:
             if hosts.is_first():
                 self.metrics = stack.enter_context(open_metrics(self.run_dir.path, done))
             stack.callback(self.writer.wait)
-            if is_fine_tuning and not done and self.feed.validation and self.config.eval_every:
-                self._validate_the_start(state)
+            if is_fine_tuning and self.feed.validation and self.config.eval_every:
+                self._validate_the_start(state, done)
             self._begin(state, done)
             for callback in (x for x in self.callbacks if isinstance(x, Callback)):
                 callback.on_start(done, functools.partial(self._copy_of_model, state))
@@ -90,9 +90,9 @@ class Loop:
         log.info("Finished step %d; the run is in %s.", done, self.run_dir.path)
         return state
 
-    def _validate_the_start(self, state: TrainState) -> None:
+    def _validate_the_start(self, state: TrainState, done: int) -> None:
         loss = self._validation(state)["val_loss"]
-        log.info("Step 0: validation loss %.4f.", loss)
+        log.info("Step %d: validation loss %.4f.", done, loss)
         if math.isfinite(loss):
             self.record = dataclasses.replace(self.record, first_val_loss=loss)
         with hosts.all_or_fail(), writing(self.run_dir.path):
@@ -120,8 +120,8 @@ class Loop:
                     self.run_dir.begin_base()
             self.writer.save(folder, base.stored(), 0, None, on_commit=lambda: None)
             self.writer.wait()
-        if not steps and self.job.saves_at(0):
-            self._save(state, 0, self.record.first_val_loss)
+        if not steps and (self.job.origin or self.job.saves_at(0)):  # Its source may be pruned.
+            self._save(state, done, self.record.first_val_loss)
 
     def _steps(
         self, state: TrainState, done: int, stop: hosts.StopRequest, advance: Advance

@@ -94,11 +94,11 @@ def restored_state(
 ) -> tuple[TrainState, int]:
     """From the newest checkpoint that every host can read whole, with its step."""
     base, changing = blank.parted(constants)
-    base = _restored(run_dir.path / BASE, base) if base.weights else base
+    base = restored(run_dir.path / BASE, base) if base.weights else base
     damaged = []
     for step in reversed(run_dir.steps_on_disk()):
         try:
-            state = _restored(run_dir.checkpoint_path(step), changing)
+            state = restored(run_dir.checkpoint_path(step), changing)
         except DamagedCheckpoint as error:
             log.warning("%s Falling back to the one before.", error)
             damaged.append(step)
@@ -115,7 +115,7 @@ def restored_state(
     )
 
 
-def _restored(folder: epath.Path, blank: TrainState) -> TrainState:
+def restored(folder: epath.Path, blank: TrainState) -> TrainState:
     with hosts.all_or_fail(DamagedCheckpoint):
         checkpoint = Checkpoint(folder)
     _require_same_arrays(checkpoint, blank)

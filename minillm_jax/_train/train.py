@@ -26,12 +26,13 @@ from minillm_jax._train.devices.memory_check import require_memory
 from minillm_jax._train.devices.placement import place, placement_settings
 from minillm_jax._train.events import Listener
 from minillm_jax._train.feed.feed import Feed, open_feed
+from minillm_jax._train.logs.metrics import copy_metrics
 from minillm_jax._train.loop import Loop
 from minillm_jax._train.optim.optimizers import OptimizerChoice, kind_of
 from minillm_jax._train.own_batches import Loader, OwnBatches
 from minillm_jax._train.settings.config import TrainConfig
 from minillm_jax._train.settings.parse import checked
-from minillm_jax._train.setup.branch import branch, refuse_inside_its_source
+from minillm_jax._train.setup.branch import Origin, refuse_inside_its_source
 from minillm_jax._train.setup.job import Job, resolve
 from minillm_jax._train.setup.lock import locked_run, require_no_foreign_files
 from minillm_jax._train.setup.trusted import trust
@@ -75,7 +76,14 @@ def train(
     require("module" not in settings, "From Python, pass the module itself as model=.")
     is_built = isinstance(model, nnx.Module)
     require(not (is_built and "preset" in settings), "Give a model or a preset, not both.")
-    for name in ("data", "data_weights", "validation_data", "epochs", "shuffle"):
+    for name in (
+        "data",
+        "data_weights",
+        "validation_data",
+        "epochs",
+        "shuffle",
+        "separate_documents",
+    ):
         require(batches is None or name not in settings, f"Give batches or {name}, not both.")
     require(loss_fn is None or callable(loss_fn), "loss_fn must be a function (model, batch).")
     listeners = [*callbacks] if isinstance(callbacks, Iterable) else [None]
@@ -107,6 +115,9 @@ def launch(
     refuse_inside_its_source(given, run_dir)
     with locked_run(run_dir):
         job = _checked_job(given, run_dir, code)
+        with hosts.all_or_fail():
+            if job.origin and job.trained_on and hosts.is_first():
+                job.origin.copy_tokens(run_dir)
         feed = open_feed(job, run_dir.path)
         if feed.settings:
             job = job.with_settings(feed.settings)
@@ -131,15 +142,14 @@ def launch(
 def _checked_job(given: Mapping[str, Any], run_dir: RunFolder, code: Mapping[str, Any]) -> Job:
     """Whatever can be refused without the data is refused here, before any is read."""
     with hosts.all_or_fail():
-        if "cooldown_from" in given and hosts.is_first() and not run_dir.steps_on_disk():
-            branch(given, run_dir)
-    is_resuming = run_dir.exists() and run_dir.steps_on_disk()
+        is_resuming = run_dir.exists() and run_dir.steps_on_disk()
+        origin = None if is_resuming else Origin.of(given)
     require(
         not is_resuming or run_dir.record().settings is not None,
         f"{run_dir.path} holds a model without optimizer state; give it as --init, with another "
         "--out.",
     )
-    job = resolve(given, run_dir if is_resuming else None, **code)
+    job = resolve(given, run_dir if is_resuming else None, origin=origin, **code)
     require(
         not (job.config.method.lora_rank and job.config.model.preset and job.model.is_fresh),
         "LoRA would freeze the preset's random weights; name a trained model with --init.",
@@ -155,6 +165,8 @@ def _checked_job(given: Mapping[str, Any], run_dir: RunFolder, code: Mapping[str
 def _first_or_restored_state(job: Job, feed: Feed, run_dir: RunFolder) -> tuple[TrainState, int]:
     """The state to go on from, and the steps that it has done."""
     blank = job.step(place(job, jax.devices(), packed=feed.packed)).blank
+    if job.origin:
+        return job.origin.state(blank, job.model), job.origin.step
     if job.before:
         return restored_state(run_dir, blank, job.model.constants)
     return first_state(job.model.first_arrays(blank.of_module), blank, job.optimizer, job.frozen), 0
@@ -169,7 +181,7 @@ def _train(
     memory: int | None,
     callbacks: Sequence[Listener],
 ) -> TrainState:
-    is_fine_tuning = not (done or job.model.is_fresh)
+    is_fine_tuning = not (job.trained_on if job.origin else done or job.model.is_fresh)
     announce_data(feed, job.steps, is_fine_tuning)
     record = job.record
     shared = [(record.settings or {}) | {"data": None}, feed.fingerprint, record.loss_fn]
@@ -191,17 +203,16 @@ def _train(
 
 def _require_a_rate(job: Job) -> None:
     """Refuses steps at a learning rate of 0, unless the run was begun with them."""
-    recipe, steps, before = job.optimizer.schedule, job.steps, job.before
+    recipe, steps, before = job.optimizer.schedule, job.steps, None if job.origin else job.before
     begun_with = (before.settings or {}).get("steps", 0) if before and before.data else 0
-    if recipe is None or steps <= max(begun_with, recipe.warmup_steps + 1):
+    if recipe is None or steps <= max(begun_with, recipe.warmup_start + recipe.warmup_steps + 1):
         return
     if not recipe.lr:
         is_carried = before and not before.data and "lr" not in job.given
         require(not is_carried, "The optimizer came with a learning rate of 0; give --lr.")
         return
     remedy = (
-        "To train on, give this run as --init with another --out, or branch from an earlier "
-        "checkpoint with --cooldown-from."
+        "To train on with a new schedule, give this run as --branch-from, with another --out."
         if begun_with
         else "Give fewer --steps, more --schedule-steps, or a --final-lr-fraction above 0."
     )
@@ -218,9 +229,13 @@ def _write_record(
     placement = placement_settings(job, execution)
     hosts.require_same(json.dumps(placement), "kinds of device")
     settings = (job.record.settings or {}) | placement
-    record = dataclasses.replace(job.record, settings=settings, data=feed.fingerprint)
+    record = dataclasses.replace(
+        job.record, settings=settings, data=feed.fingerprint, branch=feed.branch
+    )
     with hosts.all_or_fail():
         if hosts.is_first():
-            if job.before is None:
+            if job.before is None or job.origin:
                 require_no_foreign_files(run_dir, feed.sidecars)
             run_dir.write(with_earlier_versions(record, job.before, done), feed.sidecars)
+            if job.origin:
+                copy_metrics(job.origin.run.path, run_dir.path, done)

@@ -22,6 +22,7 @@ from minillm_jax._model.foreign import attentions_of, blocks_of
 from minillm_jax._model.probes import keeps_examples_apart
 from minillm_jax._model.skeleton import Arrays, Skeleton, named_arrays, shape_faults, shapes_of
 from minillm_jax._model.traits import what_differs
+from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import check_length
 from minillm_jax._train.sharded_init import InitProgram
 
@@ -145,6 +146,15 @@ class Trainee:
         cause = "freeze matches every weight" if names else "The module has no nnx.Param"
         require(len(frozen) < len(names), f"{cause}, so there is nothing to train.")
         return frozenset(frozen)
+
+    def values(self, name: str) -> LazyArray:
+        """What one of the module's own arrays starts as."""
+        if name in self.stored:
+            return self.stored[name]
+        own = named_arrays(self.module)[name]
+        if self.init and isinstance(own, jax.ShapeDtypeStruct):
+            own = self.init.run({name: None})[name]
+        return LazyArray.of(on_host(own))
 
     def first_arrays(self, blanks: Mapping[str, Any]) -> Arrays:
         """Copies, each made where it will live. `blanks` have the dtypes and the shardings."""

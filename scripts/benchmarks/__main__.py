@@ -17,6 +17,7 @@ from scripts.benchmarks import (
     lora,
     mapped,
     optimizers,
+    tasks,
     training,
     translation,
 )
@@ -64,6 +65,7 @@ def benchmarks(
         ),
         "lora": lambda: lora.compare(rounds, against),
         "experts": lambda: experts.compare(rounds),
+        "tasks": tasks.compare,
         "muon": optimizers.compare,
         "convert": commands.convert,
         "prepare": commands.prepare,

@@ -65,7 +65,7 @@ def test_each_row_stops_at_whichever_eos_it_meets():
 
 def test_prompts_of_similar_length_share_their_programs():
     generate(MODEL, random_tokens(1, 3), 10)
-    functions = generation._prefill, generation._decode
+    functions = generation._prefill, generation.decode
     programs = [function._cache_size() for function in functions]
     for length in (4, 9, 16):
         generate(MODEL, random_tokens(1, length), length // 2 + 2, seed=length)
@@ -77,7 +77,7 @@ def test_decoding_bfloat16_weights_makes_no_float32_copy_of_them():
     model = jax.tree.map(lambda weight: weight.astype("bfloat16"), sharp_model(shape))
     sampler, cache = Sampler(), model.new_cache(1, 16)
     arguments = nnx.flatten(model), cache, sampler.start(random_tokens(1, 3), 4096, 0), 8, sampler
-    program = generation._decode.lower(*arguments, execution_for(model, None), 1).compile()
+    program = generation.decode.lower(*arguments, execution_for(model, None), 1).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 192 * 1024
 
 

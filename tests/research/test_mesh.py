@@ -8,7 +8,8 @@ import bridge
 from minillm_jax._checkpoint.dynamics_files import read_dynamics
 from minillm_jax._io.paths import locate
 from tests.data.words import save_byte_tokenizer
-from tests.research.on_eight_devices import METHODS, run
+from tests.research.on_eight_devices import METHODS, branch, run
+from tests.research.tasks import write_tasks
 from tests.support import config, error, finish, metrics, sharp_model, start, write_lines
 
 
@@ -16,7 +17,9 @@ from tests.support import config, error, finish, metrics, sharp_model, start, wr
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_works_on_a_mesh_and_resumes_bit_for_bit(method, corpus):
     save_byte_tokenizer()
-    bridge.save(sharp_model(config(vocab_size=300)), "base", "jax", tokenizer="bytes")
+    shape = config(vocab_size=259 if method == "lora" else 300, n_experts=4 * (method == "experts"))
+    write_tasks()
+    bridge.save(sharp_model(shape), "base", "jax", tokenizer="bytes")
     rows = [{"prompt": f"{n} is", "chosen": " a number", "rejected": f" {n}?"} for n in range(30)]
     write_lines("pairs.jsonl", rows)
     finish(start(method, devices=8, module="tests.research.on_eight_devices"), seconds=600)
@@ -27,6 +30,12 @@ def test_each_method_works_on_a_mesh_and_resumes_bit_for_bit(method, corpus):
     run("alone", method)
     for field in ("loss", "val_loss"):
         np.testing.assert_allclose(metrics("split", field), metrics("alone", field), rtol=1e-3)
+    if method == "experts":
+        branch("alone", "alone branch")
+        for field in ("loss", "balance_loss", "grad_norm", "eval/choice/acc"):
+            found, expected = (metrics(f"{x} branch", field) for x in ("split", "alone"))
+            np.testing.assert_allclose(found, expected, rtol=1e-3)
+        assert len(found) == 2
     if "learning_dynamics" in METHODS[method]:
         found, expected = (read_dynamics(locate(x), 0) for x in ("split", "alone"))
         assert len(expected) == 5

@@ -43,7 +43,7 @@ def test_a_branch_is_the_run_that_would_have_cooled_down_there(corpus, minillm):
         "long/checkpoints/3 --out a": "no checkpoint 3",
         "long --out b": "learning rate of long is 0",
         "long/checkpoints/4 --out c --steps 3": "is the total",
-        "long/checkpoints/4 --out d --batch-size 4": "batch_size was 8",
+        "long/checkpoints/4 --out d --schedule cosine": "give --branch-from",
         "long/checkpoints/4 --out short": "cooldown_from was None",
         "corpus.txt --out e": "no run of ours",
     }.items():

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 from minillm_jax._data.batches.shuffle import SHUFFLE_VERSION, Order, shuffled_order
@@ -19,13 +19,19 @@ def picker(
     weights: Sequence[float] = (),
     seed: int | None = None,
     version: int = SHUFFLE_VERSION,
+    read: Mapping[int, tuple[int, int]] = {},
 ) -> Picker:
-    """Without weights the sources are one, end to end. Without a seed they keep their order."""
+    """Without weights the sources are one, end to end. Without a seed they keep their order.
+
+    A source that another mix has `read` goes on with the shuffle of that number, after those turns.
+    """
 
     def order(count: int, source: int) -> Order:
+        number, taken = read.get(source, (source, 0))
         if seed is None:
-            return lambda places: [place % count for place in places]
-        return shuffled_order(count, seed + (source << 32), version)
+            return lambda places: [(taken + place) % count for place in places]
+        shuffled = shuffled_order(count, seed + (number << 32), version)
+        return lambda places: shuffled([taken + place for place in places])
 
     if not weights:
         starts, whole = [0, *itertools.accumulate(counts)], order(sum(counts), 0)
@@ -33,8 +39,7 @@ def picker(
             (source := bisect.bisect_right(starts, index) - 1, index - starts[source])
             for index in whole(places)
         ]
-    orders, exact = list(map(order, counts, itertools.count())), [Fraction(str(x)) for x in weights]
-    shares = [weight and weight / sum(exact[at:]) for at, weight in enumerate(exact)]
+    orders, shares = list(map(order, counts, itertools.count())), _shares_of_the_rest(weights)
 
     def pick(places: Sequence[int]) -> list[Pick]:
         turns = [_turn(place, shares) for place in places]
@@ -57,6 +62,23 @@ def in_groups(pick: Picker, size: int) -> Picker:
     return rows
 
 
+def turns_before(place: int, weights: Sequence[float]) -> list[int]:
+    """How often each source has come before a place."""
+    turns: list[int] = []
+    for share in _shares_of_the_rest(weights or [1]):
+        turns.append(_rounded((place - sum(turns)) * share))
+    return turns
+
+
+def _shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:
+    exact = [Fraction(str(x)) for x in weights]
+    return [weight and weight / sum(exact[at:]) for at, weight in enumerate(exact)]
+
+
+def _rounded(x: Fraction) -> int:
+    return math.floor(x + Fraction(1, 2))
+
+
 def _turn(place: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     """The source at a place, and how often it has come before.
 
@@ -64,7 +86,7 @@ def _turn(place: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     stretch of the run has the mix to within a few sequences.
     """
     for source, share in enumerate(shares):
-        before, after = (math.floor(x * share + Fraction(1, 2)) for x in (place, place + 1))
+        before, after = (_rounded(x * share) for x in (place, place + 1))
         if after > before:
             return source, before
         place -= before

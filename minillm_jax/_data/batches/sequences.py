@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from minillm_jax._base.errors import log
+from minillm_jax._base.errors import log, require
 from minillm_jax._data.read.pairs import halves
-from minillm_jax._data.store.store import Split
+from minillm_jax._data.read.records import MASKED
+from minillm_jax._data.store.store import Split, Store
+from minillm_jax._data.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 """A stretch of tokens. All but its last are inputs, and all but its first are targets."""
@@ -30,7 +32,7 @@ class Sequences:
     """For training, text drops its last short window, and what is too long is truncated.
 
     With `whole`, for scoring, every target is in exactly one sequence. With `in_order`, packing
-    moves no example ahead of another.
+    moves no example ahead of another. With an `eos`, each document of a text or a row is a stretch.
     """
 
     def __init__(
@@ -41,9 +43,11 @@ class Sequences:
         whole: bool = False,
         pack: bool = True,
         in_order: bool = False,
+        eos: int | None = None,
     ) -> None:
         self.split, self.seq_len = split, seq_len
-        self.packed = pack and split.kind == "examples"
+        self._eos = None if split.kind in MASKED else eos
+        self.packed = (pack and split.kind == "examples") or self._eos is not None
         self.group = 2 if split.kind == "pairs" else 1
         """How many neighbouring sequences belong together."""
         self.losses: dict[str, int] = {}
@@ -69,8 +73,8 @@ class Sequences:
         else:
             in_windows = whole and self.group == 1
             spans = _windows(split.bounds[:], seq_len) if in_windows else self._truncated()
-            packer = _pack_in_order if in_order else _pack
-            self._rows = packer(spans.tolist(), seq_len) if self.packed else spans[:, None]
+            packer, packs = _pack_in_order if in_order else _pack, pack and split.kind == "examples"
+            self._rows = packer(spans.tolist(), seq_len) if packs else spans[:, None]
             self._count = len(self._rows)
 
     def __len__(self) -> int:
@@ -79,9 +83,10 @@ class Sequences:
     def __getitem__(self, index: int) -> list[Stretch]:
         """An index past the end gives nothing, which is a row of padding."""
         tokens, mask = self.split.tokens, self.split.mask
-        return [
+        whole = [
             Stretch(tokens[a:b], None if mask is None else mask[a:b]) for a, b in self._spans(index)
         ]
+        return whole if self._eos is None else [x for y in whole for x in _documents(y, self._eos)]
 
     def _spans(self, index: int) -> Iterable[Span]:
         split, most = self.split, self.seq_len + 1
@@ -123,6 +128,26 @@ class Sequences:
                 useless,
             )
         return spans[useful]
+
+
+def document_end(stores: Sequence[Store], tokenizer: Tokenizer | None, can_pack: bool) -> int:
+    """The token at which `--separate-documents` parts them."""
+    texts = [store for store in stores if store.train.kind not in MASKED]
+    require(texts, "Examples are always kept apart; leave out --separate-documents.")
+    require(can_pack, "This module cannot keep documents apart; leave out --separate-documents.")
+    ends = {id_ for x in texts if (words := x.tokenizer or tokenizer) for id_ in words.eos_ids[:1]}
+    require(len(ends) == 1, "--separate-documents needs one EOS to part them at; give --tokenizer.")
+    return ends.pop()
+
+
+def _documents(stretch: Stretch, eos: int) -> list[Stretch]:
+    """The targets stay the same, so each EOS still predicts how the next document begins."""
+    ids, mask = stretch
+    starts = [0, *(np.flatnonzero(ids[:-2] == eos) + 1).tolist(), len(ids) - 1]
+    return [
+        Stretch(ids[a : b + 1], None if mask is None else mask[a : b + 1])
+        for a, b in itertools.pairwise(starts)
+    ]
 
 
 def _are_equal(split: Split, pairs: Int[np.ndarray, "pairs 2 2"]) -> Bool[np.ndarray, " pairs"]:

@@ -201,6 +201,21 @@ class Tokenizer:
         files = {CHAT_TEMPLATE: template, TOKENIZER_CONFIG: to_json(config)}
         return Tokenizer(self.files | files, path)
 
+    def with_special_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
+        """Those that it lacks get the next ids, and every other token keeps its own."""
+        known = {token.content for token in self.added.values()}
+        if not (new := [token for token in tokens if token not in known]):
+            return self
+        require(not SURROGATE.search("".join(new)), "A special token is not UTF-8 text.")
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(new)
+        files = {TOKENIZER: backend.to_str().encode()}
+        if "added_tokens_decoder" in (config := sidecar_json(self.files, TOKENIZER_CONFIG)):
+            added = backend.get_added_tokens_decoder().items()
+            config["added_tokens_decoder"] = {str(id_): x.__getstate__() for id_, x in added}
+            files[TOKENIZER_CONFIG] = to_json(config)
+        return Tokenizer(self.files | files, self.where)
+
     @property
     def was_trained_here(self) -> bool:
         return self.config == OF_A_TRAINED_ONE and self.backend.id_to_token(0) == USUAL_EOS[0]
@@ -284,6 +299,9 @@ class Tokenizer:
         except Exception:
             return False
         return True
+
+    def ids_of(self, tokens: Iterable[str]) -> list[int]:
+        return [id_ for id_ in map(self.backend.token_to_id, tokens) if id_ is not None]
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Unless the text has spelt it out."""

@@ -42,7 +42,9 @@ def place(
     device, shape = devices[0], mesh_shape(job, devices, choices.mesh)
     smallest, *sizes = microbatch_sizes(job, shape, choices.microbatch_size)
     if device.platform == "cpu" and (model := job.model.decoder_config):
-        sizes = [size for size in sizes if size * seq_len * model.d_model <= CPU_MICROBATCH_VALUES]
+        # Each microbatch reads and sums every expert's weights, and gives it only some of its rows.
+        most = CPU_MICROBATCH_VALUES * min(model.n_experts // model.experts_per_token or 1, 4)
+        sizes = [size for size in sizes if size * seq_len * model.d_model <= most]
     microbatches = batch_size // shape.batch_shards // max([smallest, *sizes])
     # The caller's code may compare a batch's rows, so it keeps a batch that is not cut anyway.
     is_divisible = microbatches > 1 or not (job.loss_name or job.model.differs)

@@ -13,16 +13,18 @@ from etils import epath
 
 from minillm_jax._base.errors import InputError, log, require, some_of
 from minillm_jax._checkpoint import migrations
+from minillm_jax._checkpoint.run_record import Branch
 from minillm_jax._data.batches.batch import BatchSource
 from minillm_jax._data.batches.loading import batches_of
-from minillm_jax._data.batches.mixture import in_groups, picker
-from minillm_jax._data.batches.sequences import Sequences, bounds_of, first_answers
+from minillm_jax._data.batches.sequences import Sequences, bounds_of, document_end, first_answers
 from minillm_jax._data.read.records import DESCRIPTIONS
 from minillm_jax._data.store.store import Split, Store
 from minillm_jax._data.text.tokenizer import CHAT_TEMPLATE, Sidecars, Tokenizer
 from minillm_jax._io.paths import locate
 from minillm_jax._model import traits
+from minillm_jax._train.feed.position import branch_of, order_of
 from minillm_jax._train.feed.sources import DataSet, Sets, open_sets
+from minillm_jax._train.feed.untrained import tokens_to_learn
 from minillm_jax._train.methods.dpo import USUAL_BETA
 from minillm_jax._train.objective import mean_of
 from minillm_jax._train.own_batches import OwnBatches
@@ -52,6 +54,7 @@ class Feed:
     packed: bool = False
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The settings that follow from the data."""
+    branch: Branch | None = None
 
 
 def open_feed(job: Job, run_dir: epath.Path) -> Feed:
@@ -84,29 +87,30 @@ def _from_files(job: Job, run_dir: epath.Path) -> Feed:
     for data in sets.training:
         sidecars = _as_taught(data.store, sidecars, tokenizer)
     pack = any(x.store.train.kind == "examples" for x in everything) and model.can_pack
-    settled = _for_pairs(everything, job)
+    eos = None
+    if job.config.data.separate_documents:
+        eos, pack = document_end([x.store for x in sets.training], tokenizer, model.can_pack), True
+    settled = _for_pairs(everything, job) | tokens_to_learn(job, tokenizer, sets.training)
     job = job.with_settings(settled) if settled else job
-    supplies = _supplies(sets, job, vocab_size, pack)
+    supplies = _supplies(sets, job, vocab_size, pack, eos)
     group = supplies[0].sequences.group
-    pick = picker(
-        [len(supply.sequences) // group for supply in supplies],
-        job.config.data.data_weights,
-        job.config.run.seed if job.config.data.shuffle else None,
-        job.shuffle_version,
-    )
+    branch = branch_of(job, sets.fingerprint, group)
+    start, sequences = branch or Branch(), [supply.sequences for supply in supplies]
+    pick = order_of(job, start, sets.fingerprint, list(map(len, sequences)), group)
     batch_size = job.config.batch.batch_size
     if epochs := job.config.run.epochs:
         count = sum(len(supply.sequences) for supply in supplies if supply.share)
-        settled["steps"] = math.ceil(Fraction(str(epochs)) * count / batch_size)
+        settled["steps"] = start.step + math.ceil(Fraction(str(epochs)) * count / batch_size)
     return Feed(
-        batches=batches_of([x.sequences for x in supplies], in_groups(pick, group), batch_size),
+        batches=batches_of(sequences, pick, batch_size),
         batch_size=batch_size,
         fingerprint=sets.fingerprint,
         sidecars=sidecars,
         supplies=supplies,
-        validation=_held_out(sets, job, vocab_size, pack),
+        validation=_held_out(sets, job, vocab_size, pack, eos),
         packed=pack,
         settings=settled,
+        branch=branch,
     )
 
 
@@ -146,7 +150,9 @@ def _from_caller(job: Job, batches: OwnBatches) -> Feed:
         can_fill=not mean_of(job.loss_fn).counts_rows,
     )
     sidecars = model.sidecars | (tokenizer.files if tokenizer else {})
-    return Feed(source, job.config.batch.batch_size, CALLERS, sidecars)
+    settled, branch = tokens_to_learn(job, tokenizer, []), branch_of(job, CALLERS)
+    size = job.config.batch.batch_size
+    return Feed(source, size, CALLERS, sidecars, settings=settled, branch=branch)
 
 
 def _note_unused(job: Job, names: Sequence[str]) -> None:
@@ -156,7 +162,9 @@ def _note_unused(job: Job, names: Sequence[str]) -> None:
 
 def _tokenizer(job: Job, model: Trainee) -> Tokenizer | None:
     rows = 0 if model.is_fresh or job.trained_on or not model.config else model.config.vocab_size
-    tokenizer = Tokenizer.of_model(model.sidecars, job.given.get("tokenizer"), rows=rows)
+    # With special tokens, the one that is named has been checked and extended already.
+    named = None if job.config.model.special_tokens else job.given.get("tokenizer")
+    tokenizer = Tokenizer.of_model(model.sidecars, named, rows=rows)
     if tokenizer and job.given.get("chat_template"):
         before, tokenizer = tokenizer, tokenizer.with_chat_template(job.given.get("chat_template"))
         require(
@@ -184,11 +192,12 @@ def _as_taught(store: Store, sidecars: Sidecars, tokenizer: Tokenizer | None) ->
     return sidecars
 
 
-def _supplies(sets: Sets, job: Job, vocab_size: int, pack: bool) -> list[Supply]:
+def _supplies(sets: Sets, job: Job, vocab_size: int, pack: bool, eos: int | None) -> list[Supply]:
     made = []
     for data in sets.training:
         name, split = data.name, data.store.train.embedded_in(vocab_size, data.name)
-        made.append(Sequences(split, job.seq_len, pack=pack, in_order=not job.config.data.shuffle))
+        in_order = not job.config.data.shuffle
+        made.append(Sequences(split, job.seq_len, pack=pack, in_order=in_order, eos=eos))
         require(
             len(made[-1]),
             f"{name} has {len(split.tokens):,} tokens to train on, which make no sequence of "
@@ -210,13 +219,15 @@ def _supplies(sets: Sets, job: Job, vocab_size: int, pack: bool) -> list[Supply]
     return list(map(Supply, sets.training, made, shares))
 
 
-def _held_out(sets: Sets, job: Job, vocab_size: int, pack: bool) -> list[HeldOut]:
+def _held_out(sets: Sets, job: Job, vocab_size: int, pack: bool, eos: int | None) -> list[HeldOut]:
     names = some_of(job.config.data.validation_data or job.config.data.data)
 
     def sequences(splits: Sequence[Split | None]) -> list[Sequences]:
         usable = [x for x in splits if x and (x.mask is None or first_answers(x).any())]
         made = (
-            Sequences(split.embedded_in(vocab_size, names), job.seq_len, whole=True, pack=pack)
+            Sequences(
+                split.embedded_in(vocab_size, names), job.seq_len, whole=True, pack=pack, eos=eos
+            )
             for split in usable
         )
         return list(filter(None, made))

@@ -1,1 +1,1 @@
-"""LoRA and DPO. Each adds weights to a copy of the model, and the step knows neither."""
+"""LoRA, trained rows and DPO. Each adds weights to a copy of the model; the step knows none."""

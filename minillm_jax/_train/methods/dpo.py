@@ -12,6 +12,7 @@ from minillm_jax._base.errors import require
 from minillm_jax._checkpoint.run_folder import FIRST_WEIGHTS
 from minillm_jax._model.calls import set_context
 from minillm_jax._model.skeleton import named_leaves
+from minillm_jax._train.methods.rows import add_trained_rows
 from minillm_jax._train.trainee import Trainee
 from minillm_jax.losses import Batch, LossFn, Scalar, mean_over, target_log_probs
 
@@ -24,7 +25,9 @@ def dpo_loss(beta: float) -> LossFn:
     @mean_over(lambda batch: _is_a_pair(batch).sum(), together=2)
     def dpo(model: Any, batch: Batch) -> tuple[Scalar, dict[str, Scalar]]:
         def of_answers(one: Any) -> Float[Array, "pairs 2"]:
-            each = target_log_probs(_without_dropout(one), batch.tokens, batch.targets)
+            each = target_log_probs(
+                add_trained_rows(_without_dropout(one)), batch.tokens, batch.targets
+            )
             return (each * batch.mask).sum(-1).reshape(-1, 2)
 
         def mean(values: Array) -> Scalar:

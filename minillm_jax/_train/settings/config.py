@@ -47,8 +47,11 @@ class RunConfig:
     """Decides the first weights, the order of the data and the dropout."""
     scale_schedule: Fixed[bool] = False
     """Stretch or shrink the whole schedule, warmup included, so that it ends with the run."""
+    # RUN or RUN/checkpoints/STEP. Go on from there in --out, with its optimizer's state and its
+    # settings. The data, the batch, the seed and the recipe may change. That run is only read.
+    branch_from: Fixed[str | None] = None
     cooldown_from: Fixed[str | None] = None
-    """RUN/checkpoints/STEP. Go on from there in --out, and cool down. That run is only read."""
+    """As --branch-from, with a learning rate that falls to 0 from where it was."""
     # What would stop the run, and is meant: training on held-out files, losing most examples to
     # truncation, or resuming with a changed module or loss.
     allow: Unstored[tuple[Literal["held-out", "truncation", "changed-code"], ...]] = ()
@@ -81,6 +84,8 @@ class DataConfig:
     """The width of the ids in a .bin file with no header, if they leave it open."""
     shuffle: Fixed[bool] = True
     """Read each epoch in a new order. --no-shuffle keeps the stored one."""
+    separate_documents: Fixed[bool] = False
+    """Keep the documents in a sequence of text, which EOS ends, from attending to each other."""
 
     def check(self) -> None:
         weights = self.data_weights
@@ -103,8 +108,11 @@ class ModelSource:
     """Start at step 0 from this checkpoint's weights: a file, a folder or a Hub id."""
     module: Unstored[str | None] = None
     """FILE.py:NAME, your own NNX module, or a class or function that makes it."""
+    special_tokens: Fixed[Words] = ()
+    """Tokens to add to the model's tokenizer, with new rows in the embedding and the head."""
 
     def check(self) -> None:
+        require(all(map(str.strip, self.special_tokens)), "special_tokens has an empty one.")
         require(not (self.preset and self.init), "Give --preset or --init, not both.")
 
 
@@ -120,6 +128,9 @@ class MethodConfig:
     """LoRA's changes are scaled by alpha / rank. By default twice the rank."""
     lora_targets: Fixed[Words] = ()
     """The projections that LoRA changes, such as q v, or q_proj v_proj. By default all."""
+    # Tokens whose rows in the embedding and the head learn beside LoRA. By default the
+    # --special-tokens, and those added tokens in the data that the model never learnt.
+    trained_token_ids: Fixed[tuple[Natural, ...] | None] = None
     dpo_beta: Fixed[Positive | None] = None
     """How strongly DPO holds the model to its first weights. 0.1 for data with preferences."""
 
@@ -173,6 +184,14 @@ class MonitoringConfig:
     """The most tokens to add to each sample prompt."""
     sample_chat: Free[bool] = False
     """Send each sample prompt as a user's message, through the chat template."""
+    eval_tasks: Free[Words] = ()
+    """lm-evaluation-harness's tasks, or files of them, to score every --eval-every steps."""
+    eval_limit: Free[Count | None] = None
+    """Score only so many examples of each task."""
+    eval_fewshot: Free[Natural | None] = None
+    """Solved examples to put before each. By default as the task says."""
+    eval_chat: Free[bool] = False
+    """Put the tasks to the model through its chat template."""
     wandb: Free[str | None] = None
     """PROJECT or ENTITY/PROJECT in Weights & Biases, to log the metrics and the samples to."""
     learning_dynamics: Free[bool] = False
@@ -183,6 +202,8 @@ class MonitoringConfig:
     """The token of each sequence whose activations are saved. -1 is the last."""
     dynamics_batch_size: Free[Count] = 8
     """The saved gradient is the sum of the gradients of batches of this many sequences."""
+    dynamics_sequences: Fixed[Count | None] = None
+    """The validation sequences to record. By default enough for pico-analyze's PWCCA."""
     profile: Unstored[bool] = False
     """Write a JAX trace of a few steps to RUN/profile."""
     peak_tflops: Unstored[Positive | None] = None

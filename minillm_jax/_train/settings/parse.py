@@ -37,6 +37,15 @@ def read_settings(path: str) -> dict[str, Any]:
     return checked(values, path)
 
 
+def in_words(value: Any) -> str:
+    """A stored setting, much as its flag would spell it."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={in_words(x)}" for name, x in value.items()]
+    if isinstance(value, list | tuple):
+        return " ".join(map(in_words, value)) or "none"
+    return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
 def _respelt(name: str, value: Any, where: object) -> Any:
     is_switch = get_args(SETTINGS[name].type)[0] in (bool, bool | None)
     items = value if isinstance(value, list | tuple) else [value]

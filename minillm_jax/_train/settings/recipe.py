@@ -28,7 +28,7 @@ MuonScaling = Literal["match_rms_adamw", "original"]
 ADAMW = ("beta1", "beta2", "adam_eps", "weight_decay", "decay")
 MUON = ("muon_momentum", "muon_lr_scale", "muon_weight_decay", "muon_scaling")
 LENGTHS = ("warmup_steps", "schedule_steps", "cooldown_steps")
-SCHEDULE = ("schedule", *LENGTHS, "final_lr_fraction")
+SCHEDULE = ("schedule", *LENGTHS, "warmup_start", "final_lr_fraction")
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
@@ -44,6 +44,8 @@ class Recipe:
     """How the learning rate falls after the warmup. wsd holds it, and cools down at the end."""
     warmup_steps: Annotated[Fixed[Natural], FOLLOWS] = 0
     """Steps over which the learning rate rises from 0."""
+    warmup_start: Annotated[Fixed[Natural], FOLLOWS] = 0
+    """The step at which the warmup begins. In a branch with a new schedule, the branch's own."""
     schedule_steps: Annotated[Fixed[Natural], FOLLOWS] = 0
     """The step at which the learning rate stops falling. Fixed when the run is created."""
     final_lr_fraction: Annotated[Fixed[Share], FOLLOWS] = 0.1
@@ -80,7 +82,7 @@ class Recipe:
         wsd holds the peak until its cool-down. `arrays` is NumPy, or `jax.numpy` for a step count
         that is traced.
         """
-        start = self.warmup_steps
+        start = warm = self.warmup_start + self.warmup_steps
         if self.schedule == "wsd":
             start = max(start, self.schedule_steps - self.cooldown_steps)
         progress = arrays.clip((steps_done - start) / max(self.schedule_steps - start, 1), 0, 1)
@@ -88,9 +90,11 @@ class Recipe:
             (1 + arrays.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
         )
         falling = self.lr * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
-        rising = self.lr * steps_done / max(self.warmup_steps, 1)
+        rising = (
+            self.lr * arrays.maximum(steps_done - self.warmup_start, 0) / max(self.warmup_steps, 1)
+        )
         later = self.lr if self.schedule == "constant" else falling
-        return arrays.where(steps_done < self.warmup_steps, rising, later)
+        return arrays.where(steps_done < warm, rising, later)
 
 
 def as_carried(known: Mapping[str, Any], *, gets_a_schedule: bool = False) -> dict[str, Any]:

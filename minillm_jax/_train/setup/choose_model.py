@@ -19,6 +19,7 @@ from minillm_jax._model.sizes import weight_shapes
 from minillm_jax._model.traits import decoder_config
 from minillm_jax._train.settings.architecture import model_changes
 from minillm_jax._train.setup.factory import ModelFactory
+from minillm_jax._train.setup.special_tokens import with_room
 from minillm_jax._train.sharded_init import InitProgram, trace_factory
 from minillm_jax._train.trainee import Trainee, shared_arrays
 
@@ -61,6 +62,13 @@ def choose_model(
         module, init = trace_factory(lambda: _drawn_with(jax.random.key(seed), config))
     sidecars = source.sidecars if source else sidecars_of(module)
     is_fresh = sidecars is None and _has_fresh_weights(module, init)
+    if (
+        source
+        and not source.weights
+        and settings.get("special_tokens")
+        and isinstance(module, Decoder)
+    ):
+        module = with_room(module, source.vocab_size)  # As the run's first launch did.
     if source:
         module = matching_module(module, source.config, source.differs, where)
 

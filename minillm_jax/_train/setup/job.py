@@ -21,6 +21,7 @@ from minillm_jax._model.structure import arguments_of, structure_of
 from minillm_jax._ops.execution import Execution
 from minillm_jax._train.methods.dpo import dpo_loss, with_reference
 from minillm_jax._train.methods.lora import with_lora
+from minillm_jax._train.methods.rows import through_trained_rows, with_trained_rows
 from minillm_jax._train.objective import Objective, default_loss
 from minillm_jax._train.optim.matrices import hidden_matrices
 from minillm_jax._train.optim.optimizers import UNUSED_SETTINGS, Optimizer, OptimizerChoice, kind_of
@@ -28,9 +29,11 @@ from minillm_jax._train.own_batches import OwnBatches
 from minillm_jax._train.settings.architecture import as_settings
 from minillm_jax._train.settings.config import TrainConfig
 from minillm_jax._train.settings.recipe import choose_recipe
+from minillm_jax._train.setup.branch import OF_THE_TOKENS, OR_INIT, Origin
 from minillm_jax._train.setup.choose_model import choose_model
 from minillm_jax._train.setup.compiler_options import compiler_options
-from minillm_jax._train.setup.resume import STORED, require_same_parts, with_remembered
+from minillm_jax._train.setup.resume import ELSEWHERE, STORED, require_same_parts, with_remembered
+from minillm_jax._train.setup.special_tokens import with_special_tokens
 from minillm_jax._train.setup.trusted import only_trusted
 from minillm_jax._train.step import Step
 from minillm_jax._train.trainee import Trainee
@@ -52,13 +55,17 @@ class Job:
     """The record of the run to resume."""
     held: frozenset[str] = frozenset()
     """The names of the arrays in the checkpoint to resume from."""
+    origin: Origin | None = None
+    """What a branch starts from, until it has a checkpoint of its own. `before` is that run's."""
 
     @functools.cached_property
     def config(self) -> TrainConfig:
         values = dict(self.settings)
         if "lora_rank" in values:
             values.setdefault("lora_alpha", 2.0 * values["lora_rank"])
-        is_scaled_already = {"scale_schedule": False} if self.trained_on else {}
+        if self.origin:
+            values = self.origin.with_schedule(values, self.given)
+        is_scaled_already = {"scale_schedule": False} if self.before and self.before.data else {}
         preset = None if self.before else values.get("preset")  # A stored run has its recipe.
         steps, recipe = choose_recipe(values | is_scaled_already, preset)
         return TrainConfig.of(values | vars(recipe) | {"steps": steps})
@@ -69,8 +76,10 @@ class Job:
         if method.lora_rank and method.lora_alpha:
             lora = method.lora_rank, method.lora_alpha, method.lora_targets
             model = with_lora(model, *lora, self.config.run.seed, self.seq_len, self.held)
+            model = with_trained_rows(model, method.trained_token_ids or (), self.seq_len)
         else:
             require(not (method.lora_alpha or method.lora_targets), "LoRA needs --lora-rank.")
+            require(not method.trained_token_ids, "trained_token_ids needs --lora-rank.")
         if not method.dpo_beta:
             return model
         require(not self.given.get("dropout"), "DPO trains without dropout; leave out --dropout.")
@@ -86,7 +95,8 @@ class Job:
             own = self.loss_name
             require(not own, f"The run has its own loss, {own}, so it cannot train with DPO.")
             return dpo_loss(beta)
-        return self.own_loss or default_loss(self.base.module)
+        function = self.own_loss or default_loss(self.base.module)
+        return through_trained_rows(function) if self.config.method.trained_token_ids else function
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
@@ -103,6 +113,7 @@ class Job:
     def record(self) -> RunRecord:
         """What the run stores, but for the placement and the data's fingerprint."""
         before, model, kind = self.before, self.model, kind_of(self.own_optimizer)
+        resumed = None if self.origin else before
         return RunRecord(
             model=model.config,
             module=model.differs,
@@ -110,12 +121,12 @@ class Job:
             optimizer=kind,
             settings=self._settings_to_store(kind or self.config.recipe.optimizer),
             shuffle=self.shuffle_version,
-            id=(before and before.id) or secrets.token_hex(8),
+            id=(resumed and resumed.id) or secrets.token_hex(8),
             factory_config=model.factory_config or (before.factory_config if before else None),
             structure=structure_of(model.module) if model.differs else None,
             init=before.init if before else _found_at(self.config.model.init),
-            first_val_loss=before.first_val_loss if before else None,
-            has_saved=before is not None,
+            first_val_loss=resumed.first_val_loss if resumed else None,
+            has_saved=resumed is not None,
         )
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Job":
@@ -126,7 +137,8 @@ class Job:
         """Refuses what cannot be trained, or cannot continue the stored run."""
         if self.before:
             allows_changes = "changed-code" in self.config.run.allow
-            require_same_parts(self.before, self.record, self.model.module, allows_changes)
+            remedy = OR_INIT if self.origin else ELSEWHERE
+            require_same_parts(self.before, self.record, self.model.module, allows_changes, remedy)
         _ = self.loss_fn, self.frozen, self.optimizer  # Each raises for its own settings.
 
     @property
@@ -145,12 +157,13 @@ class Job:
 
     @property
     def trained_on(self) -> str | None:
-        """The fingerprint of the data of a run under way."""
-        return self.before.data if self.before else None
+        """The fingerprint of the data of a run under way, or of a branch that keeps its data."""
+        has_new_data = self.origin and (self.own_batches or self.given.keys() & OF_THE_TOKENS)
+        return self.before.data if self.before and not has_new_data else None
 
     @property
     def shuffle_version(self) -> Any:
-        return self.before.shuffle if self.before and self.trained_on else SHUFFLE_VERSION
+        return self.before.shuffle if self.before and self.before.data else SHUFFLE_VERSION
 
     @property
     def loss_name(self) -> str | None:
@@ -195,7 +208,8 @@ class Job:
         values = dataclasses.replace(self.config, architecture=architecture).flat()
         values |= dict.fromkeys(UNUSED_SETTINGS[optimizer])
         for name in ("data", "validation_data"):
-            values[name] = [str(locate(path)) for path in values[name]]
+            values[name] = [] if self.own_batches else [str(locate(path)) for path in values[name]]
+        values["eval_tasks"] = list(map(_found_at, values["eval_tasks"]))
         return {name: values[name] for name in STORED}
 
 
@@ -203,6 +217,7 @@ def resolve(
     given: Mapping[str, Any],
     run_dir: RunFolder | None = None,
     *,
+    origin: Origin | None = None,
     model: Any = None,
     open_init: Callable[[], AnySnapshot | None] = lambda: None,
     loss_fn: losses.LossFn | None = None,
@@ -210,6 +225,7 @@ def resolve(
     batches: OwnBatches | None = None,
 ) -> Job:
     """`run_dir` is the run to resume, if there is one. `open_init` is called only for a new run."""
+    run_dir = origin.run if origin else run_dir
     before, kind = run_dir.record() if run_dir else None, kind_of(optimizer)
     require(not {"steps", "epochs"} <= given.keys(), "Give --steps or --epochs, not both.")
     require(
@@ -221,8 +237,12 @@ def resolve(
         _require_reaches(given, kind)
     source: AnySnapshot | None
     if run_dir and before:
-        remembered = with_remembered(given, before, jax.device_count(), run_dir.path / RECORD)
-        settings = only_trusted(remembered, given)
+        settings = only_trusted(
+            origin.inherited(given)
+            if origin
+            else with_remembered(given, before, jax.device_count(), run_dir.path / RECORD),
+            given,
+        )
         source = Snapshot(
             before.model,
             {},
@@ -234,9 +254,10 @@ def resolve(
         settings, source = dict(given), open_init()
     where = str(run_dir.path if run_dir else given.get("init"))
     base, preset = choose_model(settings, model, source, where)
+    base = with_special_tokens(base, settings.get("special_tokens", ()), given.get("tokenizer"))
     if not kind:
         _require_reaches(given, settings.get("optimizer", "adamw"))
-    if run_dir and settings.keys() & {"lora_rank", "dpo_beta"}:
+    if run_dir and (origin.settings if origin else settings).keys() & {"lora_rank", "dpo_beta"}:
         base = dataclasses.replace(base, stored=run_dir.base().lazy(WEIGHTS))  # For their dtypes.
     if preset:
         settings["preset"] = preset
@@ -254,6 +275,7 @@ def resolve(
         own_batches=batches,
         before=before,
         held=frozenset(run_dir.array_names() if run_dir else ()),
+        origin=origin,
     )
     job.check()
     return job

@@ -31,14 +31,20 @@ FIXED = [name for name, rule in ON_RESUME.items() if rule == OnResume.FIXED]
 PLACED = [name for name, rule in ON_RESUME.items() if rule == OnResume.PLACED]
 SETTLED_BY_A_RUN = ("steps", "seq_len", "precision", "validation_data", *PLACED)
 OF_THE_SOURCE_RUN = {*names(DataConfig), *names(ModelSource), *names(MethodConfig)}
-OF_THE_SOURCE_RUN |= {"scale_schedule", "cooldown_from"}
-OF_THE_SOURCE_RUN -= {"shuffle", "validation_fraction"}
+OF_THE_SOURCE_RUN |= {"scale_schedule", "branch_from", "cooldown_from"}
+OF_THE_SOURCE_RUN -= {"shuffle", "validation_fraction", "separate_documents"}
 """What a run that was converted with its optimizer leaves behind."""
+ELSEWHERE = "or choose another --out"
+TO_RESUME = f"to resume, {ELSEWHERE}"
 NEEDS_A_NEW_RUN = "LoRA, DPO and a branch need a new --out. For the first two, give this as --init."
 
 
 def with_remembered(
-    given: Mapping[str, Any], record: RunRecord, devices: int, where: object
+    given: Mapping[str, Any],
+    record: RunRecord,
+    devices: int,
+    where: object,
+    purpose: str = TO_RESUME,
 ) -> dict[str, Any]:
     """The settings given, and for the rest those that the run stored."""
     held = record.settings or {}
@@ -62,7 +68,7 @@ def with_remembered(
     require(
         not differing,
         f"These settings differ from the run's and would change its result: "
-        f"{'; '.join(differing)}. Leave them out to resume, or choose another --out.",
+        f"{'; '.join(differing)}. Leave them out {purpose}.",
     )
     changes = {name: value for name, value in given.items() if not _follows(name, value)}
     return _placed(stored, given, devices) | changes
@@ -96,13 +102,12 @@ def _require_whole(record: RunRecord, where: object) -> None:
 
 
 def require_same_parts(
-    before: RunRecord, now: RunRecord, module: nnx.Module, allows_changes: bool
+    before: RunRecord, now: RunRecord, module: nnx.Module, allows_changes: bool, remedy: str
 ) -> None:
     """Only whether the loss and the optimizer are the caller's can be told, not what they do."""
     if before.data is None:  # A converted run has not trained here yet.
         require(not (now.settings or {}).get("dpo_beta"), NEEDS_A_NEW_RUN)
         return
-    remedy = "or choose another --out"
     require(
         before.module or not now.module,
         f"This run trains the stock decoder, not {now.module}; leave that out, {remedy}.",
@@ -138,7 +143,10 @@ def _adopted(given: Mapping[str, Any], carried: dict[str, Any]) -> dict[str, Any
         "preset" not in given and "init" not in given,
         "This run already has its model; leave out --preset and --init to continue it.",
     )
-    require(not given.keys() & {"lora_rank", "dpo_beta", "cooldown_from"}, NEEDS_A_NEW_RUN)
+    require(
+        not given.keys() & {"lora_rank", "dpo_beta", "branch_from", "cooldown_from"},
+        NEEDS_A_NEW_RUN,
+    )
     total = {} if "epochs" in given or "steps" not in carried else {"steps": carried["steps"]}
     require(
         total or {"steps", "epochs"} & given.keys(),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minillm_jax._base.errors import log
-from minillm_jax._io.paths import cache_folder
+from minillm_jax._io.paths import cache_folder, exists, locate
 
 # Any other value may be a path, such as where XLA writes, or where it looks for CUDA's programs.
 NAMES_NO_PATH = re.compile(r"\w+=(-?[0-9]+(\.[0-9]+)?|true|false|O[0-3]|)", re.IGNORECASE)
@@ -44,8 +44,11 @@ def only_trusted(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 def _needing_trust(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     options = settings.get("compiler_options", ())
     flags = [("compiler_options", x) for x in options if not NAMES_NO_PATH.fullmatch(x)]
+    flags += [("eval_tasks", x) for x in settings.get("eval_tasks", ())]  # A task may run code.
     return [*flags, ("wandb", settings["wandb"])] if settings.get("wandb") else flags
 
 
 def _mark(flag: tuple[str, str]) -> Path:
-    return cache_folder() / "given" / hashlib.sha256(ascii(flag).encode()).hexdigest()
+    name, value = flag
+    where = str(locate(value)) if name == "eval_tasks" and exists(locate(value)) else value
+    return cache_folder() / "given" / hashlib.sha256(ascii((name, where)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""How `minillm generate` samples: by its flags, else the model's generation_config.json."""
+"""How text is sampled: by the flags, else the model's generation_config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
