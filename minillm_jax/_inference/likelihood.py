@@ -25,7 +25,6 @@ from minillm_jax._model.layers import Hidden
 from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import log_probs
 from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import Tokens, check_ids, check_length
 
@@ -33,7 +32,7 @@ TREE_WIDTHS = {384: 512, 1536: 2048}
 """For sequences up to each length. Longer ones get a row each, and the fused attention."""
 TOKENS_AT_ONCE = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 """On each device."""
-THROUGH_THE_HEAD = 128
+THROUGH_THE_HEAD = 512  # Places at a time, or a quarter of that for the last few.
 
 Scores = tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]
 
@@ -137,8 +136,7 @@ class Likelihoods:
         )
         if self._is_stock:
             hidden = _hidden(self._parts, layout, self._execution, is_a_tree)
-            padded = np.pad([places, targets], ((0, 0), (0, -len(places) % THROUGH_THE_HEAD)))
-            chunks = np.split(padded, padded.shape[1] // THROUGH_THE_HEAD, axis=1)
+            chunks = _in_chunks(np.stack([places, targets]))
             results = [_of_places(self._parts, hidden, x, self._execution) for x in chunks]
             found = [
                 np.hstack([on_host(x[kind])[0] for x in results])[: len(places)] for kind in (0, 1)
@@ -160,8 +158,18 @@ def _on_its_mesh(model: nnx.Module, precision: Precision | None) -> Execution:
     )
 
 
+def _in_chunks(wanted: Int[np.ndarray, "2 places"]) -> Iterator[Int[np.ndarray, "2 chunk"]]:
+    while left := wanted.shape[1]:
+        size = THROUGH_THE_HEAD if left >= THROUGH_THE_HEAD else THROUGH_THE_HEAD // 4
+        yield np.pad(wanted[:, :size], ((0, 0), (0, max(size - left, 0))))
+        wanted = wanted[:, size:]
+
+
 def _of_logits(logits: Logits, targets: Tokens) -> Scores:
-    return log_probs(logits, jnp.asarray(targets)), logits.argmax(-1) == targets
+    logits = logits.astype(jnp.float32)
+    wanted = jnp.take_along_axis(logits, jnp.asarray(targets)[..., None], -1)[..., 0]
+    likeliest = jax.lax.top_k(logits, 1)[1][..., 0]  # A CPU's argmax takes several times as long.
+    return wanted - jax.nn.logsumexp(logits, -1), likeliest == targets
 
 
 @jax.jit(static_argnames="execution")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 from flax import nnx
 
 from minillm_jax._base.errors import log
@@ -17,6 +16,8 @@ from minillm_jax._inference.generate import Chunk, stream
 from minillm_jax._inference.generation_config import read_generation
 from minillm_jax._inference.sampler import Sampler
 from minillm_jax._model import traits
+
+ROWS_AT_ONCE = 64
 
 Rows = Sequence[Sequence[int]]
 
@@ -93,7 +94,7 @@ class Writer:
 
     def in_batches(self, rows: Rows, seed: int, follows_on: bool = False) -> Iterator[Continuation]:
         """Any number of rows, in their order. Every batch has the same size, to compile once."""
-        size = min(16 if jax.default_backend() == "cpu" else 64, len(rows))
+        size = min(ROWS_AT_ONCE, len(rows))
         for number, start in enumerate(range(0, len(rows), size or 1)):
             batch = list(rows[start : start + size])
             filled, openings = batch + batch[:1] * (size - len(batch)), [""] * size

@@ -1,7 +1,7 @@
 """The operations that have fast forms, and the choice among those forms.
 
 `plain.py` defines each of them. `cpu.py`, `gpu.py` and `tpu.py` have one device's forms, and
-`tiled_attention.py` and `chunked_loss.py` have those that save memory on any device. Every form
+`tiled_attention.py`, `tiled_groups.py` and `chunked_loss.py` have those for any device. Every form
 returns the plain one's dtypes. The `Execution` says which to take, so the model never asks.
 """
 
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from minillm_jax._base.types import Activation
-from minillm_jax._ops import chunked_loss, cpu, gpu, plain
+from minillm_jax._ops import chunked_loss, cpu, gpu, plain, tiled_groups
 from minillm_jax._ops.dropout import Dropout
 from minillm_jax._ops.execution import Execution
 from minillm_jax._ops.fused import ACCELERATORS, fused_attention, obstacle
@@ -94,9 +94,10 @@ def linear(
 def grouped_linear(
     execution: Execution, x: Inputs, weights: plain.Stack, sizes: plain.Sizes
 ) -> Outputs:
-    """On a CPU, XLA would take every row through every weight."""
-    form = cpu.grouped_linear if execution.forms == "cpu" else plain.grouped_linear
-    return form(execution, x, weights, sizes)
+    elsewhere = plain if execution.platform == "tpu" else tiled_groups
+    return (cpu if execution.forms == "cpu" else elsewhere).grouped_linear(
+        execution, x, weights, sizes
+    )
 
 
 def loss_form(execution: Execution) -> chunked_loss.Form:

@@ -48,11 +48,13 @@ def linear(run, rows, depth, columns, weights="float32"):
     )
 
 
-def grouped(run, sizes, depth, columns, weights="float32"):
+def grouped(run, sizes, depth, columns, weights="float32", form=None):
     x, stack = normal((sum(sizes), depth), (len(sizes), columns, depth))
 
+    form = form or (plain.grouped_linear if run.forms == "xla" else ops.grouped_linear)
+
     def product(sizes, *sides):
-        return with_gradients(lambda *x: ops.grouped_linear(run, *x, sizes), *sides)
+        return with_gradients(lambda *x: form(run, *x, sizes), *sides)
 
     return product, (np.array(sizes, np.int32), x, stack.astype(weights))
 

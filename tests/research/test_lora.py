@@ -125,7 +125,7 @@ def test_an_adapter_from_peft_is_read(options):
     [
         ({"use_dora": True}, "use_dora"),
         ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"trainable_token_indices": [1, 2]}, "trainable_token"),
+        ({"lora_bias": True}, "lora_bias"),
     ],
 )
 def test_an_adapter_that_is_not_plain_lora_is_refused(options, cause):

@@ -52,7 +52,7 @@ monitoring:
 def test_a_yaml_run_has_the_dynamics_that_hooks_see(build, corpus, minillm):
     build("pico")
     Path("pico.yaml").write_text(YAML)
-    line = "train --config pico.yaml --data corpus.txt --microbatch-size 3 --eval-sequences 5"
+    line = "train --config pico.yaml --data corpus.txt --microbatch-size 3 --dynamics-sequences 5"
     notices = minillm(line).err
     for key in ("num_devices", "accumulation_steps", "paloma.batch_size", "monitoring.colour"):
         assert key in notices
