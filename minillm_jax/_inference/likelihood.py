@@ -25,6 +25,7 @@ from minillm_jax._model.layers import Hidden
 from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import log_probs
 from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import Tokens, check_ids, check_length
 
@@ -166,10 +167,7 @@ def _in_chunks(wanted: Int[np.ndarray, "2 places"]) -> Iterator[Int[np.ndarray, 
 
 
 def _of_logits(logits: Logits, targets: Tokens) -> Scores:
-    logits = logits.astype(jnp.float32)
-    wanted = jnp.take_along_axis(logits, jnp.asarray(targets)[..., None], -1)[..., 0]
-    likeliest = jax.lax.top_k(logits, 1)[1][..., 0]  # A CPU's argmax takes several times as long.
-    return wanted - jax.nn.logsumexp(logits, -1), likeliest == targets
+    return log_probs(logits, jnp.asarray(targets)), logits.argmax(-1) == targets
 
 
 @jax.jit(static_argnames="execution")

@@ -9,7 +9,7 @@ import pytest
 import bridge
 from bridge._layouts.hugging_face.families import FAMILIES
 from minillm_jax import InputError
-from tests.bridge.families import MIXTURES, ONE_OF_EACH, edit_config, member
+from tests.bridge.families import ONE_OF_EACH, edit_config, member
 from tests.pytorch import logits_of, sharpen, torch
 from tests.support import error, random_tokens
 
@@ -82,7 +82,7 @@ def changed(value):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "mistral", *ONE_OF_EACH, *MIXTURES])
+@pytest.mark.parametrize("name", ["llama", "mistral", *ONE_OF_EACH, "qwen3 moe"])
 def test_with_any_key_changed_a_family_matches_or_is_refused(name):
     member(name).save_pretrained("model")
     file, outcomes = Path("model/config.json"), set()

@@ -106,6 +106,15 @@ def test_a_stored_adapter_knows_its_base():
         bridge.load(FROZEN / "v5/adapter", base=str(FROZEN / "v3/run"))
 
 
+@pytest.mark.slow
+def test_a_stored_branch_with_experts_and_new_tokens_opens_and_resumes(minillm):
+    logits = bridge.load(FROZEN / "v6/run")([[5, 6, 7, 260]])[0, -1, -16:]
+    assert error(logits, expected("v6", "logits")) < 1e-5
+    shutil.copytree(FROZEN / "v6/run", "run")
+    minillm("train --out run --steps 8")
+    np.testing.assert_allclose(metrics("run"), expected("v6", "losses"), atol=1e-5)
+
+
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_store_gives_its_tokens(version):
     store = open_prepared(str(FROZEN / version / "store"))
