@@ -15,21 +15,23 @@ def command(
     csv: bool = False,
     tasks: tuple[str, ...] = (),
     limit: int | None = None,
+    module: str | None = None,
 ) -> None:
     """Print the settings in which runs differ, beside their costs, losses and scores.
 
     Args:
         runs: Run folders.
         csv: Print CSV, with a row for each run and every digit.
-        tasks: Score each run's newest checkpoint on these tasks now, as `minillm eval` would.
+        tasks: Score each run's newest checkpoint on these tasks now, in place of logged scores.
         limit: Score only the first so many examples of each task.
+        module: FILE.py:NAME, the module of those runs that trained one of their own.
     """
     from minillm_jax._inference.tasks import Tasks, as_metrics
-    from minillm_jax._train.logs.comparison import differing_settings, outcome
+    from minillm_jax._train.logs.comparison import OF_THE_SCORES, differing_settings, outcome
     from minillm_jax._train.logs.history import History
 
     require(runs, "Name at least one run folder.")
-    require(tasks or limit is None, "--limit needs --tasks.")
+    require(tasks or (limit is None and not module), "--limit and --module need --tasks.")
     histories = list(map(History.of, runs))
     columns: list[dict[str, Any]] = [
         {"run": history.name} | settings | outcome(history)
@@ -38,8 +40,11 @@ def command(
     if tasks:
         use_compilation_cache()
         loaded = Tasks(tasks, limit)
-        for run, column in zip(runs, columns, strict=True):
-            opened = open_model(run, NO_HINTS, "float32", on_each_device=True)
+        for history, column in zip(histories, columns, strict=True):
+            for name in [x for x in column if x.startswith(("eval/", *OF_THE_SCORES))]:
+                del column[name]
+            own = module if history.record and history.record.module else None
+            opened = open_model(history.name, NO_HINTS, "float32", own, on_each_device=True)
             column |= as_metrics(loaded.score(opened.harnessed()))
     names = _in_order(columns)
     (_print_csv if csv else _print_table)(names, [list(map(x.get, names)) for x in columns])

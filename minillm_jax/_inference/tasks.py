@@ -12,7 +12,14 @@ from unittest import mock
 import numpy as np
 from flax import nnx
 
-from minillm_jax._base.errors import InputError, cause_of, import_extra, require, require_known
+from minillm_jax._base.errors import (
+    InputError,
+    cause_of,
+    import_extra,
+    require,
+    require_known,
+    some_of,
+)
 from minillm_jax._base.types import Precision
 from minillm_jax._inference.tokenizer import Tokenizer
 from minillm_jax._io.paths import PathLike
@@ -126,25 +133,35 @@ def as_metrics(scores: Scores) -> dict[str, float]:
 def _load(names: list[str]) -> Any:
     make = _harness("tasks").TaskManager
     paths = {name: Path(name).expanduser() for name in names}
-    files = {name: x for name, x in paths.items() if "/" in name or x.suffix in (".yaml", ".yml")}
-    for name, path in files.items():
+    paths = {name: x for name, x in paths.items() if "/" in name or x.suffix in (".yaml", ".yml")}
+    for name, path in paths.items():
         require(path.exists(), f"There is no task at {name}; check the path.")
-    folders = [path for path in files.values() if path.is_dir()]
+    own = [name for name in names if name not in paths]
+    folders = [path for path in paths.values() if path.is_dir()]
+    files = [path for path in paths.values() if path not in folders]
     try:
+        beside = [file.parent for file in files if _is_a_group(file)]  # Its tasks are there.
         # Listing the harness's own tasks takes seconds.
-        manager = make(include_path=folders, include_defaults=len(files) < len(names))
-        require_known(paths.keys() - files.keys(), manager.all_tasks, "The harness", "task")
-        specs = [str(files.get(name, name)) for name in names if paths[name] not in folders]
-        for folder in folders:
-            inside = make(include_path=folder, include_defaults=False)
-            require(inside.all_subtasks, f"There is no task in {folder}.")
-            specs += inside.all_subtasks
-        return manager.load(specs)
+        manager = make(include_path=folders + beside, include_defaults=bool(own or beside))
+        for name in (x for x in own if x not in manager.all_tasks and Path(x).is_dir()):
+            raise InputError(f"The harness has no task {name}; for the folder, write {name}/.")
+        require_known(own, manager.all_tasks, "The harness", "task")
+        inside = make(include_path=folders, include_defaults=False)
+        require(inside.all_subtasks or not folders, f"There is no task in {some_of(paths)}.")
+        members = [x for name in inside.all_groups for x in inside.task_index[name].cfg["task"]]
+        outermost = [name for name in inside.all_groups if name not in members]
+        found = manager.load([*dict.fromkeys(outermost + own), *map(str, files)])
+        rest = manager.load([name for name in inside.all_subtasks if name not in found["tasks"]])
+        return found | {"tasks": found["tasks"] | rest["tasks"]}
     except InputError:
         raise
     except Exception as error:  # A task's file, its code and its data set can raise anything.
         cause = f"{type(error).__name__}: {cause_of(error)[:400]}"
         raise InputError(f"The tasks {', '.join(names)} cannot be loaded ({cause}).") from error
+
+
+def _is_a_group(file: Path) -> bool:
+    return "group" in _harness("tasks._yaml_loader").load_yaml(file, resolve_func=False)
 
 
 @contextlib.contextmanager

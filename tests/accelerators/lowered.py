@@ -28,6 +28,7 @@ class Case(NamedTuple):
     window: int | None = None
     dropout: float = 0.0
     head_dim: int = 16
+    n_experts: int = 0
     settings: tuple = ()
 
     @property
@@ -48,6 +49,8 @@ CASES += [
     Case("data=8", dropout=0.1, window=200),
     Case("data=8", dropout=0.1, settings=(("microbatch_size", 1),)),
     Case(head_dim=256),
+    Case(n_experts=4),
+    Case("data=2,fsdp=2,tensor=2", packed=True, n_experts=4),
 ]
 TUNED = Case(settings=(("attention_block", 384), ("fused_backward", True)))
 
@@ -55,7 +58,7 @@ TUNED = Case(settings=(("attention_block", 384), ("fused_backward", True)))
 def lowered(case, platform):
     shape = config(context_len=TIME, head_dim=case.head_dim, dropout=case.dropout)
     shape = dataclasses.replace(shape, windows=(0, case.window) if case.window else ())
-    model = Decoder(shape, rngs=nnx.Rngs(0))
+    model = Decoder(shape.replace(n_experts=case.n_experts), rngs=nnx.Rngs(0))
     given = {"batch_size": 16, "mesh": case.mesh, "precision": case.precision}
     job = resolve(given | dict(case.settings), model=model)
     devices = [DEVICES[platform]] * math.prod(MeshShape.parse(case.mesh))

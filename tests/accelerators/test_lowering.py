@@ -32,11 +32,15 @@ def faults(program, case, platform):
         yield "the donation"
     matmuls = re.findall(r"stablehlo.dot_general.*", program)
     matmuls = [x for x in matmuls if "batching_dims = [0, 1, 2]" not in x]  # Splash's own row sums.
+    routers = f"x{case.n_experts}xf32>, "  # Its logits are float32, and so is their gradient.
+    matmuls = [x for x in matmuls if routers not in x]
     wanted = r"xf32>, tensor<\w+xf32>\)" if case.precision == "float32" else r"xbf16>, \S+xbf16>\)"
     for line in matmuls or [""]:
         is_highest = "precision = [HIGHEST, HIGHEST]" in line
         if not re.search(wanted, line) or is_highest != (case.precision == "float32"):
             yield f"the precision of {line}"
+    if ("ragged_dot" in program) != bool(case.n_experts and platform == "tpu"):
+        yield "the product of the experts"
     if "CustomSPMDPartitioning" in program:
         yield "a pointer, which keeps the program out of the cache"
 

@@ -37,6 +37,10 @@ OPTIONS = {
     "residual_scale": ("--residual-scale 0.5", 0.5),
     "logit_divisor": ("--logit-divisor 2", 2),
     "logit_cap": ("--logit-cap 4", 4),
+    "n_experts": ("--n-experts 4", 4),
+    "experts_per_token": ("--experts-per-token 3", 3),
+    "norm_topk_prob": ("--no-norm-topk-prob", False),
+    "router_aux_loss_coef": ("--router-aux-loss-coef 0.1", 0.1),
 }
 VALUES = {name: value for name, (_, value) in OPTIONS.items()}
 
@@ -57,6 +61,8 @@ def against_float64(model, tokens):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_alone_is_the_float64_models(name):
     needed = {"qk_norm_across_heads": {"qk_norm": True}, "window_rope_theta": {"windows": (5,)}}
+    of_experts = ("experts_per_token", "norm_topk_prob", "router_aux_loss_coef")
+    needed |= {option: {"n_experts": 4} for option in of_experts}
     shape = config(n_layers=3 if name in ("windows", "rope_layers") else 1, **needed.get(name, {}))
     assert (
         against_float64(sharp_model(shape.replace(**{name: VALUES[name]})), random_tokens(1, 12))

@@ -14,6 +14,7 @@ from tests.cli.test_frozen_formats import Own
 from tests.data.words import save_byte_tokenizer
 from tests.research.test_schedules import TRAIN, contents
 from tests.support import (
+    TEXT,
     assert_same_bits,
     config,
     metrics,
@@ -86,6 +87,53 @@ def test_no_sequence_is_repeated_or_skipped_across_batch_sizes_and_mixes(minillm
     seen.clear()
     minillm("train --branch-from one --out epoch --data b.jsonl --epochs 1")
     assert sorted(seen) == list(range(100, 124)) and len(metrics("epoch")) == 8
+
+
+def test_a_branch_never_validates_on_what_its_source_learnt(corpus, minillm):
+    Path("texts").mkdir()
+    for name in ("texts/a", "texts/b", "texts/validation", "other"):
+        Path(f"{name}.txt").write_text(f"{name} {TEXT[len(name) * 99 :][:3000]}".replace("e", name))
+    Path("copy.txt").write_bytes(corpus.read_bytes())
+    minillm(f"{TRAIN} --out run --steps 1")
+    minillm(f"{TRAIN.replace('corpus.txt', 'texts')} --out folder --steps 1")
+    for flags, cause in {
+        "run --validation-fraction 0.2": "held out another part of",
+        "run --validation-data other.txt": "held out another part of",
+        "run --data other.txt --validation-data corpus.txt": "has trained on corpus.txt",
+        "run --data other.txt --validation-data copy.txt": "has trained on copy.txt",
+        "folder --data other.txt --validation-data texts/b.txt": "has trained on texts/b.txt",
+    }.items():
+        assert cause in minillm(f"train --branch-from {flags} --steps 2 --out no", code=2).err
+    flags = "--data other.txt --validation-data texts/validation.txt"
+    assert (
+        "from the start" not in minillm(f"train --branch-from folder {flags} --steps 2 --out a").err
+    )
+    flags = "--data corpus.txt --validation-fraction 0.2"
+    minillm(f"train --branch-from a {flags} --steps 3 --out b")
+    assert json.loads(Path("b/run.json").read_text())["settings"]["validation_data"] == []
+    said = minillm("train --branch-from run --data corpus.txt other.txt --steps 2 --out c").err
+    assert "reads corpus.txt from the start" in said
+    row = dict(zip(*(x.split(",") for x in minillm("compare c --csv").out.split()), strict=True))
+    assert float(row["loss"]) == metrics("c")[-1]
+
+
+def test_settings_for_text_do_not_spoil_a_branch_into_examples(corpus, minillm):
+    Path("other.txt").write_text(TEXT[::-1])
+    line = f"{TRAIN} --steps 2 --separate-documents --validation-data other.txt --save-at 1"
+    minillm(f"{line} --out run")
+    pairs = [
+        {"prompt": f"{n}" + " is it" * n, "chosen": " so", "rejected": " no"} for n in range(9)
+    ]
+    write_lines("pairs.jsonl", pairs)
+    line = "run --data pairs.jsonl --steps 3 --out dpo"
+    said = minillm(f"train --branch-from {line}", code=2).err
+    assert "has --validation-data from its source" in said
+    said = minillm(f"train --cooldown-from {line} --validation-data", code=2).err
+    assert "DPO needs a far lower one" in said
+    assert "--save-at" not in minillm(f"train --branch-from {line} --validation-data").err
+    minillm("train --out dpo --steps 4")
+    said = minillm("train --branch-from dpo --steps 5 --out no --seq-len 8", code=2).err
+    assert "--allow truncation" in said
 
 
 def test_an_adapter_goes_on_from_fine_tuning_into_dpo(minillm):

@@ -59,6 +59,8 @@ def test_flags_that_could_not_work_are_refused(corpus, minillm):
         "--n-experts 4 --experts-per-token 1": "--no-norm-topk-prob",
         "--n-experts 2 --experts-per-token 3": "n_experts only 2",
         "--n-experts 100000": "past the limit",
+        "--n-experts 4 --learning-dynamics --dynamics-position 99": "outside the 32 tokens",
+        "--n-experts 4 --lora-rank 2 --lora-targets up_proj": "Did you mean 'v_proj'",
     }.items():
         assert cause in minillm(f"train --data corpus.txt {TINY} --out run {flags}", code=2).err
     with pytest.raises(InputError, match="config with experts"):

@@ -117,6 +117,15 @@ def test_a_run_logs_what_eval_prints_and_trains_as_it_would_without(corpus, mini
     table = minillm("compare run plain --tasks tasks/rolling.yaml --limit 3").out
     assert table.splitlines()[-1].split()[1:] == [f"{last:.4f}"] * 2
 
+    group = {"group": "both", "task": ["choice", "last word"]}
+    group["aggregate_metric_list"] = [{"metric": "acc"}]
+    Path("tasks/both.yaml").write_text(json.dumps(group))
+    Path("tasks/free.yaml").unlink()
+    found = json.loads(minillm("eval run --tasks tasks/ --limit 3 --json").out)
+    assert found.keys() == {"both", "choice", "last word", "rolling"}
+    mean = (found["choice"]["acc"] + found["last word"]["acc"]) / 2
+    assert found["both"]["acc"] == pytest.approx(mean)
+
     # A task's file can run code, so someone else's run must not name one.
     record = (
         Path("plain/run.json").read_text().replace('"eval_tasks": []', '"eval_tasks": ["x.yaml"]')

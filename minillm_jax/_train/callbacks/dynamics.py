@@ -44,7 +44,9 @@ Rows = tuple[BatchSource, int]
 
 def chosen_layers(module: nnx.Module, parts: Sequence[str]) -> dict[str, str]:
     """From our name for each to Pico's. One that Pico lacks keeps ours."""
-    names = {}
+    names, config = {}, decoder_config(module)
+    if config and config.n_experts and tuple(parts) == MonitoringConfig.dynamics_layers:
+        parts = [x for x in parts if "swiglu" not in x]  # No one matrix sees every token there.
     for name, _ in _layers(module):
         start, rest = re.fullmatch(r"((?:.*\.)?layers\.\d+)?(.*)", name).groups("")  # type: ignore[union-attr]
         names[name] = PREFIX + start + PICOS_NAMES.get(rest, rest)

@@ -17,12 +17,13 @@ from minillm_jax._checkpoint.run_record import Branch
 from minillm_jax._data.batches.batch import BatchSource
 from minillm_jax._data.batches.loading import batches_of
 from minillm_jax._data.batches.sequences import Sequences, bounds_of, document_end, first_answers
-from minillm_jax._data.read.records import DESCRIPTIONS
+from minillm_jax._data.read.records import DESCRIPTIONS, MASKED
 from minillm_jax._data.store.store import Split, Store
 from minillm_jax._data.text.tokenizer import CHAT_TEMPLATE, Sidecars, Tokenizer
 from minillm_jax._io.paths import locate
 from minillm_jax._model import traits
-from minillm_jax._train.feed.position import branch_of, order_of
+from minillm_jax._train.feed.overlap import refuse_leaks_from
+from minillm_jax._train.feed.position import branch_of, note_restarts, order_of
 from minillm_jax._train.feed.sources import DataSet, Sets, open_sets
 from minillm_jax._train.feed.untrained import tokens_to_learn
 from minillm_jax._train.methods.dpo import USUAL_BETA
@@ -34,6 +35,7 @@ from minillm_jax._train.trainee import Trainee
 
 CALLERS = "the caller's batches"
 FOR_RAW_FILES = ("validation_fraction", "text_column", "columns")
+OF_OTHER_DATA = ("validation_data", "columns")
 
 
 class Supply(NamedTuple):
@@ -58,13 +60,26 @@ class Feed:
 
 
 def open_feed(job: Job, run_dir: epath.Path) -> Feed:
-    return _from_caller(job, job.own_batches) if job.own_batches else _from_files(job, run_dir)
+    if job.own_batches:
+        return _from_caller(job, job.own_batches)
+    taken_over = [x for x in OF_OTHER_DATA if job.settings.get(x) and x not in job.given]
+    try:
+        return _from_files(job, run_dir)
+    except InputError as error:
+        if not (job.origin and "data" in job.given and taken_over):
+            raise
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in taken_over)
+        raise InputError(
+            f"{error} The branch has {flags} from its source; give a flag with no value to drop it."
+        ) from error
 
 
 def _from_files(job: Job, run_dir: epath.Path) -> Feed:
     model = job.model
     own, vocab_size = _tokenizer(job, model), traits.vocab_size(model.module, job.seq_len)
     sets = open_sets(job, run_dir, own, vocab_size, model.is_fresh)
+    if job.origin and not job.trained_on and "held-out" not in job.config.run.allow:
+        refuse_leaks_from(job.origin, job, sets)
     everything = [*sets.training, *sets.validation]
     if not any(data.is_own for data in everything):
         is_split_here = any(x.store.header is None and x.store.validation for x in sets.training)
@@ -73,6 +88,11 @@ def _from_files(job: Job, run_dir: epath.Path) -> Feed:
     for data in everything:
         store = data.store
         if not job.trained_on:  # A run under way keeps the data that it has.
+            require(
+                data.is_own or _has_special_tokens(store, job),
+                f"{data.name} was prepared without the --special-tokens, so it lacks their ids; "
+                "give the raw files as --data.",
+            )
             store.require_tokenizer(tokenizer, model.sidecars, is_trained=not model.is_fresh)
         store.require_fits(vocab_size, tokenizer, job.given.get("chat_template"), data.name)
         if tokenizer is None and store.tokenizer:
@@ -88,7 +108,9 @@ def _from_files(job: Job, run_dir: epath.Path) -> Feed:
         sidecars = _as_taught(data.store, sidecars, tokenizer)
     pack = any(x.store.train.kind == "examples" for x in everything) and model.can_pack
     eos = None
-    if job.config.data.separate_documents:
+    # A branch keeps the setting through examples, which are always apart, for text that may follow.
+    has_text = any(x.store.train.kind not in MASKED for x in sets.training)
+    if job.config.data.separate_documents and (has_text or not job.before):
         eos, pack = document_end([x.store for x in sets.training], tokenizer, model.can_pack), True
     settled = _for_pairs(everything, job) | tokens_to_learn(job, tokenizer, sets.training)
     job = job.with_settings(settled) if settled else job
@@ -97,6 +119,7 @@ def _from_files(job: Job, run_dir: epath.Path) -> Feed:
     branch = branch_of(job, sets.fingerprint, group)
     start, sequences = branch or Branch(), [supply.sequences for supply in supplies]
     pick = order_of(job, start, sets.fingerprint, list(map(len, sequences)), group)
+    note_restarts(job, start, sets.fingerprint)
     batch_size = job.config.batch.batch_size
     if epochs := job.config.run.epochs:
         count = sum(len(supply.sequences) for supply in supplies if supply.share)
@@ -155,6 +178,11 @@ def _from_caller(job: Job, batches: OwnBatches) -> Feed:
     return Feed(source, size, CALLERS, sidecars, settings=settled, branch=branch)
 
 
+def _has_special_tokens(store: Store, job: Job) -> bool:
+    words, added = store.tokenizer, job.config.model.special_tokens
+    return words is None or None not in map(words.backend.token_to_id, added)
+
+
 def _note_unused(job: Job, names: Sequence[str]) -> None:
     if unused := " and ".join(name for name in names if name in job.given):
         log.warning("The data is tokens already, so %s can have no effect.", unused)
@@ -193,7 +221,7 @@ def _as_taught(store: Store, sidecars: Sidecars, tokenizer: Tokenizer | None) ->
 
 
 def _supplies(sets: Sets, job: Job, vocab_size: int, pack: bool, eos: int | None) -> list[Supply]:
-    made = []
+    made, is_cut_as_before = [], job.trained_on and not (job.origin and "seq_len" in job.given)
     for data in sets.training:
         name, split = data.name, data.store.train.embedded_in(vocab_size, data.name)
         in_order = not job.config.data.shuffle
@@ -204,12 +232,12 @@ def _supplies(sets: Sets, job: Job, vocab_size: int, pack: bool, eos: int | None
             f"{job.seq_len} with something to learn; give more data, or another --seq-len.",
         )
         require(
-            made[-1].lost_share < 1 or job.trained_on,
+            made[-1].lost_share < 1 or is_cut_as_before,
             f"In their first {job.seq_len} tokens, both answers of every pair in {name} are "
             "the same. Give a longer --seq-len, or other pairs.",
         )
         require(
-            made[-1].lost_share <= 0.5 or job.trained_on or "truncation" in job.config.run.allow,
+            made[-1].lost_share <= 0.5 or is_cut_as_before or "truncation" in job.config.run.allow,
             f"Cut to {job.seq_len} tokens, {made[-1].lost_share:.0%} of the {split.kind} in "
             f"{name} have nothing left to {'compare' if split.kind == 'pairs' else 'learn'}. Give "
             "a longer --seq-len, or --allow truncation to train on the rest.",

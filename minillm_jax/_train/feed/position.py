@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from minillm_jax._base.errors import log, some_of
 from minillm_jax._checkpoint.run_record import Branch
 from minillm_jax._data.batches.mixture import Picker, in_groups, picker, turns_before
 from minillm_jax._train.setup.job import Job
@@ -50,6 +51,22 @@ def order_of(job: Job, branch: Branch, fingerprint: str, counts: list[int], grou
     )
     shift = branch.place - branch.step * job.config.batch.batch_size
     return lambda places: pick([place + shift for place in places])
+
+
+def note_restarts(job: Job, branch: Branch, fingerprint: str) -> None:
+    names, weights = job.config.data.data, job.config.data.data_weights
+    keys = _sources(fingerprint, weights) * (1 if weights else len(names))
+    again = [
+        name
+        for name, key in zip(names, keys, strict=True)
+        if job.origin and job.origin.has_read([name]) and not (branch.place or key in branch.read)
+    ]
+    if again and branch.step:
+        log.warning(
+            "The branch reads %s from the start, in a new order. A source goes on from where it "
+            "was only with the same seed and length, and alone or with --data-weights.",
+            some_of(again),
+        )
 
 
 def _sources(fingerprint: str, weights: Sequence[float]) -> list[str]:

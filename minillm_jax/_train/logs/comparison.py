@@ -13,9 +13,11 @@ from minillm_jax._train.settings.config import ON_RESUME, SETTINGS
 from minillm_jax._train.settings.declare import OnResume
 from minillm_jax._train.settings.parse import in_words
 
+OF_THE_SCORES = ("eval_limit", "eval_fewshot", "eval_chat")
 DECIDING = [
     *(name for name, rule in ON_RESUME.items() if rule == OnResume.FIXED),
     *("data", "validation_data", "tokenizer", "chat_template"),
+    *OF_THE_SCORES,
 ]
 """Where and how often a run saves, and on which devices, changes no result."""
 LAST_STEPS = 20  # One step's loss says more of its batch than of the model.
@@ -43,10 +45,11 @@ def outcome(history: History) -> dict[str, float]:
     ):
         if (spent := history.spent(cost)) is not None:  # type: ignore[arg-type]
             found[name] = int(spent[-1]) if cost in ("step", "tokens") else float(spent[-1])
-    found["loss"] = float(np.mean(history.values("loss")[-LAST_STEPS:]))
-    # What was validated before a branch is another model's, perhaps on other data.
+    # What was logged before a branch is another model's, perhaps on other data.
     since = record.branch.step if record and record.branch else 0
-    for row in (row for row in history.rows if row["step"] > since):
+    if own := [row for row in history.rows if row["step"] > since]:
+        found["loss"] = float(np.mean(history.values("loss")[-min(len(own), LAST_STEPS) :]))
+    for row in own:
         found |= {name: x for name, x in row.items() if name.startswith(("val_", "eval/"))}
     return found
 

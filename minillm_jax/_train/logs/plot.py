@@ -51,48 +51,62 @@ def plot(
     require(locate(out).suffix[1:].lower() in formats, f"{out} must end in .png, .svg or .pdf.")
     panels = {name: figure.add_subplot(down, across, at) for at, name in enumerate(wanted, 1)}
     legend: list[tuple[Any, str]] = []
+    dotted: dict[str, dict[str, Any]] = {name: {} for name in wanted}
     for index, history in enumerate(histories):
         if (places := history.spent(by)) is None:
             raise InputError(f"{history.name} {UNKNOWN[by]}; plot by step.")
         colour, sets = f"C{index % 10}", {}
         for pattern, axes in panels.items():
-            for name in _matching(pattern, history.metrics):
-                _draw(axes, places, history.values(name), colour, is_alone=name == pattern)
+            names = _matching(pattern, known)
+            for name, marker in zip(names, itertools.cycle(f"o{MARKERS}")):
+                if name in history.metrics:
+                    is_alone = name == pattern
+                    if _draw(axes, places, history.values(name), colour, marker, is_alone):
+                        dotted[pattern][name] = lines.Line2D([], [], color="gray", marker=marker)
         if "loss" in panels:
             sets = _draw_validation(panels["loss"], places, history, colour)
         legend.append((lines.Line2D([], [], color=colour), history.name))
         legend += [(line, f"{history.name}: {x}" if runs[1:] else x) for x, line in sets.items()]
     for name, axes in panels.items():
         _label(axes, name, by, log_x, log_y)
+        if (keys := dotted[name]) and name not in keys:
+            _as_text(axes.legend(keys.values(), keys, fontsize="small"))
     box = figure.legend(
         *zip(*legend, strict=True),
         loc="outside lower center",
         ncols=min(len(legend), across + 1),
         frameon=False,
     )
-    for label in box.get_texts():
-        label.set_parse_math(False)  # A $ in a folder's name is not mathematics.
+    _as_text(box)
     picture = io.BytesIO()
     figure.savefig(picture, format=locate(out).suffix[1:].lower(), dpi=120)
     make_folder(locate(out).parent)
     write_whole(locate(out), picture.getvalue())
 
 
+def _as_text(legend: Any) -> None:
+    for label in legend.get_texts():
+        label.set_parse_math(False)  # A $ in a folder's name is not mathematics.
+
+
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
     return [pattern] if pattern in names else fnmatch.filter(names, pattern)
 
 
-def _draw(axes: Any, places: np.ndarray, values: np.ndarray, colour: str, is_alone: bool) -> None:
-    """What is logged at every step is smoothed, and what is logged now and then gets dots."""
+def _draw(
+    axes: Any, places: np.ndarray, values: np.ndarray, colour: str, marker: str, is_alone: bool
+) -> bool:
+    """What is logged at every step is smoothed. Returns whether it is rarer, and got markers."""
     points = np.stack([places, values], 1)[~np.isnan(values)]
     if len(points) <= max(len(values) // 2, 1):
-        axes.plot(*points.T, "o-", color=colour, markersize=4)
-        return
+        axes.plot(*points.T, f"{marker}-", color=colour, markersize=4)
+        return True
     if is_alone:
         axes.plot(*points.T, color=colour, alpha=0.2, linewidth=0.8)
     groups = np.array_split(points, min(len(points), POINTS_PER_CURVE))
     means = np.array([group.mean(0) for group in groups]).T
     axes.plot(*means, color=colour, linewidth=1.5 if is_alone else 0.7)
+    return False
 
 
 def _label(axes: Any, name: str, by: Cost, log_x: bool, log_y: bool) -> None:

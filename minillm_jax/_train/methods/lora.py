@@ -110,7 +110,8 @@ def _chosen(module: nnx.Module, targets: Sequence[str], time: int) -> dict[str, 
         found = {*usual} if target in EVERY_ONE else {x for x in parts if f".{x}".endswith(endings)}
         if not found:
             known = sorted({name.rpartition(".")[2] for name in parts})
-            nearest = difflib.get_close_matches(target, [*known, *PEFTS_NAMES], 1, 0)[0]
+            pefts = [x for x in PEFTS_NAMES if any(f".{n}".endswith(_endings(x)) for n in parts)]
+            nearest = difflib.get_close_matches(target, [*known, *pefts], 1, 0)[0]
             raise InputError(
                 f"lora_targets: no projection's name ends in {target!r}; they end in "
                 f"{', '.join(known)}. Did you mean {nearest!r}?"

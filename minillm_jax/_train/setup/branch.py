@@ -3,7 +3,7 @@
 The other run is only read. A cool-down is a branch with one particular schedule.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,10 @@ class Origin:
     def settings(self) -> dict[str, Any]:
         return {name: x for name, x in (self.record.settings or {}).items() if x is not None}
 
+    def has_read(self, names: Sequence[str]) -> bool:
+        """Whether it trained on any source of these names."""
+        return any(str(locate(name)) in self.settings["data"] for name in names)
+
     def inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Its settings with those that are given, but for the total of steps."""
         others = {name: x for name, x in given.items() if name not in MAY_CHANGE}
@@ -84,14 +88,25 @@ class Origin:
         stale = {"steps", "scale_schedule", *FLAGS}
         stale |= {"data_weights"} if "data" in given else set()
         stale |= {"text_column", "columns"} if given.keys() & {"text_column", "columns"} else set()
-        return {name: x for name, x in stored.items() if name not in stale} | dict(given)
+        stale |= {"validation_data"} if given.get("validation_fraction") else set()
+        if stored.get("dpo_beta") and "data" in given and not self.has_read(given["data"]):
+            stale.add("seq_len")  # It was that of the longest of the old pairs.
+        ahead = tuple(x for x in stored.get("save_at", ()) if x == "log" or int(x) > self.step)
+        kept = {name: x for name, x in stored.items() if name not in stale}
+        return kept | {"save_at": ahead} | dict(given)
 
     def with_schedule(self, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """The old one goes on if it lasts and nothing asks for another. A new one begins here."""
         step, before = self.step, self.settings
         # The length of an epoch is not known until the data is open.
         steps = values.get("steps") or (step + 1 if "epochs" in given else None)
+        starts_dpo = "dpo_beta" in values and "dpo_beta" not in before
         if "cooldown_from" in given:
+            require(
+                not starts_dpo or "lr" in given,
+                f"A cool-down keeps the learning rate of {self.name}, and DPO needs a far lower "
+                "one; give it as --branch-from.",
+            )
             return {**values, **self._cooling(steps, given)}
         steps = steps or before["steps"]
         end = given.get("schedule_steps", steps)
@@ -102,7 +117,6 @@ class Origin:
         )
         if "schedule" not in before:  # The optimizer has its own.
             return {**values, "steps": steps}
-        starts_dpo = "dpo_beta" in values and "dpo_beta" not in before
         lasts = steps <= max(before["steps"], before["schedule_steps"])
         if (lasts or before["schedule"] == "constant") and not (
             starts_dpo or given.keys() & SCHEDULE
