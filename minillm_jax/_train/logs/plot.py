@@ -123,6 +123,9 @@ def _label(axes: Any, name: str, by: Cost, log_x: bool, log_y: bool) -> None:
         axes.set_xscale("log")
     if log_y and not (values < 0).any() and (values > 0).any():  # It would hide what is below 0.
         axes.set_yscale("log", nonpositive="mask")
+        if np.nanmax(values) < 10 * values[values > 0].min():  # 4 reads better than 4 x 10^0.
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("{x:g}")
     elif name in ("lr", "tokens_per_s"):
         axes.set_ylim(bottom=0)
 
