@@ -31,6 +31,7 @@ Prompts = Int[Array | np.ndarray, "batch time"] | Sequence[Sequence[int]]
 Chunk = tuple[Int[np.ndarray, "batch new"], Bool[np.ndarray, " batch"]]
 
 SHORTEST_BUCKET = 16
+MANY_ROWS = 32
 TURNS = {"gpu": 8}
 """Tokens between two looks at whether to go on. For each look, a GPU waits for the host."""
 
@@ -116,7 +117,7 @@ def stream(
             # Past the context, mini-llm reads the last tokens again from position 0 for each new
             # one. A rolling cache would give other logits.
             windows = [row[-context:] for row in rows]
-            width = min(bucket(max(map(len, windows))), context)
+            width = min(bucket(max(map(len, windows)), len(rows)), context)
             if cached:
                 # Where longrope changes its rates, the rows are read again too.
                 reach = min(context, point) if point and longest + made <= point else context
@@ -167,9 +168,11 @@ def _checked_rows(prompts: Prompts) -> list[np.ndarray]:
     return rows
 
 
-def bucket(length: int) -> int:
+def bucket(length: int, rows: int = 1) -> int:
     """Few distinct shapes, so that few programs are compiled: 16, 32, ... 256, 384, 512, 768..."""
     power = max(SHORTEST_BUCKET, 1 << (length - 1).bit_length())
+    if rows >= MANY_ROWS:  # Their padding takes longer than compiling for more widths.
+        return length + -length % max(SHORTEST_BUCKET, power // 8)
     return 3 * power // 4 if 256 < length <= 3 * power // 4 else power
 
 
