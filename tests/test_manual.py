@@ -46,6 +46,9 @@ def at_a_tiny_size(script):
         transformers.GPT2LMHeadModel(small).save_pretrained("tiny")
         transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained("tiny")
     script = script.replace(GPT2, "tiny")
+    if "--cooldown-from" in script:  # No later command there depends on what was learnt.
+        script = re.sub(r"(--steps|--cooldown-steps|--eval-every) (\d)\d\d\b", r"\1 \2", script)
+        script = script.replace('"$library"/*.py', '"$library"/a*.py')
     script = SMOLLM2.sub(str(Path("tiny").resolve()), script)
     return FROM_A_PRESET.sub("minillm train --n-layers 1 --batch-size 2 ", script)
 

@@ -25,7 +25,8 @@ TINY |= {"max_position_embeddings": 64, "pad_token_id": None}
 def tiny(kind):
     """Without weights. Where a class cannot be made small, at its usual size."""
     usual = transformers.AutoConfig.for_model(kind)
-    for changes in ({key: x for key, x in TINY.items() if hasattr(usual, key)}, {}):
+    sizes = TINY | {"moe_intermediate_size": 8} if kind in FAMILIES else TINY
+    for changes in ({key: x for key, x in sizes.items() if hasattr(usual, key)}, {}):
         with contextlib.suppress(Exception), torch.device("meta"):
             config = transformers.AutoConfig.for_model(kind, **changes)
             return transformers.AutoModelForCausalLM.from_config(config)
