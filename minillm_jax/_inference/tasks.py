@@ -140,7 +140,8 @@ def _load(names: list[str]) -> Any:
     folders = [path for path in paths.values() if path.is_dir()]
     files = [path for path in paths.values() if path not in folders]
     try:
-        beside = [file.parent for file in files if _is_a_group(file)]  # Its tasks are there.
+        groups = {file: name for file in files if (name := _group_in(file))}
+        beside = [file.parent for file in groups]  # The harness finds a group only by its name.
         # Listing the harness's own tasks takes seconds.
         manager = make(include_path=folders + beside, include_defaults=bool(own or beside))
         for name in (x for x in own if x not in manager.all_tasks and Path(x).is_dir()):
@@ -150,7 +151,8 @@ def _load(names: list[str]) -> Any:
         require(inside.all_subtasks or not folders, f"There is no task in {some_of(paths)}.")
         members = [x for name in inside.all_groups for x in inside.task_index[name].cfg["task"]]
         outermost = [name for name in inside.all_groups if name not in members]
-        found = manager.load([*dict.fromkeys(outermost + own), *map(str, files)])
+        named = [*outermost, *own, *(groups.get(file, str(file)) for file in files)]
+        found = manager.load(list(dict.fromkeys(named)))
         rest = manager.load([name for name in inside.all_subtasks if name not in found["tasks"]])
         return found | {"tasks": found["tasks"] | rest["tasks"]}
     except InputError:
@@ -160,8 +162,9 @@ def _load(names: list[str]) -> Any:
         raise InputError(f"The tasks {', '.join(names)} cannot be loaded ({cause}).") from error
 
 
-def _is_a_group(file: Path) -> bool:
-    return "group" in _harness("tasks._yaml_loader").load_yaml(file, resolve_func=False)
+def _group_in(file: Path) -> str | None:
+    stated = _harness("tasks._yaml_loader").load_yaml(file, resolve_func=False)
+    return stated.get("group") if isinstance(stated.get("task"), list) else None
 
 
 @contextlib.contextmanager

@@ -125,6 +125,8 @@ def test_a_run_logs_what_eval_prints_and_trains_as_it_would_without(corpus, mini
     assert found.keys() == {"both", "choice", "last word", "rolling"}
     mean = (found["choice"]["acc"] + found["last word"]["acc"]) / 2
     assert found["both"]["acc"] == pytest.approx(mean)
+    alone = json.loads(minillm("eval run --tasks tasks/both.yaml --limit 3 --json").out)
+    assert alone["both"] == found["both"]
 
     # A task's file can run code, so someone else's run must not name one.
     record = (
