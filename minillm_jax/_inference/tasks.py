@@ -140,7 +140,7 @@ def _load(names: list[str]) -> Any:
     folders = [path for path in paths.values() if path.is_dir()]
     files = [path for path in paths.values() if path not in folders]
     try:
-        groups = {file: name for file in files if (name := _group_in(file))}
+        groups = {file: group for file in files if (group := _group_in(file))}
         beside = [file.parent for file in groups]  # The harness finds a group only by its name.
         # Listing the harness's own tasks takes seconds.
         manager = make(include_path=folders + beside, include_defaults=bool(own or beside))
