@@ -144,8 +144,11 @@ def _load(names: list[str]) -> Any:
         beside = [file.parent for file in groups]  # The harness finds a group only by its name.
         # Listing the harness's own tasks takes seconds.
         manager = make(include_path=folders + beside, include_defaults=bool(own or beside))
-        for name in (x for x in own if x not in manager.all_tasks and Path(x).is_dir()):
-            raise InputError(f"The harness has no task {name}; for the folder, write {name}/.")
+        for name in own:
+            require(
+                name in manager.all_tasks or not Path(name).is_dir(),
+                f"The harness has no task {name}; for the folder, write {name}/.",
+            )
         require_known(own, manager.all_tasks, "The harness", "task")
         inside = make(include_path=folders, include_defaults=False)
         require(inside.all_subtasks or not folders, f"There is no task in {some_of(paths)}.")

@@ -18,9 +18,9 @@ def refuse_leaks_from(origin: Origin, job: Job, sets: Sets) -> None:
     earlier = origin.record.branch.read if origin.record.branch else {}
     trained = "+".join([(origin.record.data or "").partition("|")[0], *earlier]).split("+")
     old, new = (0 if x["validation_data"] else x.get("validation_fraction") for x in (was, now))
-    for data in sets.training if old != new else ():
+    for data in sets.training:
         require(
-            data.store.fingerprint in trained or not origin.has_read(data.names),
+            old == new or data.store.fingerprint in trained or not origin.has_read(data.names),
             f"{origin.name} held out another part of {data.name} than this branch would, which "
             "would mix up what is trained on and what is validated on. Leave out --validation-data "
             "and --validation-fraction, and score other data with `minillm eval`.",
