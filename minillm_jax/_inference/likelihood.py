@@ -17,6 +17,7 @@ from minillm_jax._base.types import Precision
 from minillm_jax._checkpoint.snapshot import reconfigured
 from minillm_jax._inference.generate import bucket
 from minillm_jax._inference.prefix_tree import Tree, TreeContext, trees
+from minillm_jax._inference.sampler import in_blocks
 from minillm_jax._inference.uncached import ignores_padding
 from minillm_jax._model import traits
 from minillm_jax._model.calls import for_inference
@@ -25,7 +26,6 @@ from minillm_jax._model.layers import Hidden
 from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
-from minillm_jax._ops.plain import log_probs
 from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import Tokens, check_ids, check_length
 
@@ -33,7 +33,8 @@ TREE_WIDTHS = {384: 512, 1536: 2048}
 """For sequences up to each length. Longer ones get a row each, and the fused attention."""
 TOKENS_AT_ONCE = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 """On each device."""
-THROUGH_THE_HEAD = 512  # Places at a time, or a quarter of that for the last few.
+THROUGH_THE_HEAD = {"cpu": 128, "gpu": 1024, "tpu": 1024}
+"""Places at a time. On a CPU, so few that their logits stay in its cache."""
 
 Scores = tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]
 
@@ -56,10 +57,8 @@ class Likelihoods:
         self, model: nnx.Module, precision: Precision | None, context_len: int | None
     ) -> None:
         self._model, self._context_len = model, context_len or traits.context_len(model)
-        self._is_stock, self._execution = (
-            not traits.what_differs(model),
-            _on_its_mesh(model, precision),
-        )
+        self._is_stock = not traits.what_differs(model)
+        self._execution = _on_its_mesh(model, precision)
         config = traits.decoder_config(model)
         self._turning_point = config and turning_point(config.rope_scaling)
         if self._is_stock:  # A tree's row is wider than any sequence in it.
@@ -137,7 +136,9 @@ class Likelihoods:
         )
         if self._is_stock:
             hidden = _hidden(self._parts, layout, self._execution, is_a_tree)
-            chunks = _in_chunks(np.stack([places, targets]))
+            size = THROUGH_THE_HEAD[self._execution.platform]
+            padded = np.pad([places, targets], ((0, 0), (0, -len(places) % size)))
+            chunks = np.hsplit(padded, padded.shape[1] // size)
             results = [_of_places(self._parts, hidden, x, self._execution) for x in chunks]
             found = [
                 np.hstack([on_host(x[kind])[0] for x in results])[: len(places)] for kind in (0, 1)
@@ -159,15 +160,15 @@ def _on_its_mesh(model: nnx.Module, precision: Precision | None) -> Execution:
     )
 
 
-def _in_chunks(wanted: Int[np.ndarray, "2 places"]) -> Iterator[Int[np.ndarray, "2 chunk"]]:
-    while left := wanted.shape[1]:
-        size = THROUGH_THE_HEAD if left >= THROUGH_THE_HEAD else THROUGH_THE_HEAD // 4
-        yield np.pad(wanted[:, :size], ((0, 0), (0, max(size - left, 0))))
-        wanted = wanted[:, size:]
-
-
 def _of_logits(logits: Logits, targets: Tokens) -> Scores:
-    return log_probs(logits, jnp.asarray(targets)), logits.argmax(-1) == targets
+    """As `plain.log_probs` and `argmax`, which on a CPU would take longer than the head itself."""
+    rows = logits.reshape(-1, logits.shape[-1]).astype(jnp.float32)
+    each, ids, blocks = jnp.arange(len(rows)), targets.ravel(), in_blocks(rows)
+    block = blocks.max(-1).argmax(-1)
+    likeliest = block * blocks.shape[-1] + blocks[each, block].argmax(-1)
+    peak = rows[each, likeliest]
+    log_probs = rows[each, ids] - peak - jnp.log(jnp.exp(rows - peak[:, None]).sum(-1))
+    return log_probs.reshape(targets.shape), (likeliest == ids).reshape(targets.shape)
 
 
 @jax.jit(static_argnames="execution")

@@ -146,10 +146,14 @@ def _likelier_than(
     return jnp.where((jax.nn.softmax(logits) >= least) | is_top, logits, -jnp.inf)
 
 
+def in_blocks(logits: Float[Array, "batch vocab"]) -> Float[Array, "batch blocks block"]:
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
+    return padded.reshape(len(logits), -1, BLOCK)
+
+
 def _categorical(key: PRNGKeyArray, logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
     """A block of tokens, and then one of them: a few hundred random numbers, not one a token."""
-    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % BLOCK)), constant_values=-jnp.inf)
-    blocks, keys = padded.reshape(len(logits), -1, BLOCK), jax.random.split(key)
+    blocks, keys = in_blocks(logits), jax.random.split(key)
     block = jax.random.categorical(keys[0], jnp.log(jnp.exp(blocks).sum(-1)))
     within = jax.random.categorical(keys[1], blocks[jnp.arange(len(logits)), block])
     return (block * BLOCK + within).astype(jnp.int32)

@@ -131,38 +131,51 @@ def as_metrics(scores: Scores) -> dict[str, float]:
 
 
 def _load(names: list[str]) -> Any:
-    make = _harness("tasks").TaskManager
     paths = {name: Path(name).expanduser() for name in names}
     paths = {name: x for name, x in paths.items() if "/" in name or x.suffix in (".yaml", ".yml")}
     for name, path in paths.items():
         require(path.exists(), f"There is no task at {name}; check the path.")
-    own = [name for name in names if name not in paths]
-    folders = [path for path in paths.values() if path.is_dir()]
-    files = [path for path in paths.values() if path not in folders]
     try:
-        groups = {file: group for file in files if (group := _group_in(file))}
-        beside = [file.parent for file in groups]  # The harness finds a group only by its name.
-        # Listing the harness's own tasks takes seconds.
-        manager = make(include_path=folders + beside, include_defaults=bool(own or beside))
-        for name in own:
-            require(
-                name in manager.all_tasks or not Path(name).is_dir(),
-                f"The harness has no task {name}; for the folder, write {name}/.",
-            )
-        require_known(own, manager.all_tasks, "The harness", "task")
-        inside = make(include_path=folders, include_defaults=False)
-        require(inside.all_subtasks or not folders, f"There is no task in {some_of(paths)}.")
-        members = [x for name in inside.all_groups for x in inside.task_index[name].cfg["task"]]
-        outermost = [name for name in inside.all_groups if name not in members]
-        named = [*outermost, *own, *(groups.get(file, str(file)) for file in files)]
-        found = manager.load(list(dict.fromkeys(named)))
-        rest = manager.load([name for name in inside.all_subtasks if name not in found["tasks"]])
-        return found | {"tasks": found["tasks"] | rest["tasks"]}
+        return _from_the_harness(
+            built_in=[name for name in names if name not in paths],
+            folders=[path for path in paths.values() if path.is_dir()],
+            files=[path for path in paths.values() if not path.is_dir()],
+        )
     except InputError:
         raise
     except Exception as error:  # A task's file, its code and its data set can raise anything.
         cause = f"{type(error).__name__}: {cause_of(error)[:400]}"
         raise InputError(f"The tasks {', '.join(names)} cannot be loaded ({cause}).") from error
+
+
+def _from_the_harness(built_in: list[str], folders: list[Path], files: list[Path]) -> Any:
+    groups = {file: group for file in files if (group := _group_in(file))}
+    beside = [file.parent for file in groups]  # The harness finds a group only by its name.
+    manager = _harness("tasks").TaskManager(
+        include_path=folders + beside,
+        include_defaults=bool(built_in or beside),  # Listing the harness's own takes seconds.
+    )
+    for name in built_in:
+        require(
+            name in manager.all_tasks or not Path(name).is_dir(),
+            f"The harness has no task {name}; for the folder, write {name}/.",
+        )
+    require_known(built_in, manager.all_tasks, "The harness", "task")
+    outermost, tasks = _groups_and_tasks_in(folders)
+    named = [*outermost, *built_in, *(groups.get(file, str(file)) for file in files)]
+    found = manager.load(list(dict.fromkeys(named)))
+    rest = manager.load([name for name in tasks if name not in found["tasks"]])
+    return found | {"tasks": found["tasks"] | rest["tasks"]}
+
+
+def _groups_and_tasks_in(folders: list[Path]) -> tuple[list[str], list[str]]:
+    """The groups that no other group holds, and every task."""
+    inside = _harness("tasks").TaskManager(include_path=folders, include_defaults=False)
+    require(
+        inside.all_subtasks or not folders, f"There is no task in {some_of([*map(str, folders)])}."
+    )
+    members = [x for name in inside.all_groups for x in inside.task_index[name].cfg["task"]]
+    return [name for name in inside.all_groups if name not in members], inside.all_subtasks
 
 
 def _group_in(file: Path) -> str | None:

@@ -28,6 +28,14 @@ def test_unequal_prompts_continue_as_each_does_alone():
     assert not finished.any()
 
 
+def test_many_prompts_are_padded_less_and_continue_as_a_few_do():
+    model = sharp_model(config(context_len=80))
+    prompts = [random_tokens(1, 4 + n, seed=n)[0] for n in range(generation.MANY_ROWS)]
+    assert generation.bucket(35, len(prompts)) == 48 < generation.bucket(35)
+    many, few = (generate(model, x, 6, top_k=1)[0].tolist() for x in (prompts, prompts[1::10]))
+    assert many[1::10] == few
+
+
 def test_a_seed_decides_the_draws_however_they_are_streamed():
     prompts = random_tokens(2, 5)
     new, _ = generate(MODEL, prompts, 12, seed=3)

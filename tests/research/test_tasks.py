@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -93,6 +94,21 @@ def test_shared_beginnings_and_padding_change_no_score(kind):
         logits = model(ids[None, :-1])
         np.testing.assert_allclose(chances, log_probs(logits, ids[None, 1:])[0, -3:], atol=2e-5)
         assert is_greedy.tolist() == (logits.argmax(-1)[0] == ids[1:])[-3:].tolist()
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("vocab", [7, 256, 1000])
+def test_scores_taken_in_blocks_are_the_plain_ones(vocab):
+    random = np.random.default_rng(0)
+    logits = random.normal(-200, 30, (2, 6, vocab)).astype(np.float32)
+    logits[0, :2, [1, -1]] = 90  # Of two that tie, only the first is the likeliest.
+    logits[0, 2:4, :-1] = -np.inf
+    logits[0, 4, -2] = np.nan
+    targets = np.stack([[1, vocab - 1, vocab - 1, 0, 0, 0], logits[1].argmax(-1)])
+    found, is_greedy = jax.jit(likelihood._of_logits)(logits, targets)
+    np.testing.assert_allclose(found, log_probs(logits, targets), atol=1e-6, rtol=1e-6)
+    assert np.isnan(found[0, 4]) and found[0, 3] == -np.inf
+    assert is_greedy.tolist() == (logits.argmax(-1) == targets).tolist()
 
 
 def test_score_compiles_nothing_for_a_length_near_one_that_it_has_seen():

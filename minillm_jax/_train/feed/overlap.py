@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from minillm_jax._base.errors import require
 from minillm_jax._data.read.splits import split_in
 from minillm_jax._io.paths import holds, locate
-from minillm_jax._train.feed.sources import Sets
+from minillm_jax._train.feed.sources import Sets, training_part
 from minillm_jax._train.setup.branch import Origin
 from minillm_jax._train.setup.job import Job
 
@@ -16,7 +16,7 @@ def refuse_leaks_from(origin: Origin, job: Job, sets: Sets) -> None:
     """A validation loss would say nothing if the source had trained on its tokens."""
     was, now = origin.settings, job.config.flat()
     earlier = origin.record.branch.read if origin.record.branch else {}
-    trained = "+".join([(origin.record.data or "").partition("|")[0], *earlier]).split("+")
+    trained = "+".join([training_part(origin.record.data or ""), *earlier]).split("+")
     old, new = (0 if x["validation_data"] else x.get("validation_fraction") for x in (was, now))
     for data in sets.training:
         require(

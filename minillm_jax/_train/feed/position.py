@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from minillm_jax._base.errors import log, some_of
 from minillm_jax._checkpoint.run_record import Branch
 from minillm_jax._data.batches.mixture import Picker, in_groups, picker, turns_before
+from minillm_jax._train.feed.sources import training_part
 from minillm_jax._train.setup.job import Job
 
 OF_THE_ORDER = ("seed", "shuffle", "seq_len")
@@ -15,12 +16,8 @@ def branch_of(job: Job, fingerprint: str, group: int = 1) -> Branch | None:
     """`group` is how many sequences a source gives at each of its turns."""
     if job.origin is None:
         return job.before.branch if job.before else None
-    source, step, was, now = (
-        job.origin.record,
-        job.origin.step,
-        job.origin.settings,
-        job.config.flat(),
-    )
+    source, step = job.origin.record, job.origin.step
+    was, now = job.origin.settings, job.config.flat()
     before = source.branch or Branch()
     shapes = {step: (was["batch_size"], was["seq_len"])} | before.batches
     branch = Branch(step=step, batches=dict(sorted(shapes.items())))
@@ -71,5 +68,5 @@ def note_restarts(job: Job, branch: Branch, fingerprint: str) -> None:
 
 def _sources(fingerprint: str, weights: Sequence[float]) -> list[str]:
     """Without weights, all that is trained on is one source."""
-    trained_on = fingerprint.partition("|")[0]
+    trained_on = training_part(fingerprint)
     return trained_on.split("+") if weights else [trained_on]

@@ -61,6 +61,11 @@ class Sets(NamedTuple):
         return "|".join("+".join(x.store.fingerprint for x in sets) for sets in self if sets)
 
 
+def training_part(fingerprint: str) -> str:
+    """Of `Sets.fingerprint`: each store's own, with a + between them."""
+    return fingerprint.partition("|")[0]
+
+
 @dataclass
 class _Slot:
     """One source, or all the raw files if there are no weights to tell them apart."""
