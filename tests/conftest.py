@@ -3,6 +3,7 @@ import logging
 import os
 import tempfile
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,8 @@ ALL_ON_THE_NEWEST = (
 
 
 def pytest_configure(config):
-    if not config.getoption("all"):  # XLA's older emitters take half the time.
+    # XLA's older emitters take half the time. A later XLA lacks them, and aborts at their flag.
+    if not config.getoption("all") and version("jaxlib").startswith("0.10."):
         older = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", older)
 

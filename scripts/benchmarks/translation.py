@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,9 @@ def families() -> None:
     from scripts.tiny_models import kinds
 
     peer = os.environ.get("TORCHAX") or outside.packages("torchax")
-    # Nothing is timed here, and XLA's older emitters compile in half the time.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
-    )
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Nothing is timed here.
+    if version("jaxlib").startswith("0.10."):  # Its older emitters compile in half the time.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     starter = multiprocessing.get_context("forkserver")
     starter.set_forkserver_preload(
         ["bridge._translate.translate", "transformers.modeling_utils", "torch._dynamo"]
