@@ -26,6 +26,7 @@ from minillm_jax._model.layers import Hidden
 from minillm_jax._model.logits import Logits, inference_logits
 from minillm_jax._model.rope_scaling import turning_point
 from minillm_jax._ops.execution import Execution
+from minillm_jax._ops.plain import counted
 from minillm_jax._ops.sharding import on_host
 from minillm_jax._ops.token_ids import Tokens, check_ids, check_length
 
@@ -163,11 +164,12 @@ def _on_its_mesh(model: nnx.Module, precision: Precision | None) -> Execution:
 def _of_logits(logits: Logits, targets: Tokens) -> Scores:
     """As `plain.log_probs` and `argmax`, which on a CPU would take longer than the head itself."""
     rows = logits.reshape(-1, logits.shape[-1]).astype(jnp.float32)
-    each, ids, blocks = jnp.arange(len(rows)), targets.ravel(), in_blocks(rows)
+    each, ids, blocks = jnp.arange(len(rows)), jnp.ravel(targets), in_blocks(rows)
     block = blocks.max(-1).argmax(-1)
     likeliest = block * blocks.shape[-1] + blocks[each, block].argmax(-1)
     peak = rows[each, likeliest]
     log_probs = rows[each, ids] - peak - jnp.log(jnp.exp(rows - peak[:, None]).sum(-1))
+    log_probs *= counted(ids, rows.shape[1])  # A changed head may be narrower than the config says.
     return log_probs.reshape(targets.shape), (likeliest == ids).reshape(targets.shape)
 
 

@@ -99,15 +99,14 @@ def test_shared_beginnings_and_padding_change_no_score(kind):
 @pytest.mark.optimized
 @pytest.mark.parametrize("vocab", [7, 256, 1000])
 def test_scores_taken_in_blocks_are_the_plain_ones(vocab):
-    random = np.random.default_rng(0)
-    logits = random.normal(-200, 30, (2, 6, vocab)).astype(np.float32)
+    logits = np.random.default_rng(0).normal(-200, 30, (2, 6, vocab)).astype(np.float32)
     logits[0, :2, [1, -1]] = 90  # Of two that tie, only the first is the likeliest.
     logits[0, 2:4, :-1] = -np.inf
     logits[0, 4, -2] = np.nan
-    targets = np.stack([[1, vocab - 1, vocab - 1, 0, 0, 0], logits[1].argmax(-1)])
+    targets = np.stack([[1, vocab - 1, vocab - 1, 0, 0, vocab], logits[1].argmax(-1)])
     found, is_greedy = jax.jit(likelihood._of_logits)(logits, targets)
     np.testing.assert_allclose(found, log_probs(logits, targets), atol=1e-6, rtol=1e-6)
-    assert np.isnan(found[0, 4]) and found[0, 3] == -np.inf
+    assert np.isnan(found[0, 4:]).all() and found[0, 3] == -np.inf
     assert is_greedy.tolist() == (logits.argmax(-1) == targets).tolist()
 
 
